@@ -1,0 +1,57 @@
+"""Sparse-RS (Croce et al. 2022): random search over pixels at the corners of the RGB cube. Scores only."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.edits import CORNERS, Edits
+
+# The published schedule for 10,000 steps: after each break, the share of pixels swapped is divided further.
+BREAKS = (50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+DIVISORS = (2, 4, 5, 6, 8, 10, 12, 15, 20)
+
+
+@dataclass(frozen=True)
+class SparseRS:
+    p_init: Annotated[float, Field(gt=0, le=1)] = 0.8
+
+    version: ClassVar[int] = 1
+    searches: ClassVar[bool] = True
+
+    def default_queries(self, pixels: int) -> int:
+        return 10_000
+
+    def swaps(self, step: int, queries: int, budget: int) -> int:
+        share = self.p_init / DIVISORS[bisect_left(BREAKS, step * 10_000 // queries)]
+        return max(1, int(share * budget))
+
+    def run(self, arena: Arena) -> None:
+        budget = arena.threat.count
+        current = Edits.empty(len(arena.labels), budget)
+        margins = torch.full((len(current),), torch.inf)
+        step = 0
+        while len(rows := arena.open()):
+            trial = current[rows]
+            swaps = self.swaps(step, arena.queries, budget) if step else budget
+            slots = torch.rand(len(rows), budget, generator=arena.generator).argsort(1)[:, :swaps]
+            for slot in slots.T:
+                where = torch.arange(len(rows)), slot
+                trial.positions[where] = _free_positions(trial.positions, arena)
+                trial.colors[where] = CORNERS[torch.randint(8, (len(rows),), generator=arena.generator)]
+            tried = arena.margins(rows, trial)
+            better = tried < margins[rows]
+            current[rows[better]], margins[rows[better]] = trial[better], tried[better]
+            step += 1
+
+
+def _free_positions(taken: Tensor, arena: Arena) -> Tensor:
+    """One position per row, uniform over those not taken, without listing the image's pixels."""
+    positions = torch.randint(arena.pixels, (len(taken),), generator=arena.generator)
+    while arena.pixels > taken.shape[1] and (clash := (taken == positions[:, None]).any(1)).any():
+        positions[clash] = torch.randint(arena.pixels, (int(clash.sum()),), generator=arena.generator)
+    return positions

@@ -1,0 +1,144 @@
+"""Pixel attacks side by side: known answers, strength at equal passes, time to the baseline's success, and effort."""
+
+from dataclasses import replace
+from functools import partial
+
+import peers
+import torch
+from common import Bench, Measurement, Setting, print_table
+from torch import Tensor, nn
+from torchvision.transforms.functional import to_tensor
+
+import robustbench_clo as clo
+from robustbench_clo.data.catalog import open_source
+
+BUDGETS = (1, 2, 4, 8, 16)
+PASSES = 1000
+BLOCK = 100
+"""Other libraries and the exhaustive search run on blocks of rows, so that a longer run extends a shorter one."""
+LADDER = (20, 30, 50, 70, 100, 150, 200, 300, 500, 700, 1000)
+AUTHORS_SPARSE_RS = {1: 26, 2: 48, 4: 72, 8: 90, 16: 92}
+"""Broken by the authors' code at 1,000 queries, of the 92 correct images in the first 100 rows."""
+
+
+def count(run: Measurement, rows: int = 10**9, passes: int = 10**9) -> int:
+    return sum(int(index) < rows and found_at <= passes for index, found_at in run["broken"].items())
+
+
+def baseline(bench: Bench, budget: int) -> Measurement:
+    # Up to 4 pixels every step swaps one, so the start of a long run is a short run.
+    return bench.ours(bench.cifar, "sparse-rs", budget, 5000 if budget in (1, 4) else PASSES, tuned=False)
+
+
+def cifar_block(bench: Bench, start: int) -> tuple[nn.Module, Tensor, Tensor]:
+    source, rows = open_source(bench.cifar.dataset), range(start, start + BLOCK)
+    images = torch.stack([to_tensor(image) for _, image in source.read(rows)])
+    return clo.load_model(bench.cifar.model), images, torch.tensor([source.label(row) for row in rows])
+
+
+def clean(bench: Bench) -> None:
+    rows = []
+    for setting, size, known in ((bench.cifar, 10_000, "91.73%"), (bench.imagenet, 500, "91.20%")):
+        run = bench.ours(replace(setting, limit=size), "npixel-random", 1, 1, tuned=False)
+        rows.append([setting.name, size, f"{run['correct'] / size:.2%}", known])
+    print_table("Clean accuracy", ["data", "images", "measured", "known"], rows)
+
+
+def strength(bench: Bench) -> None:
+    runs = {
+        "npixel": [bench.ours(bench.cifar, "npixel", budget, PASSES) for budget in BUDGETS],
+        "sparse-rs, plain": [baseline(bench, budget) for budget in BUDGETS],
+    }
+    header = ["attack", *(f"N={budget}" for budget in BUDGETS)]
+
+    def table(rows: int) -> list[list[object]]:
+        return [[name, *(count(run, rows, PASSES) for run in runs[name])] for name in runs]
+
+    correct = runs["npixel"][0]["correct"]
+    print_table(f"Broken at {PASSES} passes, of {correct} correct in 500 rows", header, table(500))
+    authors = ["Sparse-RS, authors' code", *AUTHORS_SPARSE_RS.values()]
+    print_table("Against the authors' Sparse-RS, first 100 rows", header, [table(100)[1], authors])
+
+    def peer_pixels(name: str, peer: peers.Peer, budget: int) -> list[int]:
+        pixels = []
+        for start in range(0, bench.args.peer_rows, BLOCK):
+            measure = partial(peers.measure, peer, *cifar_block(bench, start), budget, PASSES)
+            pixels += bench.logged(f"cifar10 rows={start}+{BLOCK} {name} N={budget}", measure)["pixels"]
+        return pixels
+
+    rows = table(bench.args.peer_rows)
+    for name, peer in {**peers.MINIMAL, **peers.PER_BUDGET}.items():
+        found = {budget: peer_pixels(name, peer, 0 if name in peers.MINIMAL else budget) for budget in BUDGETS}
+        rows.append([name, *(sum(pixels <= budget for pixels in found[budget]) for budget in BUDGETS)])
+    print_table(f"Broken at {PASSES} passes, first {bench.args.peer_rows} rows", header, rows)
+
+
+def speed(bench: Bench) -> None:
+    """The first effort on a fixed ladder at which npixel breaks as many images as the baseline."""
+    rows = []
+    for setting, budget, queries, goal in (
+        (bench.cifar, 1, 5000, 20),
+        (bench.cifar, 4, 5000, 20),
+        (bench.imagenet, 16, 1000, 5),
+    ):
+        slow = bench.ours(setting, "sparse-rs", budget, queries, tuned=False)
+        for effort in LADDER:
+            if count(fast := bench.ours(setting, "npixel", budget, effort)) >= count(slow):
+                break
+        ratio = f"{slow['seconds'] / fast['seconds']:.1f}" if count(fast) >= count(slow) else "not reached"
+        cells = [f"{count(run)} in {run['seconds']:.0f} s ({run['passes']:,} passes)" for run in (slow, fast)]
+        rows.append([setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio, goal])
+    header = ["data", "N", "correct", "queries", "sparse-rs, plain", "queries", "npixel", "times faster", "goal"]
+    print_table("Time to the baseline's success", header, rows)
+
+
+def exhaustive(bench: Bench) -> None:
+    """All 8,192 one-pixel corner edits, by a loop that shares no code with the attacks."""
+    corners = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
+    missed, total = {PASSES: 0, 8192: 0}, 0
+    for start in range(0, bench.args.peer_rows, BLOCK):
+        model, images, labels = cifar_block(bench, start)
+        model = model.to(memory_format=torch.channels_last)
+
+        @torch.no_grad()
+        def breaks(image: Tensor, label: Tensor, model: nn.Module = model) -> bool:
+            if model(image[None]).argmax() != label:
+                return False
+            for codes in torch.randperm(8192).split(64):
+                batch = image.expand(64, -1, -1, -1).contiguous(memory_format=torch.channels_last)
+                batch[torch.arange(64), :, codes // 256, codes // 8 % 32] = corners[codes % 8]
+                if (model(batch).argmax(1) != label).any():
+                    return True
+            return False
+
+        def measure(model: nn.Module = model, images: Tensor = images, labels: Tensor = labels) -> Measurement:
+            rows = [row for row in range(BLOCK) if breaks(images[row], labels[row])]
+            data = images[rows], labels[rows]
+            left = {passes: clo.evaluate(model, data, budget=1, queries=passes).rows[0].n_robust for passes in missed}
+            return {"rows": rows, "missed": left}
+
+        block = bench.logged(f"cifar10 rows={start}+{BLOCK} exhaustive", measure)
+        total += len(block["rows"])
+        missed = {passes: missed[passes] + block["missed"][str(passes)] for passes in missed}
+    rows = [["exhaustive", 8192, total], *(["npixel", passes, total - missed[passes]] for passes in missed)]
+    title = f"Of the images that one corner pixel can break, first {bench.args.peer_rows} rows"
+    print_table(title, ["search", "passes", "found"], rows)
+
+
+def effort(bench: Bench) -> None:
+    """Success curves, on other images than those scored above."""
+    marks = (30, 100, 300, 1000, 3000, 10_000)
+    training = Setting("cifar10-train", bench.cifar.model, bench.cifar.dataset, 50, split="train")
+    rows = []
+    for setting, budgets, queries in ((training, (1, 2, 4, 8), 10_000),):
+        for budget in budgets:
+            run = bench.ours(setting, "npixel", budget, queries)
+            rows.append([setting.name, budget, run["correct"], *(count(run, passes=mark) for mark in marks)])
+    print_table("Broken by npixel within so many passes", ["data", "N", "correct", *map(str, marks)], rows)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (clean, speed, strength, exhaustive, effort)}
+    bench = Bench(__doc__, list(sections))
+    for name in bench.args.only:
+        sections[name](bench)

@@ -1,0 +1,1 @@
+"""Defense plugins, one file each. The harness finds them through entry points."""

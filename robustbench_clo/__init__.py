@@ -1,0 +1,35 @@
+"""How much accuracy does a classifier keep when a few pixels belong to an attacker?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from robustbench_clo.arena import Arena
+    from robustbench_clo.edits import Edits
+    from robustbench_clo.errors import CloBenchError
+    from robustbench_clo.evaluation import evaluate
+    from robustbench_clo.models import load_model
+    from robustbench_clo.protocols import Attack, Defense
+    from robustbench_clo.registry import available
+    from robustbench_clo.verification import verify
+
+__all__ = ["Arena", "Attack", "CloBenchError", "Defense", "Edits", "available", "evaluate", "load_model", "verify"]
+
+# Importing torch takes seconds, and `clo-bench --help` must not wait for it.
+_HOMES = {
+    "Arena": "arena",
+    "Attack": "protocols",
+    "CloBenchError": "errors",
+    "Defense": "protocols",
+    "Edits": "edits",
+    "available": "registry",
+    "evaluate": "evaluation",
+    "load_model": "models",
+    "verify": "verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

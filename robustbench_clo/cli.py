@@ -1,0 +1,140 @@
+"""The command line: parses, calls the public API and prints."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import robustbench_clo as clo
+from robustbench_clo import terminal
+from robustbench_clo.threats import DEFAULT_BUDGETS
+
+app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+MODEL_HELP = "A timm name (name.tag, hf-hub:, local-dir:), googlenet, or file.py:factory."
+Checkpoint = Annotated[Path | None, Option(help="Your weights for the timm architecture in --model.")]
+Dataset = Annotated[str | None, Option(help="A known name, a folder of class folders or parquet files, or a CSV.")]
+Defense = Annotated[str | None, Option(help="A name or file.py:name, with options as name:a=1,b=2.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if present")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON list.")]
+
+
+class Kind(StrEnum):
+    models = "models"
+    attacks = "attacks"
+    defenses = "defenses"
+    datasets = "datasets"
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, Option(help=MODEL_HELP)],
+    dataset: Dataset = None,
+    attack: Annotated[
+        list[str] | None, Option(help="A name or file.py:name, with options. Repeatable.", show_default="npixel")
+    ] = None,
+    budget: Annotated[str, Option(help="Pixels: 4, 1,2,4 or 1-16.")] = ",".join(map(str, DEFAULT_BUDGETS)),
+    queries: Annotated[int | None, Option(help="Passes per image and budget.", show_default="the attack's")] = None,
+    limit: Annotated[int | None, Option(help="Score only this many images.")] = None,
+    seed: Annotated[int, Option(help="Seeds the attack and the choice of images.")] = 0,
+    defense: Defense = None,
+    target: Annotated[str | None, Option(help="A class to aim at, by index or name.")] = None,
+    checkpoint: Checkpoint = None,
+    split: Annotated[str | None, Option(help="The data set's split.", show_default="test or validation")] = None,
+    size: Annotated[int | None, Option(help="The side of the network's input.", show_default="the model's")] = None,
+    label_map: Annotated[
+        str | None, Option(help="A JSON file from class names to the model's indices, or `sorted`.")
+    ] = None,
+    restrict_classes: Annotated[
+        bool, Option("--restrict-classes", help="Predict among the data set's classes only.")
+    ] = False,
+    device: Device = None,
+    tuned: Annotated[bool, Option(help="Attack an accelerated copy. The referee always runs the original.")] = True,
+    out: Annotated[Path, Option(help="The results folder. Running a command again resumes or reuses it.")] = Path(
+        "runs"
+    ),
+    save_examples: Annotated[Path | None, Option(help="A folder for clean and attacked images, and a sheet.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Attack a model, and print the accuracy that it keeps."""
+    with _user_errors(), terminal.progress_bar() as progress:
+        report = clo.evaluate(
+            model,
+            dataset,
+            attack or "npixel",
+            budget=budget,
+            queries=queries,
+            limit=limit,
+            seed=seed,
+            defense=defense,
+            target=target,
+            checkpoint=checkpoint,
+            split=split,
+            size=size,
+            label_map=label_map,
+            restrict_classes=restrict_classes,
+            device=device,
+            tuned=tuned,
+            out=out,
+            save_examples=save_examples,
+            progress=progress,
+        )
+    if as_json:
+        print(json.dumps([asdict(row) for row in report.rows], indent=2))
+    else:
+        terminal.print_rows(report.rows)
+    for note in [*report.notes, f"Records are in {out}."]:
+        terminal.say(note, stderr=as_json)
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, Argument(help="A results folder that `evaluate` wrote.")],
+    model: Annotated[str | None, Option(help=f"{MODEL_HELP} A file runs only when named here.")] = None,
+    dataset: Dataset = None,
+    defense: Defense = None,
+    checkpoint: Checkpoint = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay stored edits against the model. Exits with 1 if any record does not hold."""
+    with _user_errors(), terminal.progress_bar() as progress:
+        verdicts = clo.verify(
+            folder, model, dataset, defense=defense, checkpoint=checkpoint, device=device, progress=progress
+        )
+    if as_json:
+        print(json.dumps([asdict(verdict) for verdict in verdicts], indent=2))
+    else:
+        terminal.print_verdicts(verdicts)
+    raise typer.Exit(any(verdict.problems for verdict in verdicts))
+
+
+@app.command("list")
+def list_names(kind: Annotated[Kind, Argument(help="What to list.")]) -> None:
+    """List the names that --model, --attack, --defense or --dataset take."""
+    names = clo.available(kind.value)
+    width = max(map(len, names), default=0)
+    for name, summary in names.items():
+        print(terminal.plain(f"{name:{width}}  {summary}".rstrip()))
+    if not names:
+        terminal.say(f"No {kind.value} are installed. docs/plugins.md shows how to write one.", stderr=True)
+
+
+@contextmanager
+def _user_errors() -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):  # whatever a user's model prints must not break --json
+            yield
+    except clo.CloBenchError as error:
+        terminal.say(f"Error: {error}", stderr=True)
+        raise typer.Exit(2) from error
+    except KeyboardInterrupt:
+        terminal.say("Interrupted. Finished work is kept: run the same command to resume.", stderr=True)
+        raise typer.Exit(130) from None

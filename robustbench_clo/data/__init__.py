@@ -1,0 +1,1 @@
+"""Labelled images from names, paths, tensors and Datasets, read as a stream."""

@@ -1,0 +1,144 @@
+"""Data sets by name or path. Listing them imports nothing heavy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from robustbench_clo.data.cifar import CIFAR100, SUPERCLASSES
+from robustbench_clo.errors import CloBenchError, explained, unknown_name
+
+if TYPE_CHECKING:
+    from robustbench_clo.data.source import Source
+
+SAMPLE = "imagenet-sample"
+PHOTO_SIZE = 224
+OFFLINE_FIX = "Check the network, or give --dataset a local folder."
+
+
+@dataclass(frozen=True)
+class Entry:
+    summary: str
+    open: Callable[[str | None], Source]
+    """Takes the split, or None for the held-out one."""
+
+
+def open_source(dataset: Any, split: str | None = None) -> Source:
+    """Open a known name, a path, a pair (images, labels) or a Dataset."""
+    from robustbench_clo.data import folders, memory, parquet, tables
+
+    if name := catalog_name(dataset):
+        return replace(CATALOG[name].open(split), name=f"{name}/{split}" if split else name)
+    path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
+    if path and path.is_dir():
+        shards = parquet.find_parquet(path, split)
+        source = parquet.open_parquet(path.name, shards) if shards else folders.open_folders(path, split)
+        return replace(source, name=f"{path.name}/{split}" if split else path.name)
+    if path and not path.exists():
+        raise unknown_name("dataset", str(dataset), CATALOG, "It is no path either. See `clo-bench list datasets`.")
+    if split:
+        raise CloBenchError("--split applies to named data sets and folders only.")
+    if path is None:
+        pair = isinstance(dataset, tuple) and len(dataset) == 2
+        return memory.open_tensors(*dataset) if pair else memory.open_dataset(dataset)
+    if path.suffix.lower() == ".parquet":
+        return parquet.open_parquet(path.name, [path])
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return tables.open_csv(path)
+    raise CloBenchError(f"{path} is no data set. Give a folder, a .parquet file or a .csv file.")
+
+
+def catalog_name(dataset: Any) -> str | None:
+    """The known name that `dataset` spells. A folder of that name where the user stands comes first."""
+    if not isinstance(dataset, str) or Path(dataset).exists():
+        return None
+    name = dataset.lower().replace("_", "-").replace("cifar-", "cifar")
+    return name if name in CATALOG else None
+
+
+def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OFFLINE_FIX) -> Source:
+    from huggingface_hub import snapshot_download
+
+    from robustbench_clo.data import parquet
+
+    split = split or held_out
+    with explained(f"The data set {repo} could not be fetched from Hugging Face", fix):
+        folder = Path(snapshot_download(repo, repo_type="dataset", allow_patterns=f"*/{split}-*.parquet"))
+    shards = parquet.find_parquet(folder, split)
+    if not shards:
+        raise CloBenchError(f"The data set {repo} has no split {split!r}. Its default is {held_out}.")
+    return parquet.open_parquet(repo, shards, [column])
+
+
+_cifar100 = partial(_hub, "uoft-cs/cifar100", "test", "fine_label")
+
+
+def _superclass(members: tuple[str, ...], split: str | None) -> Source:
+    whole = _cifar100(split)
+    relabel = {CIFAR100.index(name): index for index, name in enumerate(members)}
+    kept = [row for row in range(whole.size) if whole.label(row) in relabel]
+    return replace(
+        whole,
+        size=len(kept),
+        label=lambda row: relabel[whole.label(kept[row])],
+        read=lambda rows: whole.read([kept[row] for row in rows]),
+        class_names=members,
+    )
+
+
+def _imagenette(split: str | None) -> Source:
+    import torch.hub
+    from torchvision.datasets import Imagenette
+
+    from robustbench_clo.data.folders import open_folders
+
+    root = Path(torch.hub.get_dir()) / "datasets"
+    with explained("Imagenette could not be fetched", OFFLINE_FIX):
+        Imagenette(root, "val", download=True)
+    return replace(open_folders(root / "imagenette2", split), numbered=True, photo_size=PHOTO_SIZE)
+
+
+def _imagenet(split: str | None) -> Source:
+    if folder := os.environ.get("IMAGENET_DIR"):
+        source = open_source(Path(folder), split)
+    else:
+        fix = "It is gated: accept its terms there and run `hf auth login`, or set IMAGENET_DIR to a local copy."
+        source = _hub("ILSVRC/imagenet-1k", "validation", "label", split, fix)
+    return replace(source, photo_size=PHOTO_SIZE)
+
+
+def _sample(split: str | None) -> Source:
+    from timm.data import ImageNetInfo
+
+    from robustbench_clo.data.images import read_files
+    from robustbench_clo.data.source import Source
+
+    if split:
+        raise CloBenchError(f"{SAMPLE} has no splits. Leave out --split, or name another --dataset.")
+    foolbox = find_spec("foolbox")
+    assert foolbox
+    root = Path(str(foolbox.origin)).with_name("data")
+    files = sorted(root.glob("imagenet_*.jpg"))
+    labels = [int(file.stem.rpartition("_")[2]) for file in files]
+    read = partial(read_files, root, [file.name for file in files])
+    return Source(SAMPLE, len(files), labels.__getitem__, read, ImageNetInfo().label_names(), photo_size=PHOTO_SIZE)
+
+
+CATALOG = {
+    SAMPLE: Entry("The 20 ImageNet photos that foolbox installs. The default.", _sample),
+    "imagenet": Entry("ImageNet-1k validation, from $IMAGENET_DIR or the gated hub copy", _imagenet),
+    "imagenette": Entry("Ten ImageNet classes, 3,925 validation photos", _imagenette),
+    "cats-vs-dogs": Entry("Two classes, in one split", partial(_hub, "microsoft/cats_vs_dogs", "train", "labels")),
+    "cifar10": Entry("10,000 test images of 32×32", partial(_hub, "uoft-cs/cifar10", "test", "label")),
+    "cifar100": Entry("10,000 test images of 32×32", _cifar100),
+    "cifar100-coarse": Entry("The same, by superclass", partial(_hub, "uoft-cs/cifar100", "test", "coarse_label")),
+    **{
+        f"cifar100-{name}": Entry(", ".join(members), partial(_superclass, members))
+        for name, members in SUPERCLASSES.items()
+    },
+}

@@ -1,0 +1,70 @@
+"""Decides which image the attacker edits: a small image as it is, a photo as the model crops it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from timm.data import create_transform
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+from robustbench_clo.data.source import Source
+from robustbench_clo.errors import CloBenchError
+
+MIN_SIDE, MAX_SIDE = 4, 1024
+SMALL_SIDE = 128
+"""Equal-sized images up to this side are attacked as they are, and upscaled inside the model."""
+
+
+class Framing(BaseModel, frozen=True):
+    size: tuple[int, int]
+    """Height and width of the image that the attacker edits."""
+    crop: dict[str, str | float] | None = None
+    """timm's evaluation settings that bring a photo to that size. None leaves images as they are."""
+    upscale: tuple[int, int] | None = None
+    """The size that the network takes, where it is larger."""
+
+    @property
+    def network_pixels(self) -> int:
+        height, width = self.upscale or self.size
+        return height * width
+
+    def read(self, source: Source, rows: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
+        """Names and uint8 images [3, height, width]."""
+        settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **(self.crop or {})}
+        transform: Any = create_transform(**settings) if self.crop else pil_to_tensor
+        for name, picture in source.read(rows):
+            image = transform(picture)
+            if image.shape[1:] != torch.Size(self.size):
+                raise CloBenchError(
+                    f"The image {name} is {picture.height}×{picture.width} and others are "
+                    f"{self.size[0]}×{self.size[1]}. Give the model's input size with --size."
+                )
+            yield name, image
+
+
+def choose_framing(source: Source, preprocessing: dict[str, Any] | None, size: int | None) -> Framing:
+    """`preprocessing` is the model's timm data config, if it has one; `size` overrides its input size."""
+    # The source's first rows decide, so that --limit cannot change what a pixel means.
+    shapes = [(image.height, image.width) for _, image in islice(source.read(range(source.size)), 8)]
+    uniform = len(set(shapes)) == 1
+    side = size or (None if preprocessing else source.photo_size)
+    wanted = (side, side) if side else tuple(preprocessing["input_size"][1:]) if preprocessing else None
+    if wanted is None:
+        framing = Framing(size=shapes[0])
+    elif uniform and max(shapes[0]) <= min(SMALL_SIDE, *wanted):
+        framing = Framing(size=shapes[0], upscale=None if shapes[0] == wanted else wanted)
+    elif source.cropped and uniform and shapes[0] == wanted:
+        framing = Framing(size=wanted)
+    else:
+        defaults = {"interpolation": "bilinear", "crop_pct": 0.875, "crop_mode": "center"}
+        framing = Framing(size=wanted, crop={key: (preprocessing or {}).get(key, defaults[key]) for key in defaults})
+    if not MIN_SIDE <= min(framing.size) <= max(*framing.size, *(framing.upscale or ())) <= MAX_SIDE:
+        height, width = framing.upscale or framing.size
+        raise CloBenchError(
+            f"Images of {height}×{width} are outside the limit of {MIN_SIDE} to {MAX_SIDE} pixels a side. "
+            "Give the model's input size with --size."
+        )
+    return framing

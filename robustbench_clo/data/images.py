@@ -1,0 +1,28 @@
+"""Turns files into upright 8-bit RGB images."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from robustbench_clo.errors import CloBenchError, explained
+
+
+def decode(file: Path | IO[bytes], name: str) -> Image.Image:
+    with explained(f"The image {name} cannot be read", "Repair or remove it."), Image.open(file) as image:
+        return to_rgb(ImageOps.exif_transpose(image), name)
+
+
+def to_rgb(image: Image.Image, name: str) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise CloBenchError(f"The image {name} has 32-bit values of unknown range. Save it with 8 or 16 bits.")
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
+
+
+def read_files(root: Path, names: Sequence[str], rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
+    for row in rows:
+        yield names[row], decode(root / names[row], str(root / names[row]))

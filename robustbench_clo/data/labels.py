@@ -1,0 +1,120 @@
+"""Maps a data set's classes to a model's outputs, or stops where that would be a guess."""
+
+import json
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from timm.data import ImageNetInfo
+
+from robustbench_clo.data.cifar import CIFAR10, CIFAR100
+from robustbench_clo.data.source import Source
+from robustbench_clo.errors import CloBenchError, explained
+
+LabelMap = str | os.PathLike[str] | Mapping[str, int] | Mapping[int, int]
+SYNSET = re.compile(r"n\d{8}(?!\d)")
+HOW_TO_MAP = (
+    'Give --label-map a JSON file such as {"cat": 0, "dog": 1}, '
+    "or `--label-map sorted` if the model was trained on these class folders in sorted order."
+)
+
+
+class Vocabulary:
+    """A model's classes under every name that surely means one of them."""
+
+    def __init__(self, names: Sequence[str] | None, outputs: int) -> None:
+        self.declared = names is not None
+        self.outputs = outputs
+        if names is not None and len(names) != outputs:
+            raise CloBenchError(f"The model names {len(names)} classes but has {outputs} outputs.")
+        if names is None:
+            names = ImageNetInfo().label_names() if outputs == 1000 else {10: CIFAR10, 100: CIFAR100}.get(outputs, ())
+        lemmas = ImageNetInfo() if any(map(SYNSET.fullmatch, names)) else None
+        self._indices: dict[str, set[int]] = defaultdict(set)
+        for index, name in enumerate(names):
+            description = lemmas.label_name_to_description(name) if lemmas and SYNSET.fullmatch(name) else name
+            for alias in (name, description, *description.split(",")):
+                self._indices[_plain(alias)].add(index)
+
+    def find(self, name: str) -> int | None:
+        synset = SYNSET.match(name)
+        indices = self._indices.get(_plain(synset[0] if synset else name), ())
+        return next(iter(indices)) if len(indices) == 1 else None
+
+    def index_of(self, target: int | str) -> int:
+        index = int(target) if str(target).isdecimal() else self.find(str(target))
+        if index is None or index >= self.outputs:
+            raise CloBenchError(f"Target {target!r} is not one class of the model. Give 0 to {self.outputs - 1}.")
+        return index
+
+
+def map_labels(
+    source: Source, used: Collection[int], vocabulary: Vocabulary, label_map: dict[str, int] | str | None
+) -> dict[int, int]:
+    """The model's index for each of the source's labels that can be mapped, which must include those `used`."""
+    names = dict(enumerate(source.class_names)) if source.class_names else {label: str(label) for label in used}
+    if stray := set(used) - names.keys():
+        raise CloBenchError(f"{source.name} has the label {max(stray)} but only {len(names)} classes.")
+    mapping = _infer(source, names, vocabulary) if label_map is None else _given(names, vocabulary.outputs, label_map)
+    if missing := sorted(names[label] for label in used if label not in mapping):
+        listed = ", ".join(map(repr, missing[:5])) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
+        if label_map is not None:
+            raise CloBenchError(f"The label map lacks {listed}.")
+        raise CloBenchError(
+            f"The model has {vocabulary.outputs} outputs, and none of them surely means {listed} of {source.name} "
+            f"({len(names)} classes). Use a model trained on these classes, or map them. {HOW_TO_MAP}"
+        )
+    for label, index in mapping.items():
+        if not 0 <= index < vocabulary.outputs:
+            raise CloBenchError(
+                f"The label {names[label]!r} of {source.name} stands for index {index}, "
+                f"but the model's outputs are 0 to {vocabulary.outputs - 1}. {HOW_TO_MAP}"
+            )
+    return mapping
+
+
+def _infer(source: Source, names: dict[int, str], vocabulary: Vocabulary) -> dict[int, int]:
+    identity = {label: label for label in names}
+    if not source.class_names:
+        return identity
+    found = {label: index for label, name in names.items() if (index := vocabulary.find(name)) is not None}
+    same_numbering = source.numbered and len(names) == vocabulary.outputs
+    # Names that we only assume from the head's size yield to the data set's own numbers.
+    if same_numbering and not vocabulary.declared:
+        return identity
+    if len(found) == len(names):
+        return found
+    if same_numbering and 2 * len(found) > len(names) and found.items() <= identity.items():
+        return identity
+    if all(name.isdecimal() for name in names.values()):
+        return {label: int(name) for label, name in names.items()}
+    # A cat among other names does not show that ten outputs are CIFAR-10's.
+    return found if vocabulary.declared or vocabulary.outputs == 1000 else {}
+
+
+def _given(names: dict[int, str], outputs: int, label_map: dict[str, int] | str) -> dict[int, int]:
+    if isinstance(label_map, str):
+        if len(names) != outputs:
+            raise CloBenchError(f"Sorted order needs all {outputs} of the model's classes; the data has {len(names)}.")
+        return {label: index for index, label in enumerate(sorted(names, key=names.__getitem__))}
+    return {label: label_map[_composed(name)] for label, name in names.items() if _composed(name) in label_map}
+
+
+def read_label_map(label_map: LabelMap) -> dict[str, int] | str:
+    """The map by content: `sorted`, or class names with the model's indices."""
+    if label_map == "sorted":
+        return "sorted"
+    with explained("The label map cannot be read", HOW_TO_MAP):
+        table = label_map if isinstance(label_map, Mapping) else json.loads(Path(label_map).read_bytes())
+        return {_composed(str(name)): int(str(index)) for name, index in table.items()}
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents in file names decomposed
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_,-]+", " ", _composed(name).casefold()).strip()

@@ -1,0 +1,80 @@
+"""Tensors and torch Datasets handed to the Python API."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from PIL import Image
+
+from robustbench_clo.data.images import to_rgb
+from robustbench_clo.data.source import Source
+from robustbench_clo.edits import to_bytes
+from robustbench_clo.errors import CloBenchError, explained
+
+ROUNDING = 1e-3  # undoing a normalisation leaves values a hair outside [0, 1]
+
+
+def open_tensors(images: Any, labels: Any) -> Source:
+    if len(images) != len(labels):
+        raise CloBenchError(f"There are {len(images)} images but {len(labels)} labels.")
+    return Source(
+        "tensors",
+        len(labels),
+        lambda row: _label(labels[row], row),
+        lambda rows: ((str(row), _picture(images[row], row)) for row in rows),
+        cropped=True,
+    )
+
+
+def open_dataset(dataset: Any) -> Source:
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise CloBenchError(
+            f"A {type(dataset).__name__} is no data set. Give a name, a path, a pair (images, labels), "
+            "or a Dataset with a length whose items are (image, label)."
+        )
+
+    def item(row: int) -> tuple[Any, Any]:
+        with explained(f"Item {row} of the Dataset cannot be read as (image, label)"):
+            image, label = dataset[row]
+        return image, label
+
+    # Class names tell which of the model's classes a label means, unless the user has already relabelled.
+    inner = dataset
+    while isinstance(inner, torch.utils.data.Subset):
+        inner = inner.dataset
+    classes = getattr(inner, "wnids", getattr(inner, "classes", None))
+    names = list(map(str, classes)) if classes is not None and not getattr(inner, "target_transform", None) else None
+    return Source(
+        type(inner).__name__,
+        len(dataset),
+        cache(lambda row: _label(item(row)[1], row)),
+        lambda rows: ((str(row), _picture(item(row)[0], row)) for row in rows),
+        names,
+        cropped=True,
+    )
+
+
+def _label(value: Any, row: int) -> int:
+    with explained(f"Label {row} is not one class index"):
+        number = float(value)
+    if not number.is_integer() or number < 0:
+        raise CloBenchError(f"Label {row} is {number:g}, which is no class index.")
+    return int(number)
+
+
+def _picture(image: Any, row: int) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return to_rgb(image, str(row))
+    with explained(f"Image {row} is neither a tensor nor a PIL image"):
+        values = torch.as_tensor(image).cpu()
+    if values.ndim != 3 or len(values) != 3:
+        raise CloBenchError(f"Image {row} has shape {tuple(values.shape)}. Images are RGB, [3, height, width].")
+    if values.dtype != torch.uint8:
+        low, high = map(float, values.detach().aminmax())
+        if not -ROUNDING <= low <= high <= 1 + ROUNDING:
+            raise CloBenchError(
+                f"Image {row} has values from {low:.3g} to {high:.3g}. Give floats in [0, 1] or uint8, "
+                "and put any normalisation inside the model."
+            )
+        values = to_bytes(values)
+    return Image.fromarray(values.permute(1, 2, 0).numpy())

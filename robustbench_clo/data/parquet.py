@@ -1,0 +1,90 @@
+"""Parquet files in the Hugging Face layout: an image struct, a label, and class names in the schema."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from PIL import Image
+
+from robustbench_clo.data.images import decode
+from robustbench_clo.data.source import HELD_OUT_SPLITS, Source, choose_split, from_names
+from robustbench_clo.errors import CloBenchError, explained
+
+IMAGE_COLUMNS = ("image", "img")
+LABEL_COLUMNS = ("label", "labels", "fine_label")
+
+
+def find_parquet(folder: Path, split: str | None) -> list[Path]:
+    """The split's shards, in the folder or one level below. Empty if the folder holds no parquet."""
+    files = sorted(folder.glob("[!.]*.parquet")) or sorted(folder.glob("[!.]*/[!.]*.parquet"))
+    names = "|".join(("train", *HELD_OUT_SPLITS, re.escape(split or "train")))
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        words = re.findall(rf"(?<![a-z])(?:{names})(?![a-z])", file.relative_to(folder).as_posix(), re.IGNORECASE)
+        if words:
+            splits.setdefault(words[-1], []).append(file)
+    if files and (splits or split):
+        files = splits[choose_split(list(splits), split, folder)]
+    if len({file.parent for file in files}) > 1:
+        raise CloBenchError(f"{folder} holds parquet files in several subfolders. Name the one that you mean.")
+    return files
+
+
+def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] = LABEL_COLUMNS) -> Source:
+    labels = []
+    vocabularies = []
+    for file in files:
+        with explained(f"{file} cannot be read as parquet"):
+            schema = pq.read_schema(file)
+            image_column = _column(file, schema.names, IMAGE_COLUMNS)
+            label_column = _column(file, schema.names, label_columns)
+            labels += pq.read_table(file, columns=[label_column])[0].to_pylist()
+            info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+            vocabularies.append(info.get("features", {}).get(label_column, {}).get("names"))
+    classes = vocabularies[0]
+    if any(other != classes for other in vocabularies):
+        raise CloBenchError(f"The parquet files of {name} list different classes. Keep one data set in a folder.")
+    named = bool(labels) and all(isinstance(label, str) for label in labels)
+    if named:
+        classes, labels = from_names(labels)
+    for row, label in enumerate(labels):
+        if not isinstance(label, int) or label < 0 or (classes and label >= len(classes)):
+            raise CloBenchError(f"Row {row} of {name} has the label {label!r}. Choose a labelled split with --split.")
+    return Source(name, len(labels), labels.__getitem__, partial(_read, files, image_column), classes, not named)
+
+
+def _column(file: Path, present: Sequence[str], wanted: Sequence[str]) -> str:
+    for name in wanted:
+        if name in present:
+            return name
+    raise CloBenchError(f"{file} needs a column named {' or '.join(wanted)}. It has: {', '.join(present)}.")
+
+
+def _read(files: Sequence[Path], column: str, rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
+    """Stream the row groups that hold wanted rows, a few images at a time."""
+
+    def wanted(start: int, count: int) -> Sequence[int]:
+        return rows[bisect_left(rows, start) : bisect_left(rows, start + count)]
+
+    group_start = 0
+    for file in files:
+        file_start = group_start
+        with (
+            explained(f"{file} cannot be read as parquet"),
+            pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet,
+        ):
+            for group in range(parquet.num_row_groups):
+                start, count = group_start, parquet.metadata.row_group(group).num_rows
+                group_start += count
+                for batch in parquet.iter_batches(64, [group], [column]) if wanted(start, count) else []:
+                    for row in wanted(start, len(batch)):
+                        name, cell = f"{file.name}#{row - file_start}", batch[0][row - start].as_py()
+                        yield name, decode(BytesIO(cell["bytes"] if isinstance(cell, dict) else cell), name)
+                    start += len(batch)
+                    if start > rows[-1]:
+                        return

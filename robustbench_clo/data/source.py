@@ -1,0 +1,70 @@
+"""The one shape that every data set takes, and the choice of rows to score."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from robustbench_clo.errors import CloBenchError
+
+HELD_OUT_SPLITS = ("test", "validation", "val", "valid")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    size: int
+    label: Callable[[int], int]
+    """A row's label: an index into `class_names`, or the model's own index where there are none."""
+    read: Callable[[Sequence[int]], Iterator[tuple[str, Image.Image]]]
+    """The name and RGB image of each of the given ascending rows."""
+    class_names: Sequence[str] | None = None
+    numbered: bool = True
+    """Whether the data set itself numbers its classes. Folders and names in a CSV do not."""
+    photo_size: int | None = None
+    """The crop for a model that does not state its own."""
+    cropped: bool = False
+    """Whether images of the model's size count as cropped already, as tensors do."""
+
+    def select(self, limit: int | None, seed: int) -> list[int]:
+        """The first rows, or a seeded spread over the classes where the rows are sorted by class."""
+        if self.size == 0:
+            raise CloBenchError(f"The data set {self.name} holds no images.")
+        if limit is None or limit >= self.size:
+            return list(range(self.size))
+        starts = self._class_starts()
+        if starts is None:
+            return list(range(limit))
+        random = np.random.default_rng(seed)
+        turns = np.concatenate([random.permutation(length) for length in np.diff([*starts, self.size])])
+        return sorted(np.lexsort((random.random(self.size), turns))[:limit].tolist())
+
+    def _class_starts(self) -> list[int] | None:
+        """Each class's first row, if the rows are sorted by class. Shuffled data shows within a few labels."""
+        starts: dict[int, int] = {}
+        previous = None
+        for row in range(self.size):
+            label = self.label(row)
+            if label != previous and starts.setdefault(label, row) != row:
+                return None
+            previous = label
+        grouped = 2 * len(starts) <= self.size or list(starts) == sorted(starts)
+        return list(starts.values()) if grouped and len(starts) > 1 else None
+
+
+def choose_split(found: Sequence[str], split: str | None, where: object) -> str:
+    """The split asked for, or else a held-out one. Training images are never scored unasked."""
+    for wanted in [split] if split else HELD_OUT_SPLITS:
+        for name in found:
+            if name.casefold() == wanted.casefold():
+                return name
+    missing = f"no split {split!r}" if split else "no test or validation split"
+    raise CloBenchError(f"{where} has {missing}. With --split, choose from: {', '.join(sorted(found)) or 'none'}.")
+
+
+def from_names(names: Sequence[str]) -> tuple[list[str], list[int]]:
+    """The sorted class names, and each row's index among them."""
+    classes = sorted(set(names))
+    index = {name: position for position, name in enumerate(classes)}
+    return classes, [index[name] for name in names]

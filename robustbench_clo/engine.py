@@ -1,0 +1,88 @@
+"""Runs a classifier in batches on a device, and refuses outputs that are not scores."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.edits import Edits
+from robustbench_clo.errors import CloBenchError, explained
+
+
+@dataclass(eq=False)
+class Engine:
+    module: nn.Module
+    device: torch.device
+    batch_size: int
+    channels_last: bool = False
+    dtype: torch.dtype = torch.float32
+    compiled: Callable[[Tensor], Tensor] | None = None
+    margin_error: float = 0.0
+    """How far a margin may lie from the original model's."""
+
+    def __post_init__(self) -> None:
+        # glibc returns freed activations to the system and faults them in again on each pass, which costs up to
+        # a third of the time. Once it has freed one block of just under 32 MB, it keeps such blocks.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """One batch of logits, on the device and differentiable."""
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        # Compiling a second graph for single images costs more than it saves.
+        compiled = self.compiled if len(images) > 1 else None
+        with (
+            explained(f"The model failed on images of shape {tuple(images.shape)}"),
+            torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
+            _ieee_float32(),
+        ):
+            logits = (compiled or self.module)(images.to(self.device).contiguous(memory_format=layout))
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise CloBenchError(f"The model returned {found}. It must return logits [images, classes], classes ≥ 2.")
+        return logits.float()
+
+    @torch.no_grad()
+    def logits(self, images: Tensor, rows: Tensor | None = None, edits: Edits | None = None) -> Tensor:
+        """Logits on the CPU for `images[rows]` under canonical edits. Only one batch is painted at a time."""
+        rows = torch.arange(len(images)) if rows is None else rows
+        edits = Edits.empty(len(rows)) if edits is None else edits
+        parts = [self.forward(edits[part].paint(images, rows[part])) for part in self.batches(len(rows))]
+        return torch.cat(parts).cpu()
+
+    def batches(self, count: int) -> list[slice]:
+        """Near-equal batches, since a small last one runs slowly."""
+        parts = -(-count // self.batch_size)
+        return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+@contextmanager
+def _ieee_float32() -> Iterator[None]:
+    """CUDA convolutions round fp32 to TF32 unless told otherwise."""
+    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+def choose_device(name: str | None) -> torch.device:
+    with explained(f"Device {name!r} cannot be used", "Choose cpu, cuda or cuda:N."):
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).cpu()
+    return device
+
+
+def batch_size_for(device: torch.device, pixels: int) -> int:
+    """A CPU is fastest while activations stay in its cache; a GPU wants all the images it can get."""
+    return min(64 if device.type == "cpu" else 1024, unit_size_for(device, pixels))
+
+
+def unit_size_for(device: torch.device, pixels: int) -> int:
+    """Enough images to fill batches, and few enough that an interruption costs little."""
+    return max(2, min(256, 2**18 // pixels) if device.type == "cpu" else min(1024, 2**22 // pixels))

@@ -1,0 +1,27 @@
+"""The one error that users are meant to see."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class CloBenchError(ValueError):
+    """Something the user can fix. The message names the cause and the fix."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> CloBenchError:
+    near = get_close_matches(name, list(known), n=3)
+    suggestion = f" Did you mean {' or '.join(near)}?" if near else ""
+    return CloBenchError(f"Unknown {kind} {name!r}.{suggestion} {hint or f'See `clo-bench list {kind}s`.'}")
+
+
+@contextmanager
+def explained(what_failed: str, fix: str = "") -> Iterator[None]:
+    """Report a failure in foreign code (a user's file, a decoder, a download) as one message."""
+    try:
+        yield
+    except CloBenchError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise CloBenchError(f"{what_failed}: {type(error).__name__}: {cause}. {fix}".strip()) from error

@@ -1,0 +1,133 @@
+"""`evaluate`: cuts the work into units, runs those that are not stored yet, and scores the records."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch import nn
+
+from robustbench_clo.data.catalog import SAMPLE
+from robustbench_clo.data.labels import LabelMap, read_label_map
+from robustbench_clo.engine import choose_device
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.examples import ExampleWriter
+from robustbench_clo.notes import notes_on
+from robustbench_clo.protocols import Attack, Defense
+from robustbench_clo.records import Manifest, Record
+from robustbench_clo.registry import Plugin, load_attack
+from robustbench_clo.runner import Progress, Runner
+from robustbench_clo.scores import Row, summarise
+from robustbench_clo.store import Store
+from robustbench_clo.sweep import Sweep
+from robustbench_clo.task import Recipe, Task, locate, locate_dataset, open_task
+from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, parse_budgets
+
+PathLike = str | os.PathLike[str]
+
+MAX_QUERIES = 10_000_000
+SAMPLE_QUERIES = 40
+"""On the 20-photo sample, so that a first run takes minutes."""
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: list[Row]
+    notes: list[str]
+    """What a reader must know beside the numbers."""
+    _store: Store = field(repr=False)
+    _manifests: list[Manifest] = field(repr=False)
+    _scratch: object = field(repr=False)  # a temporary results folder lives as long as its report
+
+    def records(self, attack: str | None = None) -> Iterator[Record]:
+        """Stream the records of the first attack, or of the one named as in its rows."""
+        for manifest in self._manifests:
+            if attack in (None, manifest.attack):
+                return self._store.records(manifest)
+        raise CloBenchError(f"This report has no attack {attack!r}.")
+
+
+def evaluate(
+    model: str | nn.Module,
+    dataset: Any = None,
+    attack: str | Attack | Sequence[str | Attack] = "npixel",
+    *,
+    budget: Budgets = DEFAULT_BUDGETS,
+    queries: int | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    defense: str | Defense | None = None,
+    target: int | str | None = None,
+    checkpoint: PathLike | None = None,
+    split: str | None = None,
+    size: int | None = None,
+    label_map: LabelMap | None = None,
+    restrict_classes: bool = False,
+    device: str | None = None,
+    tuned: bool = True,
+    out: PathLike | None = None,
+    save_examples: PathLike | None = None,
+    progress: Progress = lambda stage, share: None,
+) -> Report:
+    """Attack a classifier and score it: one row per attack and budget.
+
+    The options are those of `clo-bench evaluate`. `model` may also be a module from RGB images in [0, 1] to
+    logits, and `dataset` a pair (images, labels) or a Dataset. With `out`, a second call resumes or reuses the first.
+    """
+    threats = parse_budgets(budget)
+    attacks = [load_attack(spec) for spec in (attack if isinstance(attack, list | tuple) else [attack])]  # type: ignore[arg-type]
+    _require_range("queries", queries, 1, MAX_QUERIES)
+    _require_range("limit", limit, 1)
+    _require_range("seed", seed, 0)
+    _require_range("size", size, 1)
+    if checkpoint and not isinstance(model, str):
+        raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
+    dataset = SAMPLE if dataset is None else dataset
+    recipe = Recipe(
+        model=locate(model),
+        checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
+        defense=locate(defense),
+        dataset=locate_dataset(dataset),
+        split=split,
+        size=size,
+        label_map=None if label_map is None else read_label_map(label_map),
+        restrict_classes=restrict_classes,
+        limit=limit,
+        seed=seed,
+    )
+    scratch = TemporaryDirectory() if out is None else None
+    store = Store(Path(scratch.name if scratch else str(out)).expanduser())
+    progress("Loading", 0)
+    with open_task(recipe, choose_device(device), model, dataset, defense) as task:
+        aim = None if target is None else task.vocabulary.index_of(target)
+        folders = _example_folders(save_examples, attacks)
+        writers = [ExampleWriter(folder) if folder else None for folder in folders]
+        runner = Runner(task, recipe, store, tuned, progress)
+        manifests = []
+        for plugin, writer in zip(attacks, writers, strict=True):
+            sweep = Sweep(plugin.instance, threats, queries or _default_queries(plugin.instance, task), seed, aim)
+            manifests.append(runner.run(plugin, sweep))
+            if writer:
+                runner.save_examples(manifests[-1], writer)
+    rows = [row for manifest in manifests for row in summarise(manifest, store.records(manifest))]
+    return Report(rows, notes_on(task, rows), store, manifests, scratch)
+
+
+def _require_range(name: str, value: int | None, low: int, high: int = 2**63) -> None:
+    if value is not None and not (isinstance(value, int) and low <= value <= high):
+        allowed = f"from {low} to {high:,}" if high < 2**63 else f"of at least {low}"
+        raise CloBenchError(f"--{name} {value!r} is out of range: give a whole number {allowed}.")
+
+
+def _default_queries(attack: Attack, task: Task) -> int:
+    queries = attack.default_queries(task.framing.size[0] * task.framing.size[1])
+    return min(queries, SAMPLE_QUERIES) if task.source.name == SAMPLE else queries
+
+
+def _example_folders(folder: PathLike | None, attacks: Sequence[Plugin[Attack]]) -> Sequence[Path | None]:
+    if folder is None or len(attacks) == 1:
+        return [None if folder is None else Path(folder)] * len(attacks)
+    return [Path(folder) / re.sub(r"[^\w=-]+", "_", plugin.name) for plugin in attacks]

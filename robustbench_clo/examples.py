@@ -1,0 +1,69 @@
+"""Saves clean and attacked images, and a sheet that marks the changed pixels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torchvision.transforms.functional import to_pil_image
+
+from robustbench_clo.edits import to_bytes, to_unit
+from robustbench_clo.errors import explained
+from robustbench_clo.records import Record, edits_of
+from robustbench_clo.task import Batch
+
+TILE, CAPTION, GAP, RING = 224, 20, 8, 7
+SHEET_COLUMNS, SHEET_PAIRS = 3, 24
+
+
+class ExampleWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pairs: list[tuple[Record, Image.Image, Image.Image]] = []
+        with explained(f"Examples cannot be written to {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, batch: Batch, records: Sequence[Record]) -> None:
+        """`records` come budget by budget, so an image's first success is its smallest."""
+        rows = {index: row for row, index in enumerate(batch.indices)}
+        clean = {index: to_pil_image(batch.images[row]) for index, row in rows.items()}
+        for index, picture in clean.items():
+            self._save(picture, f"{index}_clean.png")
+        for record in (record for record in records if record.broken):
+            image = to_unit(batch.images[rows[record.index]][None])
+            attacked = to_pil_image(to_bytes(edits_of([record]).paint(image, torch.tensor([0]))[0]))
+            self._save(attacked, f"{record.index}_{record.budget}.png")
+            if len(self._pairs) < SHEET_PAIRS and all(shown.index != record.index for shown, _, _ in self._pairs):
+                self._pairs.append((record, clean[record.index], attacked))
+
+    def draw_sheet(self) -> None:
+        width, height = 2 * TILE + 3 * GAP, TILE + CAPTION + GAP
+        count = max(1, len(self._pairs))
+        sheet = Image.new("RGB", (width * min(count, SHEET_COLUMNS), height * -(-count // SHEET_COLUMNS)), "white")
+        draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+        if not self._pairs:
+            draw.text((GAP, GAP), "The attack broke no image.", "black", font)
+        for place, (record, clean, attacked) in enumerate(self._pairs):
+            left, top = place % SHEET_COLUMNS * width + GAP, place // SHEET_COLUMNS * height + 2
+            pixels = f"{len(record.positions)} pixel{'s' * (len(record.positions) > 1)}"
+            draw.text((left, top), f"image {record.index}: class {record.label}", "black", font)
+            draw.text((left + TILE + 2, top), f"{pixels}: class {record.attacked_scores.argmax()}", "black", font)
+            sheet.paste(_tile(clean, []), (left, top + CAPTION))
+            sheet.paste(_tile(attacked, record.positions), (left + TILE + 2, top + CAPTION))
+        self._save(sheet, "sheet.png")
+
+    def _save(self, picture: Image.Image, name: str) -> None:
+        with explained(f"Examples cannot be written to {self._folder}"):
+            picture.save(self._folder / name)
+
+
+def _tile(picture: Image.Image, positions: Sequence[int]) -> Image.Image:
+    scale = TILE / max(picture.size)
+    tile = picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.NEAREST)
+    draw = ImageDraw.Draw(tile)
+    for position in positions:
+        y, x = ((part + 0.5) * scale for part in divmod(position, picture.width))
+        # Two rings, so that one shows on any background.
+        for radius, color in ((RING + scale / 2 + 1, "white"), (RING + scale / 2, "red")):
+            draw.ellipse((x - radius, y - radius, x + radius, y + radius), outline=color, width=2)
+    return tile

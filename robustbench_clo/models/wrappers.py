@@ -1,0 +1,51 @@
+"""Steps that belong inside a classifier, so that every attack passes through them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Normalized(nn.Module):
+    """A network with its own normalisation. `preprocessing` is a timm data config, which tells how to crop photos."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None
+    ) -> None:
+        super().__init__()
+        self.network, self.tag, self.preprocessing, self.class_names = network, tag, preprocessing, class_names
+        self.register_buffer("mean", torch.tensor(preprocessing["mean"], dtype=torch.float32).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(preprocessing["std"], dtype=torch.float32).view(1, -1, 1, 1))
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network((images - self.mean) / self.std)
+
+
+class Upscale(nn.Module):
+    def __init__(self, size: tuple[int, int]) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.interpolate(images, self.size, mode="bilinear")
+
+    def extra_repr(self) -> str:
+        return str(self.size)
+
+
+class Restrict(nn.Module):
+    """Puts every class but the given ones out of reach. Indices stay the model's own."""
+
+    allowed: Tensor
+
+    def __init__(self, classes: Sequence[int], outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("allowed", torch.isin(torch.arange(outputs), torch.tensor(classes)))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return torch.where(self.allowed, logits, logits.detach().amin(1, keepdim=True) - 1)

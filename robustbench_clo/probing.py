@@ -1,0 +1,137 @@
+"""Estimates the effect of many distant pixels in one partial pass.
+
+A full-size pixel change is far outside the range of the input gradient. Halfway through a network it has become a
+small, still local change of the features, where the gradient does predict the loss. So we run the first half
+exactly and linearise the second.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_clo.engine import Engine
+
+MAX_REACH = 0.75
+"""Times the square root of the image's side. Deeper layers predict better, but blur neighbouring probes."""
+
+
+class _Reached(BaseException):
+    """Ends a pass at the tapped layer. Not an Exception, so that nothing mistakes it for a failure."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A layer through which everything flows, and whose output is still a map of the image."""
+
+    engine: Engine
+    layer: nn.Module
+    map_size: torch.Size
+    reach: float
+    """How far one pixel's influence has spread there: a root mean square distance in pixels."""
+
+    def effects(self, images: Tensor, variants: Iterable[Tensor], loss: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Maps [images, variants, height, width] of what each place adds to the loss.
+
+        None where the model branches around the layer or refuses gradients. Probes are hints; trials show real faults.
+        """
+        with suppress(Exception):
+            features, gradient = self._linearise(images, loss)
+            maps = [_spatial_sum((self._features(variant) - features).float() * gradient) for variant in variants]
+            if maps[0].shape == (len(images), *self.map_size):
+                return torch.stack(maps, 1).nan_to_num(0, 0, 0).cpu()
+        return None
+
+    @torch.enable_grad()
+    def _linearise(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        leaves = []
+
+        def cut(output: Tensor) -> Tensor:
+            leaves.append(output.detach().requires_grad_())
+            return leaves[0].clone()  # the next layer may work in place
+
+        total = loss(self._run(images, cut).cpu()).sum()
+        return leaves[0].detach(), torch.autograd.grad(total, leaves)[0]
+
+    @torch.no_grad()
+    def _features(self, images: Tensor) -> Tensor:
+        features = []
+
+        def stop(output: Tensor) -> Tensor:
+            features.append(output)
+            raise _Reached
+
+        with suppress(_Reached):
+            self._run(images, stop)
+        return features[0]
+
+    def _run(self, images: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        with self.layer.register_forward_hook(lambda layer, inputs, output: change(output)):
+            return self.engine.forward(images)
+
+    def works_on(self, image: Tensor) -> bool:
+        """Holding this layer's output must hide a very different image, and its gradient must see one."""
+        with suppress(Exception), torch.no_grad():
+            held = self._run(torch.cat([image, 1 - image]), lambda output: output[[0, 0]])
+            if torch.allclose(held[0], held[1], rtol=0, atol=1e-4 * float(held.abs().max())):
+                effects = self.effects(image.clone(), [1 - image], lambda logits: logits.var(1))
+                return effects is not None and bool(effects.any())
+        return False
+
+
+_TAPS: WeakKeyDictionary[Engine, Tap | None] = WeakKeyDictionary()
+
+
+def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
+    """The deepest layer that can be tapped, or None if the model gives no gradients."""
+    if engine not in _TAPS:
+        # The identity makes the image itself the last candidate: its tap is the plain input gradient.
+        eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None)
+        # A made-up image, so that the choice does not depend on which unit runs first.
+        blobs = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+        image = F.interpolate(blobs, size, mode="bilinear").to(engine.device)
+        local = (tap for tap in reversed(_candidates(eager, image)) if tap.reach <= MAX_REACH * math.sqrt(min(size)))
+        _TAPS[engine] = next((tap for tap in local if tap.works_on(image)), None)
+    return _TAPS[engine]
+
+
+def _candidates(engine: Engine, image: Tensor) -> list[Tap]:
+    """Every layer that runs once and puts out a map, with the spread of one changed pixel there."""
+    spot = image.shape[2] * 4 // 9, image.shape[3] * 5 // 9
+    pair = image.repeat(2, 1, 1, 1)
+    pair[1, :, *spot] = image[0, :, *spot].mean() < 0.5
+    taps: dict[nn.Module, Tap | None] = {}
+
+    def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
+        first_call = layer not in taps
+        taps[layer] = None
+        if first_call and isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == 2:
+            change = _spatial_sum((output[1:].float() - output[:1].float()).square())[0].cpu()
+            dy, dx = (
+                (torch.arange(cells) + 0.5) * side / cells - 0.5 - at
+                for cells, side, at in zip(change.shape, image.shape[2:], spot, strict=True)
+            )
+            if min(change.shape) > 1:
+                spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum()
+                taps[layer] = Tap(engine, layer, change.shape, float(spread.sqrt()))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in engine.module.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(watch))
+        engine.forward(pair)
+    return [tap for tap in taps.values() if tap]
+
+
+def _spatial_sum(values: Tensor) -> Tensor:
+    """Sum over channels, for maps with channels first or last and for a transformer's square grid of tokens."""
+    if values.ndim == 3:
+        side = math.isqrt(values.shape[1])
+        return values[:, -side * side :].sum(2).reshape(-1, side, side)
+    return values.sum(3 if values.shape[1] == values.shape[2] != values.shape[3] else 1)

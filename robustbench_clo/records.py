@@ -1,0 +1,123 @@
+"""What is stored: one record per image, attack and budget, and a manifest per evaluation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from robustbench_clo.data.framing import Framing
+from robustbench_clo.edits import Edits, to_unit
+from robustbench_clo.task import Recipe
+from robustbench_clo.tuning import Plan
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    index: int
+    """The image's row in its data set."""
+    image: str
+    label: int
+    budget: str
+    clean_scores: NDArray[np.float32]
+    attacked_scores: NDArray[np.float32]
+    """The referee's logits under the edit below: the winning one, or else the best that was tried."""
+    positions: list[int]
+    """`y * width + x` of each edited pixel."""
+    colors: list[int]
+    """Red, green and blue, 0 to 255, of each edited pixel in turn."""
+    passes: int
+    """Spent at this budget."""
+    found_at: int | None
+    """Passes spent at this budget when the image broke: 0 if a smaller budget broke it, None if it did not break."""
+    late_gain: float
+    """How far the margin fell during the second half of the effort."""
+    seconds: float
+    """The image's share, by passes, of the time that its work unit took at this budget."""
+
+    @property
+    def clean_correct(self) -> bool:
+        return int(self.clean_scores.argmax()) == self.label
+
+    @property
+    def robust(self) -> bool:
+        return self.clean_correct and int(self.attacked_scores.argmax()) == self.label
+
+    @property
+    def broken(self) -> bool:
+        return self.clean_correct and not self.robust
+
+
+SCHEMA = pa.schema(
+    {
+        "index": pa.int64(),
+        "image": pa.string(),
+        "label": pa.int64(),
+        "budget": pa.string(),
+        "clean_scores": pa.list_(pa.float32()),
+        "attacked_scores": pa.list_(pa.float32()),
+        "positions": pa.list_(pa.int32()),
+        "colors": pa.list_(pa.uint8()),
+        "passes": pa.int64(),
+        "found_at": pa.int64(),
+        "late_gain": pa.float64(),
+        "seconds": pa.float64(),
+    },
+    metadata={"format_version": str(FORMAT_VERSION)},
+)
+
+
+def to_table(records: Sequence[Record]) -> pa.Table:
+    return pa.table({name: [getattr(record, name) for record in records] for name in SCHEMA.names}, SCHEMA)
+
+
+def from_table(table: pa.Table) -> list[Record]:
+    columns = [
+        table[field.name].to_numpy() if field.name.endswith("_scores") else table[field.name].to_pylist()
+        for field in fields(Record)
+    ]
+    return [Record(*values) for values in zip(*columns, strict=True)]
+
+
+def edits_of(records: Sequence[Record]) -> Edits:
+    edits = Edits.empty(len(records), max(len(record.positions) for record in records))
+    for row, record in enumerate(records):
+        used = len(record.positions)
+        edits.positions[row, :used] = torch.tensor(record.positions)
+        edits.colors[row, :used] = to_unit(torch.tensor(record.colors).view(used, 3))
+    return edits
+
+
+class Unit(BaseModel, frozen=True):
+    """The smallest piece of work: one attack on a few images, at every budget."""
+
+    key: str
+    """A hash of all that affects its records, and the name of their file."""
+    images_digest: str
+    indices: list[int]
+
+
+class Manifest(BaseModel, frozen=True):
+    """One attack on one task. It is written first, so a manifest may name units that are not finished."""
+
+    format_version: int = FORMAT_VERSION
+    model: str
+    defense: str | None
+    dataset: str
+    attack: str
+    searches: bool
+    budgets: list[str]
+    queries: int
+    target: int | None
+    weights_digest: str
+    identity: dict[str, object]
+    """The ingredients of the units' keys, beside their images."""
+    recipe: Recipe
+    framing: Framing
+    plan: Plan
+    units: list[Unit]

@@ -1,0 +1,110 @@
+"""Finds plugins by name. Ours and strangers' arrive by the same entry points."""
+
+import ast
+import inspect
+import re
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from robustbench_clo.errors import CloBenchError, explained, unknown_name
+from robustbench_clo.protocols import Attack, Defense
+from robustbench_clo.usercode import load_object, names_file, source_digest
+
+Kind = Literal["attack", "defense"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Plugin(Generic[T]):
+    instance: T
+    name: str
+    """As the user wrote it, options included."""
+    identity: dict[str, str]
+    """All that can change its results."""
+
+
+def available(kind: Literal["attacks", "defenses", "models", "datasets"]) -> dict[str, str]:
+    """Names and one-line descriptions. Plugins are read, not imported."""
+    if kind == "models":
+        from robustbench_clo.models.pretrained import pretrained_names
+
+        return dict.fromkeys(pretrained_names(), "")
+    if kind == "datasets":
+        from robustbench_clo.data.catalog import CATALOG
+
+        return {name: entry.summary for name, entry in CATALOG.items()}
+    if kind not in ("attacks", "defenses"):
+        raise unknown_name("kind", kind, [], "Choose attacks, defenses, models or datasets.")
+    return {entry.name: _summary(entry.module) for entry in sorted(entry_points(group=f"robustbench_clo.{kind}"))}
+
+
+def load_attack(spec: str | Attack) -> Plugin[Attack]:
+    return _load("attack", spec, Attack)
+
+
+def load_defense(spec: str | Defense) -> Plugin[Defense]:
+    return _load("defense", spec, Defense)
+
+
+def _summary(module: str) -> str:
+    spec = find_spec(module)
+    if spec is None or not str(spec.origin).endswith(".py"):
+        return ""
+    return (ast.get_docstring(ast.parse(Path(str(spec.origin)).read_bytes())) or "").partition("\n")[0]
+
+
+def _load(kind: Kind, spec: Any, protocol: type) -> Plugin[Any]:
+    if isinstance(spec, str):
+        plugin = _from_text(kind, spec)
+    else:
+        name = type(spec).__name__
+        state = inspect.getmembers(spec, lambda value: not callable(value))
+        options = {key: value for key, value in state if not key.startswith("_")}
+        plugin = Plugin(spec, name, {"name": name, "source": source_digest([type(spec)]), "options": repr(options)})
+    if isinstance(plugin.instance, type) or not isinstance(plugin.instance, protocol):
+        members = ", ".join(member for member in vars(protocol) if not member.startswith("_"))
+        raise CloBenchError(f"{plugin.name} is no {kind}: that is an object with {members}. See docs/plugins.md.")
+    plugin.identity["version"] = str(plugin.instance.version)  # type: ignore[attr-defined]
+    return plugin
+
+
+def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
+    parts = re.fullmatch(r"(.*?)(?::(\s*\w+\s*=.*))?", spec.strip(), re.DOTALL)
+    assert parts
+    name = parts[1]
+    if names_file(name):
+        factory = load_object(name)
+        identity = {"name": name.rpartition(":")[2], "source": source_digest([factory])}
+    else:
+        entries = entry_points(group=f"robustbench_clo.{kind}s")
+        if name not in entries.names:
+            raise unknown_name(kind, name, entries.names)
+        with explained(f"The {kind} {name} cannot be imported"):
+            factory = entries[name].load()
+        identity = {"name": name}
+    with explained(f"The {kind} {name} cannot be set up"):
+        options = _typed_options(name, factory, parts[2])
+        return Plugin(factory(**options), spec, {**identity, "options": repr(options)})
+
+
+def _typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
+    """Options from `a=1,b=x`, converted by the constructor's annotations and completed with its defaults."""
+    from pydantic import TypeAdapter, ValidationError
+
+    parameters = inspect.signature(factory, eval_str=True).parameters
+    options = {key: known.default for key, known in parameters.items() if known.default is not known.empty}
+    for item in text.split(",") if text else []:
+        key, _, value = map(str.strip, item.partition("="))
+        if key not in parameters:
+            raise unknown_name("option", key, parameters, f"{name} takes: {', '.join(parameters) or 'no options'}.")
+        annotation = parameters[key].annotation
+        if annotation is inspect.Parameter.empty:
+            annotation = str if options.get(key) is None else type(options[key])
+        try:
+            options[key] = TypeAdapter(annotation).validate_python(value)
+        except ValidationError as error:
+            raise CloBenchError(f"Option {key}={value!r} of {name}: {error.errors()[0]['msg']}.") from error
+    return options

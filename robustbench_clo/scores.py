@@ -1,0 +1,116 @@
+"""Turns records into the rows of a table."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from robustbench_clo.records import Manifest, Record
+
+Interval = tuple[float, float]
+
+Z_95 = NormalDist().inv_cdf(0.975)
+STILL_ARRIVING = 0.01
+"""A search has not converged if more than this share of the correct images broke late, or were about to."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One attack at one budget. Shares are fractions, with 95% Wilson intervals."""
+
+    model: str
+    defense: str | None
+    dataset: str
+    attack: str
+    budget: int
+    n: int
+    n_correct: int
+    n_robust: int
+    clean_acc: float
+    clean_acc_ci: Interval
+    attack_acc: float
+    attack_acc_ci: Interval
+    delta: float
+    delta_ci: Interval
+    beta: float | None
+    beta_ci: Interval | None
+    certified_acc: float | None
+    target: int | None
+    target_success: float | None
+    target_success_ci: Interval | None
+    restricted_classes: bool
+    queries: int
+    converged: bool
+    passes: int
+    seconds: float
+
+
+def wilson(successes: int, n: int) -> Interval:
+    centre = (successes + Z_95**2 / 2) / (n + Z_95**2)
+    radius = Z_95 * math.sqrt(successes * (n - successes) / n + Z_95**2 / 4) / (n + Z_95**2)
+    return (centre - radius if successes else 0.0, centre + radius if successes < n else 1.0)
+
+
+def summarise(manifest: Manifest, records: Iterable[Record]) -> list[Row]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    seconds: dict[str, float] = defaultdict(float)
+    for record in records:
+        aimed = manifest.target not in (None, record.label)
+        seconds[record.budget] += record.seconds
+        counts[record.budget].update(
+            n=1,
+            correct=int(record.clean_correct),
+            robust=int(record.robust),
+            arriving=int(_arriving(record, manifest.queries)),
+            aimed=int(aimed),
+            hit=int(aimed and record.attacked_scores.argmax() == manifest.target),
+            passes=record.passes,
+        )
+    return [_row(manifest, budget, counts[budget], seconds[budget]) for budget in manifest.budgets]
+
+
+def _arriving(record: Record, queries: int) -> bool:
+    """Whether the image broke in the second half of the effort, or is on course to break.
+
+    The second half is one doubling of the effort, and ten times the effort is about three more.
+    """
+    if record.found_at is not None:
+        return 2 * record.found_at > queries
+    if not record.robust:
+        return False
+    runner_up, top = np.partition(record.attacked_scores, -2)[-2:]
+    return bool(top - runner_up < 3 * record.late_gain)
+
+
+def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -> Row:
+    n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
+    return Row(
+        model=manifest.model,
+        defense=manifest.defense,
+        dataset=manifest.dataset,
+        attack=manifest.attack,
+        budget=int(budget),
+        n=n,
+        n_correct=correct,
+        n_robust=robust,
+        clean_acc=correct / n,
+        clean_acc_ci=wilson(correct, n),
+        attack_acc=robust / n,
+        attack_acc_ci=wilson(robust, n),
+        delta=(correct - robust) / n,
+        delta_ci=wilson(correct - robust, n),
+        beta=robust / correct if correct else None,
+        beta_ci=wilson(robust, correct) if correct else None,
+        certified_acc=None,
+        target=manifest.target,
+        target_success=count["hit"] / aimed if aimed else None,
+        target_success_ci=wilson(count["hit"], aimed) if aimed else None,
+        restricted_classes=manifest.recipe.restrict_classes,
+        queries=manifest.queries,
+        converged=not manifest.searches or not robust or count["arriving"] <= STILL_ARRIVING * correct,
+        passes=count["passes"],
+        seconds=seconds,
+    )

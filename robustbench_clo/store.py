@@ -1,0 +1,99 @@
+"""The results folder. Files appear whole or not at all, under a hash of what they depend on."""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, from_table, to_table
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def model_key(self, content: str, signature: Tensor) -> str:
+        """A key for a model with this content hash and these logits on fixed images.
+
+        Content misses what lives outside weights and layer sources, such as a constant that a factory imports.
+        Logits catch that, but vary in their last bits, so they are compared with stored ones and not hashed.
+        """
+        key = content
+        while (path := self.root / "models" / f"{key}.json").exists():
+            with explained(
+                f"{path} is damaged", "Delete it and the records folder beside it, or choose another --out."
+            ):
+                stored = np.array(json.loads(path.read_bytes()))
+            scale = np.abs(stored).max()
+            if stored.shape == signature.shape and np.abs(stored - signature.numpy()).max() <= 1e-4 * scale:
+                return key
+            key = key_of(key)
+        self._write(path, json.dumps(signature.tolist()).encode())
+        return key
+
+    def manifest_keys(self) -> list[str]:
+        return sorted(path.stem for path in self.root.glob("evaluations/[!.]*.json"))
+
+    def read_manifest(self, key: str) -> Manifest:
+        path = self._manifest_path(key)
+        with explained(f"{path} is damaged", "Delete it and run the evaluation again: its records are kept."):
+            content = json.loads(path.read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise CloBenchError(f"{path} was written by a newer release. Upgrade robustbench-clo.")
+            return Manifest.model_validate(content)
+
+    def write_manifest(self, key: str, manifest: Manifest) -> None:
+        self._write(self._manifest_path(key), manifest.model_dump_json().encode())
+
+    def read_records(self, key: str) -> list[Record] | None:
+        """None if the unit is unfinished or its file is damaged."""
+        try:
+            return from_table(pq.read_table(self._records_path(key), page_checksum_verification=True))
+        except (OSError, KeyError, pa.ArrowException):
+            return None
+
+    def records(self, manifest: Manifest) -> Iterator[Record]:
+        for unit in manifest.units:
+            records = self.read_records(unit.key)
+            if records is None:
+                raise CloBenchError(f"{self._records_path(unit.key)} is missing or damaged. Run the evaluation again.")
+            yield from records
+
+    def write_records(self, key: str, records: Sequence[Record]) -> None:
+        buffer = pa.BufferOutputStream()
+        pq.write_table(to_table(records), buffer, compression="zstd", write_page_checksum=True)
+        self._write(self._records_path(key), buffer.getvalue().to_pybytes())
+
+    def _manifest_path(self, key: str) -> Path:
+        return self.root / "evaluations" / f"{key}.json"
+
+    def _records_path(self, key: str) -> Path:
+        if not re.fullmatch(r"[0-9a-f]+", key):
+            raise CloBenchError(f"A manifest in {self.root} names the unit {key!r}, which is no hash.")
+        return self.root / "records" / f"{key}.parquet"
+
+    def _write(self, path: Path, content: bytes) -> None:
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        with explained(f"Results cannot be written to {self.root}", "Free some space, or choose another --out."):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)

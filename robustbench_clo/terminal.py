@@ -1,0 +1,96 @@
+"""Tables, progress and messages. Users' text is printed as text, never as markup or control codes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from robustbench_clo.scores import Interval, Row
+    from robustbench_clo.verification import Verdict
+
+PROBLEMS_SHOWN = 10
+
+
+def plain(text: str) -> Text:
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
+
+
+def say(text: str, stderr: bool = False) -> None:
+    Console(stderr=stderr).print(plain(text), soft_wrap=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """A bar on a terminal; a line for every tenth in a log."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Starting", total=1.0001)  # never reached, which would stop the clock between stages
+        logged: set[tuple[str, int]] = set()
+
+        def update(stage: str, share: float) -> None:
+            bar.update(task, description=plain(stage).plain, completed=share)
+            if not console.is_terminal and share >= 0.1 and (step := (stage, int(share * 10))) not in logged:
+                logged.add(step)
+                say(f"{stage}: {share:.0%}", stderr=True)
+
+        yield update
+
+
+def print_rows(rows: Sequence[Row]) -> None:
+    for (attack, queries), group in groupby(rows, lambda row: (row.attack, row.queries)):
+        part = list(group)
+        first = part[0]
+        defended = f" with {first.defense}" if first.defense else ""
+        print()
+        say(f"{first.model}{defended} on {first.dataset}: {first.n} images, {first.n_correct} right when clean")
+        say(f"{attack}, up to {queries:,} passes per image and budget")
+        aimed = [f"target {first.target}"] if first.target is not None else []
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        for title in ("N", "clean accuracy", "attack accuracy", "δ", "β", *aimed):
+            table.add_column(title, justify="right")
+        for row in part:
+            below, above = ("", "") if row.converged else ("≤", "≥")
+            cells = [
+                _share(row.clean_acc, row.clean_acc_ci),
+                _share(row.attack_acc, row.attack_acc_ci, below),
+                _share(row.delta, row.delta_ci, above),
+                _share(row.beta, row.beta_ci, below),
+            ]
+            table.add_row(str(row.budget), *cells, *(_share(row.target_success, row.target_success_ci) for _ in aimed))
+        Console(width=max(110, Console().width)).print(table)  # a narrow window must not cut digits
+        passes, seconds = sum(row.passes for row in part), sum(row.seconds for row in part)
+        say(f"Percent, with 95% Wilson intervals. {passes:,} passes in {seconds:,.0f} s.")
+
+
+def print_verdicts(verdicts: Sequence[Verdict]) -> None:
+    for verdict in verdicts:
+        what = f"{verdict.model} on {verdict.dataset}, {verdict.attack} ({verdict.evaluation[:8]})"
+        if verdict.skipped:
+            say(f"skipped {what}: made with other weights")
+        elif not verdict.problems:
+            say(f"ok      {what}: {verdict.records:,} records replayed, {verdict.successes:,} of them successes")
+        else:
+            say(f"FAILED  {what}")
+            for problem in verdict.problems[:PROBLEMS_SHOWN]:
+                say(f"        {problem}")
+            if len(verdict.problems) > PROBLEMS_SHOWN:
+                say(f"        and {len(verdict.problems) - PROBLEMS_SHOWN:,} more")
+
+
+def _share(value: float | None, interval: Interval | None, bound: str = "") -> Text:
+    if value is None or interval is None:
+        return Text("undefined")
+    return Text.assemble(
+        f"{bound}{100 * value:.1f} ",
+        (f"({100 * interval[0]:.1f}–{100 * interval[1]:.1f})".replace("100.0", "100").rjust(11), "dim"),
+    )

@@ -1,0 +1,137 @@
+"""Chooses how attacks run the model. Each step is kept only if it is faster and still faithful."""
+
+import copy
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+from timm.layers import BatchNormAct2d
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from robustbench_clo.edits import CORNERS, Edits
+from robustbench_clo.engine import Engine
+from robustbench_clo.referee import lead
+
+MIN_GAIN = 1.1
+MAX_ERROR = 0.5
+"""Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
+COMPILE_AFTER_SECONDS = 1800
+"""Compiling takes up to a minute, which only long runs earn back."""
+
+log = logging.getLogger(__name__)
+
+
+class Plan(BaseModel, frozen=True):
+    batch_size: int
+    fold: bool = False
+    channels_last: bool = False
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    compile: bool = False
+    margin_error: float = 0.0
+
+    def __str__(self) -> str:
+        steps = {"folded batch norm": self.fold, "channels last": self.channels_last, "compiled": self.compile}
+        return ", ".join([self.precision, *(step for step in steps if steps[step]), f"batch {self.batch_size}"])
+
+
+def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
+    module = original.module
+    if plan.fold or plan.channels_last:
+        module = copy.deepcopy(module).requires_grad_(False)
+    if plan.fold:
+        _fold_batch_norm(Engine(module, original.device, 1), images[:1])
+    if plan.channels_last:
+        for parameter in module.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    compiled = torch.compile(module, options={"freezing": True}) if plan.compile else None
+    dtype = getattr(torch, plan.precision)
+    return Engine(module, original.device, plan.batch_size, plan.channels_last, dtype, compiled, plan.margin_error)
+
+
+def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
+    """Measure the options on `images`, for a run of at most `passes`."""
+    count = original.batch_size
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.arange(count) % len(images)
+    positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
+    edits = Edits(positions, CORNERS[torch.randint(8, (count, 1), generator=generator)])
+    clean = original.logits(images[:count])[rows]
+    classes = clean.argmax(1)
+
+    def measure(engine: Engine) -> tuple[Tensor, float]:
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            logits = engine.logits(images, rows, edits)
+            seconds.append(time.perf_counter() - start)
+        return lead(logits, classes), min(seconds)
+
+    plan = Plan(batch_size=count)
+    true_margins, best_seconds = measure(original)
+    effect = (true_margins - lead(clean, classes)).square().mean().sqrt()
+    rounding = 1e-4 * clean.abs().max()
+
+    def options() -> Iterator[dict[str, Any]]:
+        yield {"fold": True, "channels_last": True}
+        if not plan.fold:
+            yield {"channels_last": True}
+            yield {"fold": True}
+        if precision := _native_precision(original.device):
+            yield {"precision": precision}
+        if passes * best_seconds / count > COMPILE_AFTER_SECONDS:
+            yield {"compile": True}
+
+    for option in options():
+        trial = plan.model_copy(update=option)
+        try:
+            margins, seconds = measure(build_engine(original, trial, images))
+        except Exception as error:  # a user's model may refuse any of these steps, and must still run
+            log.debug("Not using %s: %s", option, error)
+            continue
+        errors = margins - true_margins
+        allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
+        if errors.square().mean().sqrt() <= allowed and seconds * MIN_GAIN <= best_seconds:
+            slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
+            plan, best_seconds = trial.model_copy(update={"margin_error": slack}), seconds
+    return plan
+
+
+def _native_precision(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return "float16"  # as fast as bfloat16, with three more bits
+    native = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    return "bfloat16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
+
+
+def _fold_batch_norm(engine: Engine, image: Tensor) -> None:
+    """Fold each batch norm into the convolution that feeds it.
+
+    Pairs are found by watching one pass, which also works for models that cannot be traced.
+    """
+    sources: dict[int, tuple[nn.Module, Tensor]] = {}
+    pairs: list[tuple[Any, Any]] = []
+    calls: list[nn.Module] = []
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls.append(module)
+        if isinstance(module, nn.Conv2d):
+            sources[id(output)] = module, output  # holding the output keeps its id unique
+        elif id(inputs[0]) in sources:
+            pairs.append((sources[id(inputs[0])][0], module))
+
+    names = {module: name for name, module in engine.module.named_modules()}
+    foldable = ("Conv2d", "Conv2dSame", "BatchNorm2d", "BatchNormAct2d")
+    hooks = [module.register_forward_hook(watch) for module in names if type(module).__name__ in foldable]
+    engine.logits(image)
+    for hook in hooks:
+        hook.remove()
+    for conv, norm in pairs:
+        if calls.count(conv) == calls.count(norm) == 1 and norm.track_running_stats:
+            rest = norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()
+            engine.module.set_submodule(names[conv], fuse_conv_bn_eval(conv, norm))
+            engine.module.set_submodule(names[norm], rest)

@@ -1,0 +1,164 @@
+"""`verify`: replays stored edits against the model, trusting nothing that the records say."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.engine import choose_device
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.models.identity import weights_digest
+from robustbench_clo.protocols import Defense
+from robustbench_clo.records import Manifest, Record, edits_of
+from robustbench_clo.referee import Referee
+from robustbench_clo.runner import Progress
+from robustbench_clo.store import Store
+from robustbench_clo.task import Batch, Recipe, Task, locate, locate_dataset, open_task, resolve_model
+from robustbench_clo.threats import parse_budgets
+from robustbench_clo.usercode import names_file
+
+TOLERANCE = 1e-3
+"""How far a replayed logit may lie from the stored one, as a share of the largest (at least 1)."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of replaying one evaluation."""
+
+    evaluation: str
+    model: str
+    dataset: str
+    attack: str
+    records: int
+    successes: int
+    problems: list[str]
+    skipped: bool = False
+    """True for an evaluation of other weights than those of the model given."""
+
+
+def verify(
+    out: str | os.PathLike[str],
+    model: str | nn.Module | None = None,
+    dataset: Any = None,
+    *,
+    defense: str | Defense | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    progress: Progress = lambda stage, share: None,
+) -> list[Verdict]:
+    """Replay every evaluation in a results folder. The other arguments replace what the folder names.
+
+    Code from a `file.py` runs only if it is named here, never because the folder names it.
+    """
+    store = Store(Path(out).expanduser())
+    manifests = {key: store.read_manifest(key) for key in store.manifest_keys()}
+    if not manifests:
+        raise CloBenchError(f"{out} holds no evaluations. Name the folder that `evaluate` was given as --out.")
+    if checkpoint and model is None:
+        raise CloBenchError("--checkpoint needs --model, to name its architecture.")
+    network = None if model is None else resolve_model(locate(model) or model, checkpoint)
+    weights = None if network is None else weights_digest(network)
+    recipes = {
+        key: _recipe(manifest, network, dataset, defense)
+        for key, manifest in manifests.items()
+        if weights in (None, manifest.weights_digest)
+    }
+    verdicts = []
+    for key, manifest in manifests.items():
+        names = key, manifest.model, manifest.dataset, manifest.attack
+        if key not in recipes:
+            problems = [] if recipes else ["It was made with other weights than those of the model given."]
+            verdicts.append(Verdict(*names, 0, 0, problems, skipped=bool(recipes)))
+            continue
+        count: Counter[str] = Counter()
+        guard = defense if manifest.defense else None
+        with open_task(recipes[key], choose_device(device), network, dataset, guard) as task:
+            problems = list(_replay(task, manifest, store, count, progress))
+        verdicts.append(Verdict(*names, count["records"], count["successes"], problems))
+    return verdicts
+
+
+def _recipe(manifest: Manifest, network: nn.Module | None, dataset: Any, defense: Any) -> Recipe:
+    stored = manifest.recipe
+    update: dict[str, str | None] = {}
+    if network is not None:
+        update["model"] = None
+    elif stored.model is None or names_file(stored.model):
+        raise _unnamed("model", stored.model)
+    if manifest.defense and defense is not None:
+        update["defense"] = locate(defense)
+    elif (manifest.defense or stored.defense) and (stored.defense is None or names_file(stored.defense)):
+        raise _unnamed("defense", stored.defense)
+    if dataset is not None:
+        update["dataset"] = locate_dataset(dataset)
+    elif stored.dataset is None:
+        raise _unnamed("dataset", None)
+    return stored.model_copy(update=update)
+
+
+def _unnamed(kind: str, spec: str | None) -> CloBenchError:
+    if spec is None:
+        return CloBenchError(f"These results were made with a {kind} given as a Python object. Give it with --{kind}.")
+    return CloBenchError(
+        f"These results were made with the {kind} {spec}, and code runs only when you name it. "
+        f"If you trust that file, add --{kind} {spec}"
+    )
+
+
+def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], progress: Progress) -> Iterator[str]:
+    if weights_digest(task.network) != manifest.weights_digest:
+        yield "The model's weights have changed."
+        return
+    groups = [unit.indices for unit in manifest.units]
+    if [row for group in groups for row in group] != list(task.labels):
+        yield "The data set has changed: it gives other rows."
+        return
+    for done, (unit, batch) in enumerate(zip(manifest.units, task.batches(groups), strict=True)):
+        progress(manifest.attack, done / len(groups))
+        where = f"Images {unit.indices[0]} to {unit.indices[-1]}"
+        records = store.read_records(unit.key)
+        if batch.digest() != unit.images_digest:
+            yield f"{where}: the images or their labels have changed."
+        elif records is None:
+            yield f"{where}: the records are unfinished or damaged. Run the evaluation again to finish them."
+        elif [(record.budget, record.index, record.label) for record in records] != [
+            (budget, *image)
+            for budget in manifest.budgets
+            for image in zip(unit.indices, batch.labels.tolist(), strict=True)
+        ]:
+            yield f"{where}: the records do not match the images, labels and budgets."
+        else:
+            count.update(records=len(records), successes=sum(record.broken for record in records))
+            yield from _replay_unit(task, batch, records)
+    progress(manifest.attack, 1)
+
+
+def _replay_unit(task: Task, batch: Batch, records: Sequence[Record]) -> Iterator[str]:
+    referee = Referee(task.original, batch.images, batch.labels)
+    rows = torch.arange(len(batch.labels))
+    for start in range(0, len(records), len(rows)):
+        stage = records[start : start + len(rows)]
+        try:
+            with explained("An edit cannot be read"):
+                attacked = referee.judge(rows, edits_of(stage), *parse_budgets(stage[0].budget))
+        except CloBenchError as error:
+            yield f"Images {stage[0].index} to {stage[-1].index}: {error}"
+            continue
+        for row, record in enumerate(stage):
+            if not _agree(record.clean_scores, referee.clean_logits[row]):
+                yield f"Image {record.index}: the model's clean scores differ from the stored ones."
+            elif not _agree(record.attacked_scores, attacked[row]):
+                yield f"Image {record.index}, budget {record.budget}: the edit does not give the stored scores."
+
+
+def _agree(stored: Any, replayed: Tensor) -> bool:
+    scores = replayed.numpy()
+    return bool(
+        np.shape(stored) == scores.shape and np.abs(stored - scores).max() <= TOLERANCE * max(1, np.abs(scores).max())
+    )

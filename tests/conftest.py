@@ -1,0 +1,34 @@
+import socket
+
+import pytest
+import torch
+from hypothesis import settings
+from toys import small_cnn
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """No test reaches the network or writes into the checkout."""
+
+    def refuse(*args, **kwargs):
+        raise OSError("Network is unreachable")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cnn():
+    return small_cnn()
+
+
+@pytest.fixture
+def data(cnn):
+    """24 images, of which the network gets all but the first two right."""
+    images = torch.randint(256, (24, 3, 12, 12), generator=torch.Generator().manual_seed(1), dtype=torch.uint8)
+    labels = cnn(images / 255).argmax(1)
+    labels[:2] = (labels[:2] + 1) % 4
+    return images, labels

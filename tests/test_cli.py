@@ -1,0 +1,151 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from toys import noise, write_folders, write_parquet
+from typer.testing import CliRunner
+
+from robustbench_clo.cli import app
+
+TESTS = Path(__file__).parent
+COMMAND = Path(sys.executable).with_name("clo-bench")
+MODEL = "model.py:build"
+EVALUATE = ["evaluate", "--model", MODEL, "--dataset", "data", "--budget", "1,4", "--queries", "30"]
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, data):
+    (tmp_path / "model.py").write_text(
+        f"import sys; sys.path.append({str(TESTS)!r})\n"
+        "from toys import small_cnn\n"
+        "open('ran', 'w').close()\n"
+        "print('chatter')\n"
+        "def build(): return small_cnn()\n"
+    )
+    write_parquet(tmp_path / "data/test.parquet", data[0], data[1].tolist())
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+def test_json_is_all_of_stdout():
+    rows = json.loads(run(*EVALUATE, "--attack", "npixel", "--attack", "npixel-random", "--json").stdout)
+    assert [(row["attack"], row["budget"]) for row in rows] == [
+        (a, n) for a in ("npixel", "npixel-random") for n in (1, 4)
+    ]
+    promised = "model defense dataset n clean_acc attack_acc delta beta certified_acc queries converged passes seconds"
+    assert set(promised.split()) <= rows[0].keys()
+    assert (rows[0]["n"], rows[0]["clean_acc"], rows[0]["queries"]) == (24, 22 / 24, 30)
+
+
+def test_the_table_states_effort_and_marks_bounds():
+    output = run(*EVALUATE, "--attack", "sparse-rs", "--queries", "3").stdout
+    assert "up to 3 passes" in output
+    assert re.search(r"1 +91\.7 \(74\.2–97\.7\) +≤", output)
+
+
+def test_names_stay_text(tmp_path, data):
+    write_folders(tmp_path / "[red]x\x1b[2J", *[data[0], data[1].tolist()])
+    output = run(*EVALUATE, "--dataset", "[red]x\x1b[2J").stdout
+    assert r"[red]x\x1b[2J" in output
+
+
+def test_examples_are_lossless_and_fool_the_model(cnn, data):
+    rows = json.loads(run(*EVALUATE, "--save-examples", "shown", "--json").stdout)
+
+    def load(file):
+        return torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)
+
+    assert torch.equal(torch.stack([load(f"shown/{index}_clean.png") for index in range(24)]), data[0])
+    for row in rows:
+        files = list(Path("shown").glob(f"*_{row['budget']}.png"))
+        assert len(files) == row["n_correct"] - row["n_robust"] > 0
+        for file in files:
+            index = int(file.name.partition("_")[0])
+            assert (load(file) != data[0][index]).any(0).sum() <= row["budget"]
+            assert cnn(load(file)[None] / 255).argmax() != data[1][index]
+    assert (torch.tensor([255, 0, 0]) == load("shown/sheet.png").flatten(1).T).all(1).any()
+
+
+def test_verify_runs_a_file_only_when_named(tmp_path):
+    run(*EVALUATE)
+    (tmp_path / "ran").unlink()
+    refused = run("verify", "runs")
+    assert (refused.exit_code, "--model" in refused.stderr, (tmp_path / "ran").exists()) == (2, True, False)
+    assert run("verify", "runs", "--model", MODEL).exit_code == 0
+    write_parquet(tmp_path / "data/test.parquet", noise(24), [0] * 24)
+    assert run("verify", "runs", "--model", MODEL).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--attack", "npixle"], "Did you mean npixel"),
+        (["--attack", "sparse-rs:p=1"], "takes: p_init"),
+        (["--attack", "sparse-rs:p_init=7"], "less than or equal to 1"),
+        (["--attack", "model.py:build"], "is no attack"),
+        (["--defense", "shield"], "Unknown defense"),
+        (["--dataset", "cifar11"], "Did you mean cifar1"),
+        (["--model", "model.py:biuld"], "Did you mean build"),
+        (["--model", "gone.py:build"], "no file"),
+        (["--budget", "17"], "1 to 16"),
+        (["--queries", "0"], "--queries 0"),
+        (["--limit", "-1"], "--limit -1"),
+        (["--target", "9"], "0 to 3"),
+        (["--device", "abacus"], "Device"),
+        (["--out", "model.py"], "cannot be written"),
+    ],
+)
+def test_mistakes_exit_with_2_and_one_message(arguments, message):
+    result = run(*EVALUATE, *arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("Error: ") >= 1) == (2, "", True)
+    assert message in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list", "attacks"], ["list", "datasets"]])
+def test_quick_commands_do_not_import_torch(arguments):
+    result = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0
+    assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.MULTILINE)
+
+
+def test_list():
+    assert [line.split()[0] for line in run("list", "attacks").stdout.splitlines()][:2] == ["npixel", "npixel-de"]
+    assert {"googlenet", "resnet50.a1_in1k"} <= set(run("list", "models").stdout.split())
+
+
+@pytest.mark.parametrize(("kill", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_killed_run_keeps_its_finished_units(kill, status, tmp_path):
+    write_parquet(tmp_path / "data/test.parquet", noise(1500), [0] * 1500, group=500)
+    arguments = [*EVALUATE, "--queries", "60"]
+    with subprocess.Popen(
+        [COMMAND, *arguments], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as job:
+        while not (finished := list(tmp_path.glob("runs/records/*.parquet"))) and job.poll() is None:
+            time.sleep(0.01)
+        job.send_signal(kill)
+    assert job.returncode == status
+    written = finished[0].stat().st_mtime_ns
+    assert run(*arguments).exit_code == 0
+    assert finished[0].stat().st_mtime_ns == written
+    assert run("verify", "runs", "--model", MODEL).exit_code == 0
+
+
+def test_the_documented_plugins_run(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/plugins.md").read_text(), re.DOTALL)
+    (tmp_path / "mine.py").write_text("\n".join(blocks))
+    options = ["--attack", "mine.py:WhiteDots:tries=4", "--defense", "mine.py:Blur:size=3", "--json"]
+    rows = json.loads(run(*EVALUATE, *options).stdout)
+    assert rows[-1]["attack_acc"] < rows[-1]["clean_acc"] != 22 / 24
+    assert run("verify", "runs", "--model", MODEL).exit_code == 2
+    assert run("verify", "runs", "--model", MODEL, "--defense", "mine.py:Blur:size=3").exit_code == 0
+    assert run("verify", "runs", "--model", MODEL, "--defense", "mine.py:Blur:size=5").exit_code == 1

@@ -1,0 +1,97 @@
+"""Small models and data files with known behaviour."""
+
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+from torch import nn
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.engine import Engine
+from robustbench_clo.referee import Referee
+from robustbench_clo.threats import Pixels
+
+CPU = torch.device("cpu")
+
+
+def small_cnn(seed=0, classes=4):
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.BatchNorm2d(8, momentum=None),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(8, 8, 3, 2, 1),
+        nn.BatchNorm2d(8, momentum=None),
+        nn.ReLU(inplace=True),
+        nn.AdaptiveAvgPool2d(3),
+        nn.Flatten(),
+        nn.Linear(72, classes),
+        nn.BatchNorm1d(classes, momentum=None),
+    )
+    model(torch.rand(256, 3, 12, 12))  # centres the logits, so that every class occurs
+    return model.eval()
+
+
+def linear(side, classes=2, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * side * side, classes)).eval()
+
+
+class Function(nn.Module):
+    def __init__(self, function, inner=None):
+        super().__init__()
+        self.function, self.inner = function, inner or nn.Identity()
+
+    def forward(self, images):
+        return self.function(self.inner(images))
+
+
+class Scripted:
+    """An attack that plays a function."""
+
+    version, searches = 1, True
+
+    def __init__(self, run):
+        self.run = run
+
+    def default_queries(self, pixels):
+        return 10
+
+
+def arena_for(model, images, labels, budget=1, queries=100, fast=None, target=None):
+    original = Engine(model, CPU, 64)
+    referee = Referee(original, images, labels, target)
+    return Arena(referee, fast or original, Pixels(budget), queries, torch.Generator().manual_seed(0))
+
+
+def picture(image):
+    return Image.fromarray(image.permute(1, 2, 0).numpy())
+
+
+def write_folders(root, images, names):
+    for row, (image, name) in enumerate(zip(images, names, strict=True)):
+        (root / str(name)).mkdir(parents=True, exist_ok=True)
+        picture(image).save(root / str(name) / f"{row:03}.png")
+    return root
+
+
+def write_parquet(path, images, labels, names=None, image_column="img", label_column="label", group=5):
+    cells = []
+    for image in images:
+        buffer = io.BytesIO()
+        picture(image).save(buffer, "PNG")
+        cells.append({"bytes": buffer.getvalue(), "path": None})
+    table = pa.table({image_column: cells, label_column: list(labels)})
+    if names:
+        features = {image_column: {"_type": "Image"}, label_column: {"names": list(names), "_type": "ClassLabel"}}
+        table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, row_group_size=group)
+    return path
+
+
+def noise(count, side=12, seed=0):
+    return torch.randint(256, (count, 3, side, side), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
