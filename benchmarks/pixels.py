@@ -1,5 +1,6 @@
 """Pixel attacks side by side: known answers, strength at equal passes, time to the baseline's success, and effort."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -92,37 +93,41 @@ def speed(bench: Bench) -> None:
     print_table("Time to the baseline's success", header, rows)
 
 
-def exhaustive(bench: Bench) -> None:
+@torch.no_grad()
+def one_corner_breaks(model: nn.Module, image: Tensor, label: Tensor) -> bool:
     """All 8,192 one-pixel corner edits, by a loop that shares no code with the attacks."""
     corners = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
-    missed, total = {PASSES: 0, 8192: 0}, 0
-    for start in range(0, bench.args.peer_rows, BLOCK):
+    if model(image[None]).argmax() != label:
+        return False
+    for codes in torch.randperm(8192).split(64):
+        batch = image.expand(64, -1, -1, -1).contiguous(memory_format=torch.channels_last)
+        batch[torch.arange(64), :, codes // 256, codes // 8 % 32] = corners[codes % 8]
+        if (model(batch).argmax(1) != label).any():
+            return True
+    return False
+
+
+def exhaustive(bench: Bench) -> None:
+    def breakable(start: int) -> Measurement:
         model, images, labels = cifar_block(bench, start)
-        model = model.to(memory_format=torch.channels_last)
+        model.to(memory_format=torch.channels_last)
+        return {"rows": [row for row in range(BLOCK) if one_corner_breaks(model, images[row], labels[row])]}
 
-        @torch.no_grad()
-        def breaks(image: Tensor, label: Tensor, model: nn.Module = model) -> bool:
-            if model(image[None]).argmax() != label:
-                return False
-            for codes in torch.randperm(8192).split(64):
-                batch = image.expand(64, -1, -1, -1).contiguous(memory_format=torch.channels_last)
-                batch[torch.arange(64), :, codes // 256, codes // 8 % 32] = corners[codes % 8]
-                if (model(batch).argmax(1) != label).any():
-                    return True
-            return False
+    def found(start: int, rows: list[int], passes: int) -> Measurement:
+        model, images, labels = cifar_block(bench, start)
+        row = clo.evaluate(model, (images[rows], labels[rows]), budget=1, queries=passes).rows[0]
+        return {"found": row.n_correct - row.n_robust}
 
-        def measure(model: nn.Module = model, images: Tensor = images, labels: Tensor = labels) -> Measurement:
-            rows = [row for row in range(BLOCK) if breaks(images[row], labels[row])]
-            data = images[rows], labels[rows]
-            left = {passes: clo.evaluate(model, data, budget=1, queries=passes).rows[0].n_robust for passes in missed}
-            return {"rows": rows, "missed": left}
-
-        block = bench.logged(f"cifar10 rows={start}+{BLOCK} exhaustive", measure)
-        total += len(block["rows"])
-        missed = {passes: missed[passes] + block["missed"][str(passes)] for passes in missed}
-    rows = [["exhaustive", 8192, total], *(["npixel", passes, total - missed[passes]] for passes in missed)]
+    totals: Counter[tuple[str, int]] = Counter()
+    for start in range(0, bench.args.peer_rows, BLOCK):
+        name = f"cifar10 rows={start}+{BLOCK} exhaustive"
+        rows = bench.logged(name, partial(breakable, start))["rows"]
+        totals["exhaustive", 8192] += len(rows)
+        for passes in (PASSES, 10_000):
+            run = bench.logged(f"{name}, then npixel queries={passes}", partial(found, start, rows, passes))
+            totals["npixel", passes] += run["found"]
     title = f"Of the images that one corner pixel can break, first {bench.args.peer_rows} rows"
-    print_table(title, ["search", "passes", "found"], rows)
+    print_table(title, ["search", "passes", "found"], [[*search, total] for search, total in totals.items()])
 
 
 def effort(bench: Bench) -> None:
