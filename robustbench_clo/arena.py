@@ -9,7 +9,7 @@ from torch import Tensor
 from robustbench_clo.edits import UNUSED, Edits
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.probing import tap_of
+from robustbench_clo.probing import Tap, tap_of
 from robustbench_clo.referee import Outcome, Referee, lead
 from robustbench_clo.threats import Pixels
 
@@ -44,15 +44,24 @@ class Arena:
         rows = torch.arange(len(self.labels))
         self.passes = torch.zeros_like(rows)
         self.found_at = torch.zeros_like(rows)
-        self.best = Edits.empty(len(rows), threat.count)
+        self._best = Edits.empty(len(rows), threat.count)
         self.best_margin = referee.margins(rows, self.clean_logits)
-        self.best_logits = self.clean_logits.clone()
+        self._best_logits = self.clean_logits.clone()
         if previous:
-            self.best[rows], self.best_margin = previous.best, previous.best_margin.clone()
-            self.best_logits = previous.best_logits.clone()
+            self._best[rows], self.best_margin = previous._best, previous.best_margin.clone()
+            self._best_logits = previous._best_logits.clone()
         self.midway_margin = self.best_margin.clone()
-        self._outcome = referee.outcomes(rows, self.best_logits)
+        self._outcome = referee.outcomes(rows, self._best_logits)
         self._playing = self.labels != (-1 if self.target is None else self.target)
+
+    @property
+    def best(self) -> Edits:
+        """A copy of each image's best edit so far."""
+        return self._best[torch.arange(len(self._best))]
+
+    @property
+    def best_logits(self) -> Tensor:
+        return self._best_logits.clone()
 
     def remaining(self) -> Tensor:
         """Passes left for each image; none once it is won."""
@@ -94,23 +103,21 @@ class Arena:
 
         Variants may exceed the budget, and are never judged. It costs two passes, and one for each variant.
         """
-        tap, images = tap_of(self._engine, self.images.shape[2:]), self._referee.images
+        tap = tap_of(self._engine, self.images.shape[2:])
         if tap is None or len(self._charge(rows, 2 + len(variants))) < len(rows):
             raise CloBenchError("An attack probed a model without gradients, or rows without enough passes left.")
-        base, variants = self._referee.admit(base), [self._referee.admit(variant) for variant in variants]
-        maps = torch.zeros(len(rows), len(variants), *tap.map_size)
-        for part in self._engine.batches(len(rows)):
-            painted = (edits[part].paint(images, rows[part]) for edits in (base, *variants))
-            if (effects := tap.effects(next(painted), painted, partial(loss, rows[part]))) is not None:
-                maps[part] = effects
-        return maps
+        edits = [self._referee.admit(each) for each in (base, *variants)]
+        parts = self._engine.batches(len(rows))
+        return torch.cat([self._effects(tap, rows[part], [each[part] for each in edits], loss) for part in parts])
 
-    def finish(self) -> Tensor:
-        """The referee's logits for every image's best edit."""
-        rows = ((self._outcome == Outcome.HELD) & (self.best.positions != UNUSED).any(1)).nonzero()[:, 0]
-        if len(rows):
-            self.best_logits[rows] = self._submit(rows, self.best[rows])
-        return self.best_logits
+    def _effects(self, tap: Tap, rows: Tensor, edits: Sequence[Edits], loss: Loss) -> Tensor:
+        """Probe one batch, in halves if the whole fails."""
+        painted = (each.paint(self._referee.images, rows) for each in edits)
+        effects = tap.effects(next(painted), painted, partial(loss, rows))
+        if effects is not None or len(rows) == 1:
+            return torch.zeros(1, len(edits) - 1, *tap.map_size) if effects is None else effects
+        halves = slice(len(rows) // 2), slice(len(rows) // 2, None)
+        return torch.cat([self._effects(tap, rows[half], [each[half] for each in edits], loss) for half in halves])
 
     def _charge(self, rows: Tensor, cost: int) -> Tensor:
         """Spend passes on as many entries of `rows` as their images can afford, and return those entries' indices."""
@@ -142,7 +149,7 @@ class Arena:
             pending &= self._outcome[rows] < promised
 
         margins = self.margins_of(rows, logits)
-        untried = (self.best.positions[rows] == UNUSED).all(1)  # even a harmless edit is a record of what was tried
+        untried = (self._best.positions[rows] == UNUSED).all(1)  # even a harmless edit is a record of what was tried
         better = fits & (self._outcome[rows] == Outcome.HELD) & (untried | (margins < self.best_margin[rows]))
         chosen = lowest_per_row(rows, margins, better)
         self._keep(rows[chosen], edits[chosen], logits[chosen])
@@ -160,7 +167,7 @@ class Arena:
         return logits
 
     def _keep(self, rows: Tensor, edits: Edits, logits: Tensor) -> None:
-        self.best[rows], self.best_logits[rows], self.best_margin[rows] = edits, logits, self.margins_of(rows, logits)
+        self._best[rows], self._best_logits[rows], self.best_margin[rows] = edits, logits, self.margins_of(rows, logits)
 
 
 def lowest_per_row(rows: Tensor, values: Tensor, eligible: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs a classifier in batches on a device, and refuses outputs that are not scores."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -35,7 +35,7 @@ class Engine:
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}"),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
-            _ieee_float32(),
+            _exact_cuda() if self.device.type == "cuda" else nullcontext(),
         ):
             logits = (compiled or self.module)(images.to(self.device).contiguous(memory_format=layout))
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
@@ -58,17 +58,16 @@ class Engine:
 
 
 @contextmanager
-def _ieee_float32() -> Iterator[None]:
-    """CUDA convolutions round fp32 to TF32 unless told otherwise."""
-    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"
+def _exact_cuda() -> Iterator[None]:
+    """Unless told otherwise, CUDA rounds fp32 to TF32 and may pick convolutions that vary from run to run."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "ieee"
     try:
-        yield
+        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, deterministic=True, allow_tf32=False):
+            yield
     finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+        matmul.fp32_precision = before
 
 
 def choose_device(name: str | None) -> torch.device:

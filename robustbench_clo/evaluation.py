@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -79,10 +80,7 @@ def evaluate(
     """
     threats = parse_budgets(budget)
     attacks = [load_attack(spec) for spec in (attack if isinstance(attack, list | tuple) else [attack])]  # type: ignore[arg-type]
-    _require_range("queries", queries, 1, MAX_QUERIES)
-    _require_range("limit", limit, 1)
-    _require_range("seed", seed, 0)
-    _require_range("size", size, 1)
+    queries, seed = _whole("queries", queries, 1, MAX_QUERIES), _whole("seed", seed, 0) or 0
     if checkpoint and not isinstance(model, str):
         raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
     dataset = SAMPLE if dataset is None else dataset
@@ -92,10 +90,10 @@ def evaluate(
         defense=locate(defense),
         dataset=locate_dataset(dataset),
         split=split,
-        size=size,
+        size=_whole("size", size, 1),
         label_map=None if label_map is None else read_label_map(label_map),
         restrict_classes=restrict_classes,
-        limit=limit,
+        limit=_whole("limit", limit, 1),
         seed=seed,
     )
     scratch = TemporaryDirectory() if out is None else None
@@ -103,8 +101,10 @@ def evaluate(
     progress("Loading", 0)
     with open_task(recipe, choose_device(device), model, dataset, defense) as task:
         aim = None if target is None else task.vocabulary.index_of(target)
+        if aim is not None and aim not in task.classes:
+            raise CloBenchError(f"Target {target!r} is none of the classes that --restrict-classes leaves.")
         folders = _example_folders(save_examples, attacks)
-        writers = [ExampleWriter(folder) if folder else None for folder in folders]
+        writers = [ExampleWriter(folder, task.vocabulary.name_of) if folder else None for folder in folders]
         runner = Runner(task, recipe, store, tuned, progress)
         manifests = []
         for plugin, writer in zip(attacks, writers, strict=True):
@@ -116,10 +116,11 @@ def evaluate(
     return Report(rows, notes_on(task, rows), store, manifests, scratch)
 
 
-def _require_range(name: str, value: int | None, low: int, high: int = 2**63) -> None:
-    if value is not None and not (isinstance(value, int) and low <= value <= high):
+def _whole(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:
+    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
         allowed = f"from {low} to {high:,}" if high < 2**63 else f"of at least {low}"
         raise CloBenchError(f"--{name} {value!r} is out of range: give a whole number {allowed}.")
+    return None if value is None else int(value)
 
 
 def _default_queries(attack: Attack, task: Task) -> int:

@@ -1,6 +1,7 @@
 """Saves clean and attacked images, and a sheet that marks the changed pixels."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,14 +18,16 @@ SHEET_COLUMNS, SHEET_PAIRS = 3, 24
 
 
 class ExampleWriter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, name_of: Callable[[int], str]) -> None:
+        self._folder, self._name_of = folder, name_of
+        self._cleared = False
         self._pairs: list[tuple[Record, Image.Image, Image.Image]] = []
         with explained(f"Examples cannot be written to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, batch: Batch, records: Sequence[Record]) -> None:
         """`records` come budget by budget, so an image's first success is its smallest."""
+        self._clear()
         rows = {index: row for row, index in enumerate(batch.indices)}
         clean = {index: to_pil_image(batch.images[row]) for index, row in rows.items()}
         for index, picture in clean.items():
@@ -46,11 +49,21 @@ class ExampleWriter:
         for place, (record, clean, attacked) in enumerate(self._pairs):
             left, top = place % SHEET_COLUMNS * width + GAP, place // SHEET_COLUMNS * height + 2
             pixels = f"{len(record.positions)} pixel{'s' * (len(record.positions) > 1)}"
-            draw.text((left, top), f"image {record.index}: class {record.label}", "black", font)
-            draw.text((left + TILE + 2, top), f"{pixels}: class {record.attacked_scores.argmax()}", "black", font)
+            fooled = self._name_of(int(record.attacked_scores.argmax()))
+            draw.text((left, top), f"image {record.index}: {self._name_of(record.label)[:22]}", "black", font)
+            draw.text((left + TILE + 2, top), f"{pixels}: {fooled[:22]}", "black", font)
             sheet.paste(_tile(clean, []), (left, top + CAPTION))
             sheet.paste(_tile(attacked, record.positions), (left + TILE + 2, top + CAPTION))
         self._save(sheet, "sheet.png")
+
+    def _clear(self) -> None:
+        """An earlier run's examples would pass for this one's."""
+        if not self._cleared:
+            names = {file.name for file in self._folder.iterdir()}
+            for name in names:
+                if (ours := re.fullmatch(r"(\d+)_(clean|[1-9]\d?)\.png", name)) and f"{ours[1]}_clean.png" in names:
+                    (self._folder / name).unlink()
+        self._cleared = True
 
     def _save(self, picture: Image.Image, name: str) -> None:
         with explained(f"Examples cannot be written to {self._folder}"):

@@ -9,9 +9,13 @@ from robustbench_clo.task import Task
 
 def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     notes = []
+    if task.vocabulary.matches:
+        notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
+    if rows[0].target is not None:
+        notes.append(f"The target, class {rows[0].target}, is {task.vocabulary.name_of(rows[0].target)}.")
     if not all(row.converged for row in rows):
         notes.append(
-            "Where a row has not converged (≤), successes were still arriving as the effort ran out: "
+            "Where a row has not converged (≤), the effort ran out before successes had stopped arriving: "
             "accuracy and β are upper bounds. Raise --queries."
         )
     if task.source.name == SAMPLE:
@@ -19,7 +23,7 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
             "These 20 photos are a small sample, and its default effort is cut to keep the run short. For figures "
             "to report, use --dataset imagenette, imagenet or a folder of class folders, with --limit if need be."
         )
-    if rows[0].clean_acc_ci[0] <= 1 / task.vocabulary.outputs and rows[0].clean_acc < 0.5 and rows[0].n >= 10:
+    if rows[0].clean_acc_ci[0] <= 1 / len(task.classes) and rows[0].clean_acc < 0.5 and rows[0].n >= 10:
         notes.append("Clean accuracy is at chance. Check the labels (--label-map), the weights and the normalisation.")
     if hasattr(task.network, "pretrained_cfg"):
         notes.append(

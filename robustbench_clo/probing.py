@@ -13,10 +13,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_clo.engine import Engine
+from robustbench_clo.models.identity import fixed_images
 
 MAX_REACH = 0.75
 """Times the square root of the image's side. Deeper layers predict better, but blur neighbouring probes."""
@@ -39,7 +39,7 @@ class Tap:
     def effects(self, images: Tensor, variants: Iterable[Tensor], loss: Callable[[Tensor], Tensor]) -> Tensor | None:
         """Maps [images, variants, height, width] of what each place adds to the loss.
 
-        None where the model branches around the layer or refuses gradients. Probes are hints; trials show real faults.
+        None where that fails: the model may branch around the layer, or the gradients may not fit in memory.
         """
         with suppress(Exception):
             features, gradient = self._linearise(images, loss)
@@ -94,8 +94,7 @@ def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
         # The identity makes the image itself the last candidate: its tap is the plain input gradient.
         eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None)
         # A made-up image, so that the choice does not depend on which unit runs first.
-        blobs = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-        image = F.interpolate(blobs, size, mode="bilinear").to(engine.device)
+        image = fixed_images(size)[:1].to(engine.device)
         local = (tap for tap in reversed(_candidates(eager, image)) if tap.reach <= MAX_REACH * math.sqrt(min(size)))
         _TAPS[engine] = next((tap for tap in local if tap.works_on(image)), None)
     return _TAPS[engine]

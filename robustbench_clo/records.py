@@ -113,8 +113,10 @@ class Manifest(BaseModel, frozen=True):
     searches: bool
     budgets: list[str]
     queries: int
+    default_queries: int
     target: int | None
     weights_digest: str
+    code_digest: str
     identity: dict[str, object]
     """The ingredients of the units' keys, beside their images."""
     recipe: Recipe

@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import Edits, to_unit
+from robustbench_clo.edits import UNUSED, Edits, to_unit
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.threats import Pixels
@@ -33,14 +33,18 @@ class Referee:
         edits = self.admit(edits)
         if not threat.fits(edits.positions).all():
             raise CloBenchError(f"An edit changes more pixels than the budget of {threat}.")
-        return finite(self._original.logits(self.images, rows, edits))
+        logits = self.clean_logits[rows]
+        edited = (edits.positions != UNUSED).any(1)
+        if edited.any():
+            logits[edited] = finite(self._original.logits(self.images, rows[edited], edits[edited]))
+        return logits
 
     def admit(self, edits: Edits) -> Edits:
         """The canonical form of edits that lie within the image."""
         pixels = self.images.shape[2] * self.images.shape[3]
         if edits.positions.ndim != 2 or edits.colors.shape != (*edits.positions.shape, 3):
             raise CloBenchError("Edits need positions [edits, slots] and colors [edits, slots, 3].")
-        if ((edits.positions < -1) | (edits.positions >= pixels)).any() or edits.colors.isnan().any():
+        if ((edits.positions < UNUSED) | (edits.positions >= pixels)).any() or edits.colors.isnan().any():
             raise CloBenchError("An edit lies outside the image or has a NaN colour.")
         return edits.canonical()
 

@@ -1,8 +1,11 @@
 """Finds plugins by name. Ours and strangers' arrive by the same entry points."""
 
 import ast
+import hashlib
 import inspect
+import pickle
 import re
+import uuid
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -61,14 +64,20 @@ def _load(kind: Kind, spec: Any, protocol: type) -> Plugin[Any]:
         plugin = _from_text(kind, spec)
     else:
         name = type(spec).__name__
-        state = inspect.getmembers(spec, lambda value: not callable(value))
-        options = {key: value for key, value in state if not key.startswith("_")}
-        plugin = Plugin(spec, name, {"name": name, "source": source_digest([type(spec)]), "options": repr(options)})
+        plugin = Plugin(spec, name, {"name": name, "source": source_digest([type(spec)]), "options": _state(spec)})
     if isinstance(plugin.instance, type) or not isinstance(plugin.instance, protocol):
         members = ", ".join(member for member in vars(protocol) if not member.startswith("_"))
         raise CloBenchError(f"{plugin.name} is no {kind}: that is an object with {members}. See docs/plugins.md.")
     plugin.identity["version"] = str(plugin.instance.version)  # type: ignore[attr-defined]
     return plugin
+
+
+def _state(instance: object) -> str:
+    """A hash of an instance's attributes. One that cannot be hashed never meets stored records."""
+    try:
+        return hashlib.sha256(pickle.dumps(instance)).hexdigest()
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return uuid.uuid4().hex
 
 
 def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
@@ -77,7 +86,7 @@ def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
     name = parts[1]
     if names_file(name):
         factory = load_object(name)
-        identity = {"name": name.rpartition(":")[2], "source": source_digest([factory])}
+        identity = {"name": name.rpartition(":")[2], "source": source_digest([factory], name)}
     else:
         entries = entry_points(group=f"robustbench_clo.{kind}s")
         if name not in entries.names:

@@ -1,14 +1,13 @@
 """Cuts a task into units, and runs those that the store does not hold yet."""
 
+import math
 from collections.abc import Callable
-
-import torch
 
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.examples import ExampleWriter
-from robustbench_clo.models.identity import code_digest, weights_digest
+from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
 from robustbench_clo.protocols import Attack
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit
 from robustbench_clo.referee import finite
@@ -36,9 +35,9 @@ class Runner:
             self._digests.append(batch.digest())
             progress("Reading images", len(self._digests) / len(self._groups))
         self._weights = weights_digest(task.network)
-        content = key_of(weights_digest(task.original.module), code_digest(task.original.module))
-        fixed = torch.rand(2, 3, *task.framing.size, generator=torch.Generator().manual_seed(0))
-        self._model_key = store.model_key(content, finite(task.original.logits(fixed)))
+        self._code = code_digest(task.network, recipe.model)
+        content = key_of(weights_digest(task.original.module), code_digest(task.original.module, recipe.model))
+        self._model_key = store.model_key(content, finite(task.original.logits(fixed_images(task.framing.size))))
 
     def run(self, plugin: Plugin[Attack], sweep: Sweep) -> Manifest:
         manifest = self._manifest(plugin, sweep)
@@ -98,8 +97,10 @@ class Runner:
             searches=sweep.attack.searches,
             budgets=list(map(str, sweep.threats)),
             queries=sweep.queries,
+            default_queries=sweep.attack.default_queries(math.prod(task.framing.size)),
             target=sweep.target,
             weights_digest=self._weights,
+            code_digest=self._code,
             identity=identity,
             recipe=self._recipe,
             framing=task.framing,

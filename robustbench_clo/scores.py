@@ -87,6 +87,7 @@ def _arriving(record: Record, queries: int) -> bool:
 
 def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
+    fair_try = 10 * manifest.queries >= manifest.default_queries  # before that, a lull means nothing
     return Row(
         model=manifest.model,
         defense=manifest.defense,
@@ -110,7 +111,7 @@ def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -
         target_success_ci=wilson(count["hit"], aimed) if aimed else None,
         restricted_classes=manifest.recipe.restrict_classes,
         queries=manifest.queries,
-        converged=not manifest.searches or not robust or count["arriving"] <= STILL_ARRIVING * correct,
+        converged=not manifest.searches or not robust or (fair_try and count["arriving"] <= STILL_ARRIVING * correct),
         passes=count["passes"],
         seconds=seconds,
     )

@@ -46,9 +46,10 @@ class Sweep:
             )
             if len(arena.open()):
                 self.attack.run(arena)
-            scores = arena.finish()
+            # Judged afresh, so that nothing an attack did to its arena can reach the records.
+            scores = referee.judge(torch.arange(len(batch.labels)), arena.best, threat)
             now = time.perf_counter()
-            stages.append(_records(batch, arena, referee.clean_logits, scores, now - started))
+            stages.append(_records(batch, threat, arena, referee.clean_logits, scores, now - started))
             started = now
         if self.attack.searches:
             self._share_small_edits(stages)
@@ -68,7 +69,7 @@ class Sweep:
                     )
 
 
-def _records(batch: Batch, arena: Arena, clean: Tensor, scores: Tensor, seconds: float) -> list[Record]:
+def _records(batch: Batch, threat: Pixels, arena: Arena, clean: Tensor, scores: Tensor, seconds: float) -> list[Record]:
     positions, colors = arena.best.positions.numpy(), to_bytes(arena.best.colors).numpy()
     broken = (clean.argmax(1) == batch.labels) & (scores.argmax(1) != batch.labels)
     shares = (arena.passes + 1) / (arena.passes + 1).sum()
@@ -77,7 +78,7 @@ def _records(batch: Batch, arena: Arena, clean: Tensor, scores: Tensor, seconds:
             index=index,
             image=batch.names[row],
             label=int(batch.labels[row]),
-            budget=str(arena.threat),
+            budget=str(threat),
             clean_scores=clean[row].numpy(),
             attacked_scores=scores[row].numpy(),
             positions=positions[row][positions[row] != UNUSED].tolist(),

@@ -20,7 +20,7 @@ from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models import load_model
+from robustbench_clo.models import in_eval_mode, load_model
 from robustbench_clo.models.wrappers import Normalized, Restrict, Upscale
 from robustbench_clo.protocols import Defense
 from robustbench_clo.referee import finite
@@ -66,6 +66,8 @@ class Task:
     original: Engine
     """The whole classifier in fp32: what the referee runs."""
     vocabulary: Vocabulary
+    classes: Sequence[int]
+    """The outputs that can be predicted."""
     source: Source
     framing: Framing
     labels: dict[int, int]
@@ -95,8 +97,8 @@ def locate_dataset(dataset: Any) -> str | None:
     return catalog_name(dataset) or str(path.resolve() if path.exists() else dataset)
 
 
-def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None) -> nn.Module:
-    network = load_model(model, checkpoint) if isinstance(model, str) else model
+def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None, size: int | None) -> nn.Module:
+    network = load_model(model, checkpoint, size) if isinstance(model, str) else model
     if not isinstance(network, nn.Module):
         raise CloBenchError(f"The model is a {type(network).__name__}. Give a name or a torch.nn.Module.")
     return network
@@ -108,7 +110,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
     plugin = load_defense(recipe.defense or defense) if recipe.defense or defense else None
     source = open_source(recipe.dataset or dataset, recipe.split)
     rows = source.select(recipe.limit, recipe.seed)
-    network = resolve_model(recipe.model or model, recipe.checkpoint)
+    network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
     known = network if isinstance(network, Normalized) else None
     name = known.tag if known else Path(recipe.model).name if recipe.model else type(network).__name__
     framing = choose_framing(source, known.preprocessing if known else None, recipe.size)
@@ -118,18 +120,20 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         if plugin:
             with explained(f"The defense {plugin.name} failed"):
                 classifier = plugin.instance.wrap(classifier).to(device)
-        original = Engine(classifier.eval(), device, batch_size_for(device, framing.network_pixels))
+        original = Engine(in_eval_mode(classifier), device, batch_size_for(device, framing.network_pixels))
         first = to_unit(next(framing.read(source, rows[:1]))[1][None])
         outputs = _count_outputs(original, first, source)
         vocabulary = Vocabulary(getattr(network, "class_names", None), outputs)
-        mapping = map_labels(source, {source.label(row) for row in rows}, vocabulary, recipe.label_map)
+        # The classes to restrict to are those of the whole source, whatever --limit chose.
+        seen = range(source.size) if recipe.restrict_classes else rows
+        mapping = map_labels(source, {source.label(row) for row in seen}, vocabulary, recipe.label_map)
+        classes = sorted(set(mapping.values())) if recipe.restrict_classes else range(outputs)
+        if len(classes) < 2:
+            raise CloBenchError("--restrict-classes needs a data set with at least two classes.")
         if recipe.restrict_classes:
-            classes = sorted(set(mapping.values()))
-            if len(classes) < 2:
-                raise CloBenchError("--restrict-classes needs a data set with at least two classes.")
             original.module = nn.Sequential(classifier, Restrict(classes, outputs).to(device))
         labels = {row: mapping[source.label(row)] for row in rows}
-        yield Task(name, network, plugin, original, vocabulary, source, framing, labels)
+        yield Task(name, network, plugin, original, vocabulary, classes, source, framing, labels)
 
 
 def _count_outputs(original: Engine, image: Tensor, source: Source) -> int:
@@ -141,10 +145,11 @@ def _count_outputs(original: Engine, image: Tensor, source: Source) -> int:
         if source.name != SAMPLE:
             raise
         raise CloBenchError(f"{error} Without --dataset only ImageNet models run: name this model's data.") from error
-    if not torch.allclose(finite(logits), original.logits(image), rtol=1e-4, atol=1e-4):
+    in_company = original.logits(torch.cat([image, image / 2]))[:1]
+    if (finite(logits) - finite(in_company)).abs().max() > 2e-4 * logits.abs().max():
         raise CloBenchError(
-            "The model gives other scores each time it sees the same image, so a success could be luck. "
-            "Turn off its randomness."
+            "The model gives other scores for the same image, so a success could be luck. "
+            "Turn off its randomness and any statistics taken across the batch."
         )
     return logits.shape[1]
 
@@ -157,7 +162,7 @@ def _borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
         raise CloBenchError("The model holds 16-bit weights, and the referee needs fp32. Call model.float() first.")
     home = tensors[0].device if tensors else device
     try:
-        network.to(device).eval()
+        in_eval_mode(network.to(device))
         yield
     finally:
         network.to(home)

@@ -66,7 +66,9 @@ def print_rows(rows: Sequence[Row]) -> None:
                 _share(row.delta, row.delta_ci, above),
                 _share(row.beta, row.beta_ci, below),
             ]
-            table.add_row(str(row.budget), *cells, *(_share(row.target_success, row.target_success_ci) for _ in aimed))
+            table.add_row(
+                str(row.budget), *cells, *(_share(row.target_success, row.target_success_ci, "≥") for _ in aimed)
+            )
         Console(width=max(110, Console().width)).print(table)  # a narrow window must not cut digits
         passes, seconds = sum(row.passes for row in part), sum(row.seconds for row in part)
         say(f"Percent, with 95% Wilson intervals. {passes:,} passes in {seconds:,.0f} s.")
@@ -76,7 +78,7 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
     for verdict in verdicts:
         what = f"{verdict.model} on {verdict.dataset}, {verdict.attack} ({verdict.evaluation[:8]})"
         if verdict.skipped:
-            say(f"skipped {what}: made with other weights")
+            say(f"skipped {what}: made with another model, defense or data set")
         elif not verdict.problems:
             say(f"ok      {what}: {verdict.records:,} records replayed, {verdict.successes:,} of them successes")
         else:

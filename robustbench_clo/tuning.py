@@ -17,7 +17,7 @@ from robustbench_clo.engine import Engine
 from robustbench_clo.referee import lead
 
 MIN_GAIN = 1.1
-MAX_ERROR = 0.5
+MAX_ERROR = 0.25
 """Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
 COMPILE_AFTER_SECONDS = 1800
 """Compiling takes up to a minute, which only long runs earn back."""

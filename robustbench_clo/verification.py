@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models.identity import weights_digest
+from robustbench_clo.models.identity import code_digest, weights_digest
 from robustbench_clo.protocols import Defense
 from robustbench_clo.records import Manifest, Record, edits_of
 from robustbench_clo.referee import Referee
+from robustbench_clo.registry import load_defense
 from robustbench_clo.runner import Progress
 from robustbench_clo.store import Store
 from robustbench_clo.task import Batch, Recipe, Task, locate, locate_dataset, open_task, resolve_model
@@ -24,7 +26,7 @@ from robustbench_clo.threats import parse_budgets
 from robustbench_clo.usercode import names_file
 
 TOLERANCE = 1e-3
-"""How far a replayed logit may lie from the stored one, as a share of the largest (at least 1)."""
+"""How far a replayed logit may lie from the stored one, as a share of the largest."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Verdict:
     successes: int
     problems: list[str]
     skipped: bool = False
-    """True for an evaluation of other weights than those of the model given."""
+    """True where the arguments match other evaluations in the folder, and not this one."""
 
 
 def verify(
@@ -62,26 +64,46 @@ def verify(
         raise CloBenchError(f"{out} holds no evaluations. Name the folder that `evaluate` was given as --out.")
     if checkpoint and model is None:
         raise CloBenchError("--checkpoint needs --model, to name its architecture.")
-    network = None if model is None else resolve_model(locate(model) or model, checkpoint)
-    weights = None if network is None else weights_digest(network)
-    recipes = {
-        key: _recipe(manifest, network, dataset, defense)
-        for key, manifest in manifests.items()
-        if weights in (None, manifest.weights_digest)
-    }
-    verdicts = []
+    size = next((manifest.recipe.size for manifest in manifests.values() if manifest.recipe.checkpoint), None)
+    network = None if model is None else resolve_model(locate(model) or model, checkpoint, size)
+    chosen = _matching(manifests, network, locate(model), dataset, defense)
+    verdicts, refusals = [], []
     for key, manifest in manifests.items():
-        names = key, manifest.model, manifest.dataset, manifest.attack
-        if key not in recipes:
-            problems = [] if recipes else ["It was made with other weights than those of the model given."]
-            verdicts.append(Verdict(*names, 0, 0, problems, skipped=bool(recipes)))
-            continue
         count: Counter[str] = Counter()
-        guard = defense if manifest.defense else None
-        with open_task(recipes[key], choose_device(device), network, dataset, guard) as task:
-            problems = list(_replay(task, manifest, store, count, progress))
-        verdicts.append(Verdict(*names, count["records"], count["successes"], problems))
+        problems = []
+        try:
+            if key in chosen:
+                recipe, guard = _recipe(manifest, network, dataset, defense), defense if manifest.defense else None
+                with open_task(recipe, choose_device(device), network, dataset, guard) as task:
+                    problems = list(_replay(task, manifest, store, count, progress))
+        except CloBenchError as error:
+            refusals.append(error)
+            problems = [f"Not replayed. {error}"]
+        names = key, manifest.model, manifest.dataset, manifest.attack
+        verdicts.append(Verdict(*names, count["records"], count["successes"], problems, key not in chosen))
+    if len(refusals) == len(chosen):
+        raise refusals[0]
     return verdicts
+
+
+def _matching(
+    manifests: dict[str, Manifest], network: nn.Module | None, spec: str | None, dataset: Any, defense: Any
+) -> set[str]:
+    """The evaluations that the arguments mean. An argument that matches none narrows nothing, so the replay fails."""
+    wanted: list[tuple[object, Callable[[Manifest], object]]] = []
+    if network is not None:
+        wanted += [(weights_digest(network), attrgetter("weights_digest"))]
+        wanted += [(code_digest(network, spec), attrgetter("code_digest"))]
+    if defense is not None:
+        wanted += [(load_defense(defense).identity, lambda manifest: manifest.identity["defense"])]
+    if place := locate_dataset(dataset):
+        wanted += [(place, attrgetter("recipe.dataset"))]
+        wanted += [(Path(place).name, lambda manifest: Path(manifest.recipe.dataset or "").name)]
+        wanted += [(False, lambda manifest: Path(manifest.recipe.dataset or "").exists())]  # it has moved
+    chosen = set(manifests)
+    for value, stored in wanted:
+        chosen = {key for key in chosen if stored(manifests[key]) == value} or chosen
+    return chosen
 
 
 def _recipe(manifest: Manifest, network: nn.Module | None, dataset: Any, defense: Any) -> Recipe:
@@ -113,7 +135,7 @@ def _unnamed(kind: str, spec: str | None) -> CloBenchError:
 
 def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], progress: Progress) -> Iterator[str]:
     if weights_digest(task.network) != manifest.weights_digest:
-        yield "The model's weights have changed."
+        yield "It was made with other weights than this model has."
         return
     groups = [unit.indices for unit in manifest.units]
     if [row for group in groups for row in group] != list(task.labels):
@@ -159,6 +181,6 @@ def _replay_unit(task: Task, batch: Batch, records: Sequence[Record]) -> Iterato
 
 def _agree(stored: Any, replayed: Tensor) -> bool:
     scores = replayed.numpy()
-    return bool(
-        np.shape(stored) == scores.shape and np.abs(stored - scores).max() <= TOLERANCE * max(1, np.abs(scores).max())
-    )
+    if np.shape(stored) != scores.shape or stored.argmax() != scores.argmax():
+        return False
+    return bool(np.abs(stored - scores).max() <= TOLERANCE * np.abs(scores).max())

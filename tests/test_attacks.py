@@ -83,7 +83,7 @@ def test_one_pixel_search_is_exhaustive_given_the_passes(queries):
 
     arena = arena_for(Function(needle), images, torch.zeros(20, dtype=torch.long), queries=queries)
     NPixel().run(arena)
-    assert arena.finish().argmax(1).all()
+    assert arena.best_logits.argmax(1).all()
 
 
 @pytest.mark.parametrize("hide", [torch.Tensor.detach, lambda z: 2 * z.detach() - z], ids=["none", "reversed"])

@@ -149,3 +149,10 @@ def test_the_documented_plugins_run(tmp_path):
     assert run("verify", "runs", "--model", MODEL).exit_code == 2
     assert run("verify", "runs", "--model", MODEL, "--defense", "mine.py:Blur:size=3").exit_code == 0
     assert run("verify", "runs", "--model", MODEL, "--defense", "mine.py:Blur:size=5").exit_code == 1
+
+
+def test_examples_replace_an_earlier_runs_and_nothing_else():
+    run(*EVALUATE, "--save-examples", "shown")
+    Path("shown/2020_12.png").touch()
+    run(*EVALUATE, "--save-examples", "shown", "--limit", "2")  # both are wrong when clean
+    assert {file.name for file in Path("shown").iterdir()} == {"0_clean.png", "1_clean.png", "2020_12.png", "sheet.png"}

@@ -256,3 +256,16 @@ def test_a_label_map_file(tmp_path):
     assert mapped(["ant"], 2, label_map=tmp_path / "map.json") == [1]
     with pytest.raises(clo.CloBenchError, match="lacks 'bee'"):
         mapped(["ant", "bee"], 2, label_map=tmp_path / "map.json")
+
+
+def test_target_names_follow_the_data_set_not_the_assumed_classes(tmp_path):
+    names = ["airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck"]
+    data = write_parquet(tmp_path / "stl.parquet", noise(2), [0, 1], names)
+    assert clo.evaluate(linear(12, 10), data, budget=1, queries=2, target="bird").rows[0].target == 1
+    with pytest.raises(clo.CloBenchError, match="not one class"):
+        clo.evaluate(linear(12, 10), data, target="frog")
+
+
+def test_matches_by_name_are_shown(tmp_path):
+    report = clo.evaluate(linear(12, 1000), write_folders(tmp_path / "d", noise(1), ["mouse"]), budget=1, queries=1)
+    assert "mouse → 673 (mouse, computer mouse)" in report.notes[0]

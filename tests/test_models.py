@@ -102,6 +102,7 @@ def test_the_users_module_runs_in_eval_mode_and_comes_back_as_it_was(cnn, data):
         (Function(lambda logits: logits * torch.nan, linear(12)), "NaN"),
         (Function(lambda logits: (logits,), linear(12)), "returned a tuple"),
         (Function(lambda logits: logits + torch.randn_like(logits), linear(12)), "randomness"),
+        (Function(lambda logits: logits - logits.mean(), linear(12)), "across the batch"),
         (linear(12, 1), "classes ≥ 2"),
         (linear(8), "failed on images of shape"),
         (linear(12).half(), "fp32"),
@@ -123,3 +124,14 @@ def test_restricting_classes_is_an_option_and_is_recorded():
     assert clo.evaluate(model, data, budget=1, queries=5).rows[0].clean_acc == 0
     row = clo.evaluate(model, data, budget=1, queries=5, restrict_classes=True).rows[0]
     assert (row.clean_acc, row.restricted_classes) == (0.5, True)
+    assert clo.evaluate(model, data, budget=1, queries=5, restrict_classes=True, limit=1).rows[0].n == 1
+    with pytest.raises(clo.CloBenchError, match="none of the classes"):
+        clo.evaluate(model, data, restrict_classes=True, target=2)
+
+
+def test_a_transformer_checkpoint_of_another_size():
+    network = timm.create_model("test_vit", num_classes=3, img_size=32).eval()
+    save_file(network.state_dict(), "w.safetensors")
+    report = clo.evaluate("test_vit", (noise(2, 32), [0, 1]), checkpoint="w.safetensors", size=32, budget=1, queries=2)
+    expected = network(noise(2, 32) / 127.5 - 1)[0]
+    assert next(report.records()).clean_scores.tolist() == pytest.approx(expected.tolist(), abs=1e-5)

@@ -38,13 +38,13 @@ def test_an_edit_over_budget_never_wins():
     arena = arena_for(brightness_model(1.5), BLACK, ROW, budget=1)
     assert arena.margins(ROW, red(0, 1)) < 0
     assert arena.open().tolist() == [0]
-    assert arena.finish().argmax() == 0
+    assert arena.best_logits.argmax() == 0
 
 
 def test_a_position_named_twice_counts_once():
     arena = arena_for(brightness_model(0.5), BLACK, ROW, budget=1)
     arena.margins(ROW, red(3, 3))
-    assert arena.finish().argmax() == 1
+    assert arena.best_logits.argmax() == 1
     assert arena.best.positions.tolist() == [[3]]
 
 
@@ -52,7 +52,7 @@ def test_a_position_named_twice_counts_once():
 def test_an_edit_must_survive_8_bits(threshold, value):
     arena = arena_for(brightness_model(threshold), BLACK, ROW)
     arena.margins(ROW, red(0, value=value))
-    assert arena.finish().argmax() == 0
+    assert arena.best_logits.argmax() == 0
 
 
 def test_a_success_on_the_fast_model_alone_goes_back_to_the_search():
@@ -88,10 +88,12 @@ def test_malformed_edits_are_errors(edits):
         arena_for(brightness_model(0.5), BLACK, ROW).margins(ROW, edits)
 
 
-def test_a_plugin_cannot_win_by_writing_on_the_images():
+def test_a_plugin_cannot_win_by_writing_on_the_arena():
     def scribble(arena):
         arena.images[:] = 1
         arena.labels[:] = 1
+        arena.clean_logits[:] = arena.best_logits[:] = torch.tensor([0.0, 1])
+        arena.best.positions[:] = 5
         arena.margins(ROW, red(0))
 
     assert clo.evaluate(brightness_model(1.5), (BLACK, [0]), Scripted(scribble), budget=1).rows[0].attack_acc == 1

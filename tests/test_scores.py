@@ -65,3 +65,9 @@ def test_a_small_edit_found_at_a_large_budget_counts_for_smaller_ones():
     late = Scripted(lambda arena: arena.threat.count == 4 and ramp([0.5], pixels=2).run(arena))
     report = clo.evaluate(BRIGHTNESS, (BLACK, [0] * 4), late, budget="1,2,4")
     assert [row.attack_acc for row in report.rows] == [1, 0, 0]
+
+
+def test_a_token_effort_never_counts_as_converged():
+    never = Function(lambda x: torch.tensor([1.0, 0]).repeat(len(x), 1))
+    rows = [clo.evaluate(never, (BLACK, [0] * 4), budget=2, queries=queries).rows[0] for queries in (5, 500)]
+    assert [row.converged for row in rows] == [False, True]

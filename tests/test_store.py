@@ -148,3 +148,49 @@ def test_format_1_still_opens_and_replays():
     (verdict,) = clo.verify(Path(__file__).parent / "format_1", model, (images, model(images / 255).argmax(1)))
     assert (verdict.problems, verdict.records) == ([], 12)
     assert verdict.successes > 0
+
+
+def write_factory(folder, sign=1, threshold=9):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "layers.py").write_text(f"SIGN = {sign}\nTHRESHOLD = {threshold}\n")
+    Path(folder, "model.py").write_text(
+        "import layers, toys\n"
+        "def build():\n"
+        "    model = toys.small_cnn()\n"
+        "    model[-1].weight.data *= layers.SIGN\n"
+        "    return model\n"
+    )
+    return f"{folder}/model.py:build"
+
+
+def test_an_edit_to_a_factorys_neighbour_never_reuses_records(data, units_run):
+    for threshold in (9, 9, 0.1):
+        clo.evaluate(write_factory("a", threshold=threshold), data, **OPTIONS)
+    assert len(units_run) == 2
+    verdicts = clo.verify("out", "a/model.py:build", data)
+    assert sorted((verdict.skipped, verdict.problems) for verdict in verdicts) == [(False, []), (True, [])]
+
+
+def test_factories_do_not_share_their_neighbours(data):
+    specs = write_factory("a"), write_factory("b", sign=-1)
+    assert [clo.evaluate(spec, data, **OPTIONS).rows[0].n_correct > 12 for spec in specs] == [True, False]
+
+
+class Paint:
+    version, searches = 1, False
+
+    def __init__(self, color):
+        self._color = color
+
+    def default_queries(self, pixels):
+        return 1
+
+    def run(self, arena):
+        rows = arena.open()
+        arena.margins(rows, clo.Edits(rows[:, None], torch.full((len(rows), 1, 3), self._color)))
+
+
+def test_plugin_instances_are_told_apart_by_their_state(cnn, data, units_run):
+    for color in (0.0, 1.0, 0.0):
+        clo.evaluate(cnn, data, Paint(color), out="out")
+    assert len(units_run) == 2

@@ -9,7 +9,7 @@ from toys import CPU, Function, arena_for, linear, noise
 import robustbench_clo as clo
 from robustbench_clo import tuning
 from robustbench_clo.edits import Edits
-from robustbench_clo.engine import Engine
+from robustbench_clo.engine import Engine, _exact_cuda
 from robustbench_clo.probing import tap_of
 from robustbench_clo.tuning import Plan, build_engine, choose_plan
 
@@ -119,3 +119,25 @@ def test_the_tap_is_deep_and_on_no_side_branch(name, options, side):
 
 def test_no_tap_without_gradients(cnn):
     assert tap_of(Engine(Function(torch.Tensor.detach, cnn), CPU, 2), torch.Size([12, 12])) is None
+
+
+def test_probes_survive_running_out_of_memory(cnn):
+    def small_memory(logits):
+        if logits.requires_grad and len(logits) > 2:
+            raise torch.OutOfMemoryError
+        return logits
+
+    def maps(model):
+        rows, white = torch.arange(7), Edits(torch.full((7, 1), 50), torch.ones(7, 1, 3))
+        return arena_for(model, noise(7), cnn(noise(7) / 255).argmax(1)).probe(
+            rows, Edits.empty(7), [white], lambda _, z: z[:, 0]
+        )
+
+    assert maps(cnn).any()
+    assert torch.allclose(maps(Function(small_memory, cnn)), maps(cnn), atol=1e-5)
+
+
+def test_tf32_is_off_inside_and_restored_after():
+    with _exact_cuda():
+        assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.fp32_precision) == (False, "ieee")
+    assert torch.backends.cudnn.allow_tf32

@@ -19,7 +19,7 @@ class Climb:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         rows = torch.arange(len(arena.labels))
-        self.current = arena.best[rows]  # from the budget before, if any
+        self.current = arena.best  # from the budget before, if any
         self.total_gain = 0.0
         spread = arena.clean_logits.amax(1) - arena.clean_logits.median(1).values
         self._temperature = (SOFTNESS * spread).clamp(min=1e-6)

@@ -40,7 +40,7 @@ class Framing(BaseModel, frozen=True):
             if image.shape[1:] != torch.Size(self.size):
                 raise CloBenchError(
                     f"The image {name} is {picture.height}×{picture.width} and others are "
-                    f"{self.size[0]}×{self.size[1]}. Give the model's input size with --size."
+                    f"{self.size[0]}×{self.size[1]}. Give small images one size. For photos, give --size."
                 )
             yield name, image
 

@@ -25,17 +25,23 @@ HOW_TO_MAP = (
 class Vocabulary:
     """A model's classes under every name that surely means one of them."""
 
-    def __init__(self, names: Sequence[str] | None, outputs: int) -> None:
+    def __init__(self, names: Sequence[str] | Mapping[int, str] | None, outputs: int) -> None:
         self.declared = names is not None
         self.outputs = outputs
+        self.matches = ""
+        """How class names were read, where the user should check that."""
         if names is not None and len(names) != outputs:
             raise CloBenchError(f"The model names {len(names)} classes but has {outputs} outputs.")
         if names is None:
             names = ImageNetInfo().label_names() if outputs == 1000 else {10: CIFAR10, 100: CIFAR100}.get(outputs, ())
-        lemmas = ImageNetInfo() if any(map(SYNSET.fullmatch, names)) else None
+        with explained("The model's class_names must hold a name for each index"):
+            listed = [str(names[index]) for index in range(len(names))]
+        lemmas = ImageNetInfo() if any(map(SYNSET.fullmatch, listed)) else None
+        self._descriptions: dict[int, str] = {}
         self._indices: dict[str, set[int]] = defaultdict(set)
-        for index, name in enumerate(names):
+        for index, name in enumerate(listed):
             description = lemmas.label_name_to_description(name) if lemmas and SYNSET.fullmatch(name) else name
+            self._descriptions[index] = description
             for alias in (name, description, *description.split(",")):
                 self._indices[_plain(alias)].add(index)
 
@@ -44,11 +50,28 @@ class Vocabulary:
         indices = self._indices.get(_plain(synset[0] if synset else name), ())
         return next(iter(indices)) if len(indices) == 1 else None
 
+    def name_of(self, index: int) -> str:
+        return self._descriptions.get(index, f"class {index}").partition(",")[0]
+
     def index_of(self, target: int | str) -> int:
         index = int(target) if str(target).isdecimal() else self.find(str(target))
         if index is None or index >= self.outputs:
             raise CloBenchError(f"Target {target!r} is not one class of the model. Give 0 to {self.outputs - 1}.")
         return index
+
+    def learn(self, indices: dict[str, int], guessed: bool) -> None:
+        """Take up a data set's class names, and drop assumed ones that they do not bear out."""
+        agreements = [self.find(name) == index for name, index in indices.items() if self.find(name) is not None]
+        borne_out = all(agreements) and 2 * len(agreements) > len(indices) if indices else self.outputs == 1000
+        if not self.declared and not borne_out:
+            self._descriptions.clear()
+            self._indices.clear()
+        if guessed and (words := [name for name in indices if not SYNSET.match(name)]):
+            shown = [f"{name} → {indices[name]} ({self._descriptions[indices[name]]})" for name in words[:10]]
+            self.matches = "; ".join(shown + ["…"] * (len(words) > 10))
+        for name, index in indices.items():
+            self._descriptions.setdefault(index, name)
+            self._indices[_plain(name)] = {index}
 
 
 def map_labels(
@@ -56,6 +79,8 @@ def map_labels(
 ) -> dict[int, int]:
     """The model's index for each of the source's labels that can be mapped, which must include those `used`."""
     names = dict(enumerate(source.class_names)) if source.class_names else {label: str(label) for label in used}
+    if label_map == "sorted" and not source.class_names:
+        raise CloBenchError(f"The classes of {source.name} have no names to sort. Its labels are the model's indices.")
     if stray := set(used) - names.keys():
         raise CloBenchError(f"{source.name} has the label {max(stray)} but only {len(names)} classes.")
     mapping = _infer(source, names, vocabulary) if label_map is None else _given(names, vocabulary.outputs, label_map)
@@ -73,6 +98,9 @@ def map_labels(
                 f"The label {names[label]!r} of {source.name} stands for index {index}, "
                 f"but the model's outputs are 0 to {vocabulary.outputs - 1}. {HOW_TO_MAP}"
             )
+    worded = {names[label]: index for label, index in mapping.items() if not names[label].isdecimal()}
+    by_name = label_map is None and not (source.numbered and len(names) == vocabulary.outputs)
+    vocabulary.learn(worded, guessed=by_name)
     return mapping
 
 

@@ -15,7 +15,9 @@ ROUNDING = 1e-3  # undoing a normalisation leaves values a hair outside [0, 1]
 
 
 def open_tensors(images: Any, labels: Any) -> Source:
-    if len(images) != len(labels):
+    with explained("The pair (images, labels) needs two sequences"):
+        equal = len(images) == len(labels)
+    if not equal:
         raise CloBenchError(f"There are {len(images)} images but {len(labels)} labels.")
     return Source(
         "tensors",

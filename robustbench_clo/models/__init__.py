@@ -1,6 +1,7 @@
 """Classifiers: modules from RGB images in [0, 1] to logits."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
@@ -10,10 +11,12 @@ from robustbench_clo.models.pretrained import load_checkpoint, load_pretrained
 from robustbench_clo.usercode import load_object, names_file
 
 
-def load_model(name: str, checkpoint: str | os.PathLike[str] | None = None) -> nn.Module:
+def load_model(name: str, checkpoint: str | os.PathLike[str] | None = None, size: int | None = None) -> nn.Module:
     """A classifier from a timm name, `googlenet` or `file.py:factory`, or a timm architecture with a checkpoint."""
     if not names_file(name):
-        return (load_checkpoint(name, Path(checkpoint).expanduser()) if checkpoint else load_pretrained(name)).eval()
+        return (
+            load_checkpoint(name, Path(checkpoint).expanduser(), size) if checkpoint else load_pretrained(name)
+        ).eval()
     if checkpoint:
         raise CloBenchError("--checkpoint is for timm architectures. A factory loads its own weights.")
     factory = load_object(name)
@@ -21,4 +24,10 @@ def load_model(name: str, checkpoint: str | os.PathLike[str] | None = None) -> n
         model = factory if isinstance(factory, nn.Module) else factory()
     if not isinstance(model, nn.Module):
         raise CloBenchError(f"The factory {name} returned a {type(model).__name__}, not a torch.nn.Module.")
-    return model.eval()
+    return in_eval_mode(model)
+
+
+def in_eval_mode(module: nn.Module) -> nn.Module:
+    with suppress(NotImplementedError):  # an exported program has one fixed mode
+        module.eval()
+    return module

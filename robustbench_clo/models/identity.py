@@ -1,13 +1,15 @@
 """Tells one classifier from another by content."""
 
 import hashlib
+import inspect
+import re
+from collections.abc import Sequence
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from robustbench_clo.usercode import source_digest
-
-LIBRARIES = ("torch", "torchvision", "timm", "robustbench_clo")
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -19,7 +21,20 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def code_digest(model: nn.Module) -> str:
-    """A hash of the files that define the user's own layers."""
-    classes = {type(module) for module in model.modules()}
-    return source_digest(kind for kind in classes if kind.__module__.partition(".")[0] not in LIBRARIES)
+def code_digest(model: nn.Module, spec: str | None) -> str:
+    """A hash of the model's printed structure and of the files behind its layers, hooks and factory."""
+    code: list[object] = []
+    for module in model.modules():
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        code += [type(module), *hooks, *filter(inspect.isfunction, vars(module).values())]
+    structure = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(model))
+    return hashlib.sha256((structure + source_digest(code, spec)).encode()).hexdigest()
+
+
+def fixed_images(size: Sequence[int]) -> Tensor:
+    """Made-up images: soft blobs, the same with stray pixels, and noise."""
+    generator = torch.Generator().manual_seed(0)
+    blobs = F.interpolate(torch.rand(1, 3, 8, 8, generator=generator), size, mode="bilinear")
+    noise = torch.rand(1, 3, *size, generator=generator)
+    stray = torch.rand(*size, generator=generator) < 16 / (size[0] * size[1])
+    return torch.cat([blobs, torch.where(stray, noise.round(), blobs), noise])

@@ -39,17 +39,19 @@ def load_pretrained(name: str) -> Normalized:
     return Normalized(network, tag, resolve_model_data_config(network), class_names)
 
 
-def load_checkpoint(name: str, checkpoint: Path) -> Normalized:
+def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:
     """The architecture with the checkpoint's head size. Every weight must come from the file."""
     _require_architecture(name)
     if not checkpoint.is_file():
         raise CloBenchError(f"There is no checkpoint {checkpoint}.")
     with explained(f"{checkpoint} cannot be read", "Give a .safetensors file, or a state dict from torch.save."):
         weights = timm.models.load_state_dict(str(checkpoint), weights_only=True)
-    with explained(f"{checkpoint} does not fit {name}", "Name the architecture that it was trained with."):
+    with explained(f"{checkpoint} does not fit {name}", "Name the architecture and --size that it was trained with."):
         config: Any = timm.get_pretrained_cfg(name)
         head = config.classifier if isinstance(config.classifier, str) else config.classifier[0]
-        network = timm.create_model(name, num_classes=len(weights[f"{head}.weight"]))
+        network = timm.create_model(
+            name, num_classes=len(weights[f"{head}.weight"]), img_size=size if config.fixed_input_size else None
+        )
         network.load_state_dict(weights)
     return Normalized(network, f"{name} ({checkpoint.name})", resolve_model_data_config(network), None)
 
