@@ -17,7 +17,7 @@ BUDGETS = (1, 2, 4, 8, 16)
 PASSES = 1000
 BLOCK = 100
 """Other libraries and the exhaustive search run on blocks of rows, so that a longer run extends a shorter one."""
-LADDER = (20, 30, 50, 70, 100, 150, 200, 300, 500, 700, 1000)
+LADDER = (20, 30, 50, 70, 100, 150, 200, 250, 300, 400, 500, 700, 1000)
 AUTHORS_SPARSE_RS = {1: 26, 2: 48, 4: 72, 8: 90, 16: 92}
 """Broken by the authors' code at 1,000 queries, of the 92 correct images in the first 100 rows."""
 

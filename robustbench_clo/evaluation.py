@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
@@ -41,7 +40,6 @@ class Report:
     """What a reader must know beside the numbers."""
     _store: Store = field(repr=False)
     _manifests: list[Manifest] = field(repr=False)
-    _scratch: object = field(repr=False)  # a temporary results folder lives as long as its report
 
     def records(self, attack: str | None = None) -> Iterator[Record]:
         """Stream the records of the first attack, or of the one named as in its rows."""
@@ -79,7 +77,10 @@ def evaluate(
     logits, and `dataset` a pair (images, labels) or a Dataset. With `out`, a second call resumes or reuses the first.
     """
     threats = parse_budgets(budget)
-    attacks = [load_attack(spec) for spec in (attack if isinstance(attack, list | tuple) else [attack])]  # type: ignore[arg-type]
+    specs = attack if isinstance(attack, Sequence) and not isinstance(attack, str) else [attack]
+    attacks = [load_attack(spec) for spec in specs]
+    if not attacks:
+        raise CloBenchError("Give at least one attack.")
     queries, seed = _whole("queries", queries, 1, MAX_QUERIES), _whole("seed", seed, 0) or 0
     if checkpoint and not isinstance(model, str):
         raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
@@ -96,8 +97,7 @@ def evaluate(
         limit=_whole("limit", limit, 1),
         seed=seed,
     )
-    scratch = TemporaryDirectory() if out is None else None
-    store = Store(Path(scratch.name if scratch else str(out)).expanduser())
+    store = Store(out)
     progress("Loading", 0)
     with open_task(recipe, choose_device(device), model, dataset, defense) as task:
         aim = None if target is None else task.vocabulary.index_of(target)
@@ -113,7 +113,7 @@ def evaluate(
             if writer:
                 runner.save_examples(manifests[-1], writer)
     rows = [row for manifest in manifests for row in summarise(manifest, store.records(manifest))]
-    return Report(rows, notes_on(task, rows), store, manifests, scratch)
+    return Report(rows, notes_on(task, rows), store, manifests)
 
 
 def _whole(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:
@@ -124,7 +124,7 @@ def _whole(name: str, value: int | None, low: int, high: int = 2**63) -> int | N
 
 
 def _default_queries(attack: Attack, task: Task) -> int:
-    queries = attack.default_queries(task.framing.size[0] * task.framing.size[1])
+    queries = attack.default_queries(task.framing.pixels)
     return min(queries, SAMPLE_QUERIES) if task.source.name == SAMPLE else queries
 
 

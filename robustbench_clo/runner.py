@@ -1,6 +1,5 @@
 """Cuts a task into units, and runs those that the store does not hold yet."""
 
-import math
 from collections.abc import Callable
 
 from robustbench_clo.edits import to_unit
@@ -97,7 +96,7 @@ class Runner:
             searches=sweep.attack.searches,
             budgets=list(map(str, sweep.threats)),
             queries=sweep.queries,
-            default_queries=sweep.attack.default_queries(math.prod(task.framing.size)),
+            default_queries=sweep.attack.default_queries(task.framing.pixels),
             target=sweep.target,
             weights_digest=self._weights,
             code_digest=self._code,

@@ -4,9 +4,12 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +25,11 @@ def key_of(*parts: object) -> str:
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: str | os.PathLike[str] | None) -> None:
+        """Without a root, a temporary folder that lasts as long as the store."""
+        self.root = Path(mkdtemp() if root is None else root).expanduser()
+        if root is None:
+            weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
 
     def model_key(self, content: str, signature: Tensor) -> str:
         """A key for a model with this content hash and these logits on fixed images.

@@ -58,7 +58,7 @@ def verify(
 
     Code from a `file.py` runs only if it is named here, never because the folder names it.
     """
-    store = Store(Path(out).expanduser())
+    store = Store(out)
     manifests = {key: store.read_manifest(key) for key in store.manifest_keys()}
     if not manifests:
         raise CloBenchError(f"{out} holds no evaluations. Name the folder that `evaluate` was given as --out.")

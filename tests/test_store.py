@@ -36,6 +36,11 @@ def edits(report):
     return [(record.index, record.positions, record.colors, record.passes) for record in report.records()]
 
 
+def test_records_outlive_their_report_without_a_results_folder(cnn, data):
+    records = clo.evaluate(cnn, data, budget=1, queries=2).records()
+    assert len(list(records)) == 24
+
+
 def test_a_rerun_reuses_everything(cnn, many, units_run):
     first = clo.evaluate(cnn, many, **OPTIONS)
     assert clo.evaluate(small_cnn(), many, **OPTIONS).rows == first.rows

@@ -6,7 +6,7 @@ from torch import Tensor
 from robustbench_clo.arena import Arena, lowest_per_row
 from robustbench_clo.edits import CORNERS, UNUSED, Edits
 
-SOFTNESS = 0.08
+SOFTNESS = 0.05
 """The loss's temperature, as a share of the clean logits' spread, so that a model's scale does not matter."""
 PROGRESS = 0.004
 """Of a pixel's average worth. A smaller fall of the loss is kept, but does not put off a restart."""
@@ -60,7 +60,7 @@ class Climb:
         """Corner colours far from the image's own. Black and white are as common as among the pixels kept so far."""
         kept = self.current.colors[self.current.positions != UNUSED]
         greys = (kept.amax(1) == kept.amin(1)).sum()
-        grey_share = ((greys + 7) / (len(kept) + 10)).clamp(0.1, 0.7)
+        grey_share = ((greys + 7) / (len(kept) + 10)).clamp(0.1, 0.9)
         clean = self.arena.colors_at(rows, positions)
         draws = torch.rand(*positions.shape, 4, generator=self.arena.generator)
         grey = clean.mean(2, keepdim=True) < 0.45 + 0.1 * draws[..., :1]

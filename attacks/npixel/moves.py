@@ -11,7 +11,7 @@ from .survey import SURVEY_PASSES, survey
 
 DRAWS = 6
 """Candidates drawn for each trial, so that one of them is new."""
-LEADS = 6
+LEADS = 5
 """Trials after a survey, and one more for every two free slots."""
 
 
@@ -85,7 +85,7 @@ def _around(climb: Climb, rows: Tensor, pixel: Edits) -> Edits:
     arena = climb.arena
     height, width = arena.images.shape[2:]
     scale = max(1, min(height, width) / 32) ** torch.rand(len(rows), 1, generator=arena.generator)
-    spread = scale * torch.linspace(0.9, 1.8, DRAWS)
+    spread = scale * torch.linspace(0.7, 1.4, DRAWS)
     dy, dx = (spread * torch.randn(2, len(rows), DRAWS, generator=arena.generator)).round().long()
     y, x = pixel.positions // width + dy, pixel.positions % width + dx
     positions = y.clamp(0, height - 1) * width + x.clamp(0, width - 1)

@@ -27,6 +27,10 @@ class Framing(BaseModel, frozen=True):
     """The size that the network takes, where it is larger."""
 
     @property
+    def pixels(self) -> int:
+        return self.size[0] * self.size[1]
+
+    @property
     def network_pixels(self) -> int:
         height, width = self.upscale or self.size
         return height * width
