@@ -1,6 +1,7 @@
 """The command line: parses, calls the public API and prints."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -129,6 +130,7 @@ def list_names(kind: Annotated[Kind, Argument(help="What to list.")]) -> None:
 
 @contextmanager
 def _user_errors() -> Iterator[None]:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # or twenty lines of retries bury the cause
     try:
         with redirect_stdout(sys.stderr):  # whatever a user's model prints must not break --json
             yield
