@@ -23,6 +23,7 @@ class Setting:
     dataset: Path
     limit: int
     split: str | None = None
+    seed: int = 0
 
 
 class Bench:
@@ -60,6 +61,7 @@ class Bench:
                 queries=queries,
                 limit=setting.limit,
                 split=setting.split,
+                seed=setting.seed,
                 tuned=tuned,
                 device=self.args.device,
             )

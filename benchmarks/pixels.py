@@ -18,6 +18,7 @@ PASSES = 1000
 BLOCK = 100
 """Other libraries and the exhaustive search run on blocks of rows, so that a longer run extends a shorter one."""
 LADDER = (20, 30, 50, 70, 100, 150, 200, 250, 300, 400, 500, 700, 1000)
+PHOTO_LADDER = (30, 100, 300, 1000)
 AUTHORS_SPARSE_RS = {1: 26, 2: 48, 4: 72, 8: 90, 16: 92}
 """Broken by the authors' code at 1,000 queries, of the 92 correct images in the first 100 rows."""
 
@@ -77,13 +78,13 @@ def strength(bench: Bench) -> None:
 def speed(bench: Bench) -> None:
     """The first effort on a fixed ladder at which npixel breaks as many images as the baseline."""
     rows = []
-    for setting, budget, queries, goal in (
-        (bench.cifar, 1, 5000, 20),
-        (bench.cifar, 4, 5000, 20),
-        (bench.imagenet, 16, 1000, 5),
+    for setting, budget, queries, ladder, goal in (
+        (bench.cifar, 1, 5000, LADDER, 20),
+        (bench.cifar, 4, 5000, LADDER, 20),
+        (bench.imagenet, 16, 1000, PHOTO_LADDER, 5),
     ):
         slow = bench.ours(setting, "sparse-rs", budget, queries, tuned=False)
-        for effort in LADDER:
+        for effort in ladder:
             if count(fast := bench.ours(setting, "npixel", budget, effort)) >= count(slow):
                 break
         ratio = f"{slow['seconds'] / fast['seconds']:.1f}" if count(fast) >= count(slow) else "not reached"
@@ -131,14 +132,16 @@ def exhaustive(bench: Bench) -> None:
 
 
 def effort(bench: Bench) -> None:
-    """Success curves, on other images than those scored above."""
+    """Success curves, on training images and on another draw of photos."""
     marks = (30, 100, 300, 1000, 3000, 10_000)
-    training = Setting("cifar10-train", bench.cifar.model, bench.cifar.dataset, 50, split="train")
+    training = Setting("cifar10-train", bench.cifar.model, bench.cifar.dataset, 40, split="train")
+    photos = replace(bench.imagenet, name="imagenet-seed1", limit=10, seed=1)
     rows = []
-    for setting, budgets, queries in ((training, (1, 2, 4, 8), 10_000),):
+    for setting, budgets, queries in ((training, BUDGETS, 10_000), (photos, (16,), 1000)):
         for budget in budgets:
             run = bench.ours(setting, "npixel", budget, queries)
-            rows.append([setting.name, budget, run["correct"], *(count(run, passes=mark) for mark in marks)])
+            curve = [count(run, passes=mark) if mark <= queries else "" for mark in marks]
+            rows.append([setting.name, budget, run["correct"], *curve])
     print_table("Broken by npixel within so many passes", ["data", "N", "correct", *map(str, marks)], rows)
 
 
