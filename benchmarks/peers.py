@@ -5,7 +5,6 @@ pip install --no-deps torchattacks adv-lib adversarial-robustness-toolbox && pip
 
 import random
 import sys
-import time
 from collections.abc import Callable
 from unittest.mock import MagicMock
 
@@ -62,13 +61,11 @@ def measure(peer: Peer, model: nn.Module, images: Tensor, labels: Tensor, budget
         seed(0)
     with torch.no_grad():
         rows = (model(images).argmax(1) == labels).nonzero()[:, 0]
-    start = time.perf_counter()
     attacked = peer(model, images[rows], labels[rows], budget, passes).detach()
-    seconds = time.perf_counter() - start
     attacked = (attacked.clamp(0, 1) * 255).round() / 255
     with torch.no_grad():
         fooled = model.eval()(attacked).argmax(1) != labels[rows]
-    return {"seconds": round(seconds, 1), "pixels": (attacked != images[rows]).any(1).sum((1, 2))[fooled].tolist()}
+    return {"pixels": (attacked != images[rows]).any(1).sum((1, 2))[fooled].tolist()}
 
 
 def _batches(images: Tensor, labels: Tensor) -> list[tuple[Tensor, Tensor]]:
