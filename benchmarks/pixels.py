@@ -133,11 +133,11 @@ def exhaustive(bench: Bench) -> None:
 
 def effort(bench: Bench) -> None:
     """Success curves, on training images and on another draw of photos."""
-    marks = (30, 100, 300, 1000, 3000, 10_000)
+    marks = (30, 100, 300, 1000, 2000, 20_000)
     training = Setting("cifar10-train", bench.cifar.model, bench.cifar.dataset, 40, split="train")
     photos = replace(bench.imagenet, name="imagenet-seed1", limit=10, seed=1)
     rows = []
-    for setting, budgets, queries in ((training, BUDGETS, 10_000), (photos, (16,), 1000)):
+    for setting, budgets, queries in ((training, BUDGETS, 20_000), (photos, (16,), 1000)):
         for budget in budgets:
             run = bench.ours(setting, "npixel", budget, queries)
             curve = [count(run, passes=mark) if mark <= queries else "" for mark in marks]

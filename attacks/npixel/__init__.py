@@ -22,6 +22,7 @@ SHARES: dict[Move, float] = {follow_survey: 0.5, nudge: 0.36, jump: 0.04, join: 
 MEMORY = 0.985
 """What remains of a move's record after each pass."""
 LONGEST_MOVE = 32
+CLIMB_BEFORE_EXHAUSTING = 1000
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class NPixel:
     searches: ClassVar[bool] = True
 
     def default_queries(self, pixels: int) -> int:
-        return 1000
+        return 2000
 
     def run(self, arena: Arena) -> None:
         climb, shares = Climb(arena), dict(SHARES)
@@ -43,7 +44,7 @@ class NPixel:
             del shares[join]
             spare = arena.queries - len(CORNERS) * arena.pixels
             if spare >= 0:
-                _share_passes(climb, shares, min(spare - LONGEST_MOVE, self.default_queries(arena.pixels)))
+                _share_passes(climb, shares, min(spare - LONGEST_MOVE, CLIMB_BEFORE_EXHAUSTING))
                 climb.try_every_corner()
         _share_passes(climb, shares, arena.queries)
 
