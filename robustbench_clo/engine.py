@@ -31,13 +31,13 @@ class Engine:
         """One batch of logits, on the device and differentiable."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         # Compiling a second graph for single images costs more than it saves.
-        compiled = self.compiled if len(images) > 1 else None
+        run = self.module if self.compiled is None or len(images) == 1 else self.compiled
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}"),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
             _exact_cuda() if self.device.type == "cuda" else nullcontext(),
         ):
-            logits = (compiled or self.module)(images.to(self.device).contiguous(memory_format=layout))
+            logits = run(images.to(self.device).contiguous(memory_format=layout))
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise CloBenchError(f"The model returned {found}. It must return logits [images, classes], classes ≥ 2.")

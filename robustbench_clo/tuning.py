@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -48,7 +48,7 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
         for parameter in module.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-    compiled = torch.compile(module, options={"freezing": True}) if plan.compile else None
+    compiled = _compile(module) if plan.compile else None
     dtype = getattr(torch, plan.precision)
     return Engine(module, original.device, plan.batch_size, plan.channels_last, dtype, compiled, plan.margin_error)
 
@@ -99,6 +99,17 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
             plan, best_seconds = trial.model_copy(update={"margin_error": slack}), seconds
     return plan
+
+
+def _compile(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    compiled = torch.compile(module, options={"freezing": True})
+
+    def run(images: Tensor) -> Any:
+        # Batches shrink as images break, so the graph that is timed must serve every size.
+        torch._dynamo.maybe_mark_dynamic(images, 0)
+        return compiled(images)
+
+    return run
 
 
 def _native_precision(device: torch.device) -> str | None:

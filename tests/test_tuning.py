@@ -67,7 +67,7 @@ def test_reduced_precision_needs_an_error_below_a_pixels_effect(monkeypatch, cnn
 
 
 def test_a_compiled_model_gives_the_same_logits_and_can_still_be_probed(cnn):
-    original, images = Engine(cnn, CPU, 8), noise(13) / 255
+    original, images = Engine(Function(torch.neg, cnn).eval(), CPU, 8), noise(13) / 255
     fast = build_engine(original, Plan(batch_size=8, fold=True, channels_last=True, compile=True), images)
     assert torch.allclose(fast.logits(images), original.logits(images), atol=1e-4)
     assert tap_of(fast, images.shape[2:])
