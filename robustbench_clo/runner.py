@@ -1,6 +1,7 @@
 """Cuts a task into units, and runs those that the store does not hold yet."""
 
 from collections.abc import Callable
+from functools import cache
 
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
@@ -33,9 +34,10 @@ class Runner:
                 self._sample = to_unit(batch.images).to(task.original.device)
             self._digests.append(batch.digest())
             progress("Reading images", len(self._digests) / len(self._groups))
-        self._weights = weights_digest(task.network)
-        self._code = code_digest(task.network, recipe.model)
-        content = key_of(weights_digest(task.original.module), code_digest(task.original.module, recipe.model))
+        # The manifest names the model as it was given; records depend on all that wraps it too.
+        digests = cache(lambda module: (weights_digest(module), code_digest(module, recipe.model)))
+        self._weights, self._code = digests(task.network)
+        content = key_of(*digests(task.original.module))
         self._model_key = store.model_key(content, finite(task.original.logits(fixed_images(task.framing.size))))
 
     def run(self, plugin: Plugin[Attack], sweep: Sweep) -> Manifest:

@@ -61,9 +61,7 @@ class Vocabulary:
 
     def learn(self, indices: dict[str, int], guessed: bool) -> None:
         """Take up a data set's class names, and drop assumed ones that they do not bear out."""
-        agreements = [self.find(name) == index for name, index in indices.items() if self.find(name) is not None]
-        borne_out = all(agreements) and 2 * len(agreements) > len(indices) if indices else self.outputs == 1000
-        if not self.declared and not borne_out:
+        if not self.declared and not self._borne_out_by(indices):
             self._descriptions.clear()
             self._indices.clear()
         if guessed and (words := [name for name in indices if not SYNSET.match(name)]):
@@ -72,6 +70,13 @@ class Vocabulary:
         for name, index in indices.items():
             self._descriptions.setdefault(index, name)
             self._indices[_plain(name)] = {index}
+
+    def _borne_out_by(self, indices: dict[str, int]) -> bool:
+        """Most names are known, and none at another index. Without names, only ImageNet's size is telling."""
+        if not indices:
+            return self.outputs == 1000
+        known = {name: index for name in indices if (index := self.find(name)) is not None}
+        return 2 * len(known) > len(indices) and known.items() <= indices.items()
 
 
 def map_labels(
