@@ -23,6 +23,7 @@ class DifferentialEvolution:
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True
+    gradients: ClassVar[bool] = False
 
     def default_queries(self, pixels: int) -> int:
         return 100 * self.population

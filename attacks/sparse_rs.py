@@ -22,6 +22,7 @@ class SparseRS:
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True
+    gradients: ClassVar[bool] = False
 
     def default_queries(self, pixels: int) -> int:
         return 10_000

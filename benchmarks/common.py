@@ -3,8 +3,9 @@
 import argparse
 import json
 import platform
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Setting:
     limit: int
     split: str | None = None
     seed: int = 0
+    wrap: Callable[[torch.nn.Module], torch.nn.Module] | None = None
 
 
 class Bench:
@@ -48,13 +50,21 @@ class Bench:
             self.args.log.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         return self._read()[name]
 
-    def ours(self, setting: Setting, attack: str, budget: int, queries: int, tuned: bool = True) -> Measurement:
-        """One budget through the public API. The time includes loading, tuning and the referee."""
+    def ours(
+        self,
+        setting: Setting,
+        attack: Any,
+        budget: int | str,
+        queries: int,
+        tuned: bool = True,
+        target: int | None = None,
+    ) -> Measurement:
+        """One budget through the public API. The time includes loading, tuning, training and the referee."""
 
         def measure() -> Measurement:
             start = time.perf_counter()
             report = clo.evaluate(
-                setting.model,
+                setting.model if setting.wrap is None else setting.wrap(clo.load_model(setting.model)),
                 setting.dataset,
                 attack,
                 budget=budget,
@@ -62,21 +72,76 @@ class Bench:
                 limit=setting.limit,
                 split=setting.split,
                 seed=setting.seed,
+                target=target,
                 tuned=tuned,
                 device=self.args.device,
             )
+            row = report.rows[0]
             return {
                 "seconds": round(time.perf_counter() - start, 1),
-                "correct": report.rows[0].n_correct,
-                "passes": report.rows[0].passes,
+                "correct": row.n_correct,
+                "passes": row.passes,
                 "broken": {record.index: record.found_at for record in report.records() if record.broken},
+                "flags": row.flags,
+                **(
+                    {}
+                    if target is None
+                    else {"target_success": row.target_success, "target_lead": _lead(report, target)}
+                ),
             }
 
-        path = "tuned" if tuned else "plain"
-        return self.logged(f"{setting.name} n={setting.limit} {attack} {path} N={budget} queries={queries}", measure)
+        name = Path(attack).name if isinstance(attack, str) else type(attack).__name__
+        path, aim = "tuned" if tuned else "plain", "" if target is None else f" target={target}"
+        return self.logged(f"{setting.name} n={setting.limit} {name} {path} N={budget} queries={queries}{aim}", measure)
+
+    def race(
+        self, setting: Setting, attacks: tuple[str, str], budget: int | str, queries: int, ladder: Sequence[int]
+    ) -> list[object]:
+        """The plain baseline, and our attack at the first effort on the ladder at which it breaks as many images."""
+        slow = self.ours(setting, attacks[0], budget, queries, tuned=False)
+        for effort in ladder:
+            if count(fast := self.ours(setting, attacks[1], budget, effort)) >= count(slow):
+                break
+        ratio = f"{slow['seconds'] / fast['seconds']:.1f}" if count(fast) >= count(slow) else "not reached"
+        cells = [f"{count(run)} in {run['seconds']:.1f} s ({run['passes']:,} passes)" for run in (slow, fast)]
+        return [setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio]
 
     def _read(self) -> dict[str, Measurement]:
         return json.loads(self.args.log.read_text()) if self.args.log.exists() else {}
+
+
+def _lead(report: Any, target: int) -> float:
+    """The target's mean logit less the top one: it tells patches apart before any of them succeeds."""
+    return round(
+        statistics.fmean(record.attacked_scores[target] - record.attacked_scores.max() for record in report.records()),
+        2,
+    )
+
+
+def count(run: Measurement, rows: int = 10**9, passes: int = 10**9) -> int:
+    return sum(int(index) < rows and found_at <= passes for index, found_at in run["broken"].items())
+
+
+def print_races(attacks: tuple[str, str], rows: list[list[object]]) -> None:
+    header = [
+        "data",
+        "budget",
+        "correct",
+        "queries",
+        f"{attacks[0]}, plain",
+        "queries",
+        attacks[1],
+        "times faster",
+        "goal",
+    ]
+    print_table("Time to the baseline's success", header, rows)
+
+
+def main(description: str | None, *sections: Callable[[Bench], None]) -> None:
+    by_name = {section.__name__: section for section in sections}
+    bench = Bench(description, list(by_name))
+    for name in bench.args.only:
+        by_name[name](bench)
 
 
 def print_table(title: str, header: list[str], rows: list[list[object]]) -> None:

@@ -1,6 +1,6 @@
 """Other libraries' pixel attacks on the plain fp32 model, judged as ours are.
 
-pip install --no-deps torchattacks adv-lib adversarial-robustness-toolbox && pip install scikit-learn six
+pip install --no-deps torchattacks adv-lib
 """
 
 import random

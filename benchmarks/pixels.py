@@ -6,7 +6,7 @@ from functools import partial
 
 import peers
 import torch
-from common import Bench, Measurement, Setting, print_table
+from common import Bench, Measurement, Setting, count, main, print_races, print_table
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
@@ -21,10 +21,6 @@ LADDER = (20, 30, 50, 70, 100, 150, 200, 250, 300, 400, 500, 700, 1000)
 PHOTO_LADDER = (30, 100, 300, 1000)
 AUTHORS_SPARSE_RS = {1: 26, 2: 48, 4: 72, 8: 90, 16: 92}
 """Broken by the authors' code at 1,000 queries, of the 92 correct images in the first 100 rows."""
-
-
-def count(run: Measurement, rows: int = 10**9, passes: int = 10**9) -> int:
-    return sum(int(index) < rows and found_at <= passes for index, found_at in run["broken"].items())
 
 
 def baseline(bench: Bench, budget: int) -> Measurement:
@@ -76,22 +72,9 @@ def strength(bench: Bench) -> None:
 
 
 def speed(bench: Bench) -> None:
-    """The first effort on a fixed ladder at which npixel breaks as many images as the baseline."""
-    rows = []
-    for setting, budget, queries, ladder, goal in (
-        (bench.cifar, 1, 5000, LADDER, 20),
-        (bench.cifar, 4, 5000, LADDER, 20),
-        (bench.imagenet, 16, 1000, PHOTO_LADDER, 5),
-    ):
-        slow = bench.ours(setting, "sparse-rs", budget, queries, tuned=False)
-        for effort in ladder:
-            if count(fast := bench.ours(setting, "npixel", budget, effort)) >= count(slow):
-                break
-        ratio = f"{slow['seconds'] / fast['seconds']:.1f}" if count(fast) >= count(slow) else "not reached"
-        cells = [f"{count(run)} in {run['seconds']:.0f} s ({run['passes']:,} passes)" for run in (slow, fast)]
-        rows.append([setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio, goal])
-    header = ["data", "N", "correct", "queries", "sparse-rs, plain", "queries", "npixel", "times faster", "goal"]
-    print_table("Time to the baseline's success", header, rows)
+    attacks = "sparse-rs", "npixel"
+    rows = [[*bench.race(bench.cifar, attacks, budget, 5000, LADDER), 20] for budget in (1, 4)]
+    print_races(attacks, [*rows, [*bench.race(bench.imagenet, attacks, 16, 1000, PHOTO_LADDER), 5]])
 
 
 @torch.no_grad()
@@ -146,7 +129,4 @@ def effort(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (clean, speed, strength, exhaustive, effort)}
-    bench = Bench(__doc__, list(sections))
-    for name in bench.args.only:
-        sections[name](bench)
+    main(__doc__, clean, speed, strength, exhaustive, effort)

@@ -1,4 +1,4 @@
-"""How much accuracy does a classifier keep when a few pixels belong to an attacker?"""
+"""How much accuracy does a classifier keep when a few pixels, or one patch, belong to an attacker?"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,21 @@ if TYPE_CHECKING:
     from robustbench_clo.models import load_model
     from robustbench_clo.protocols import Attack, Defense
     from robustbench_clo.registry import available
+    from robustbench_clo.training import Training
     from robustbench_clo.verification import verify
 
-__all__ = ["Arena", "Attack", "CloBenchError", "Defense", "Edits", "available", "evaluate", "load_model", "verify"]
+__all__ = [
+    "Arena",
+    "Attack",
+    "CloBenchError",
+    "Defense",
+    "Edits",
+    "Training",
+    "available",
+    "evaluate",
+    "load_model",
+    "verify",
+]
 
 # Importing torch takes seconds, and `clo-bench --help` must not wait for it.
 _HOMES = {
@@ -22,6 +34,7 @@ _HOMES = {
     "CloBenchError": "errors",
     "Defense": "protocols",
     "Edits": "edits",
+    "Training": "training",
     "available": "registry",
     "evaluate": "evaluation",
     "load_model": "models",

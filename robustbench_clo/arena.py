@@ -1,17 +1,19 @@
 """An attack's view of the classifier: counted, accelerated and watched by the referee."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import UNUSED, Edits
+from robustbench_clo.edits import Edits
 from robustbench_clo.engine import Engine
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, NoGradients
 from robustbench_clo.probing import Tap, tap_of
-from robustbench_clo.referee import Outcome, Referee, lead
-from robustbench_clo.threats import Pixels
+from robustbench_clo.referee import Outcome, Referee
+from robustbench_clo.standings import Standings
+from robustbench_clo.threats import Patch, Threat
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From rows and their logits to one value each."""
@@ -27,49 +29,80 @@ class Arena:
         self,
         referee: Referee,
         engine: Engine,
-        threat: Pixels,
+        threat: Threat,
         queries: int,
         generator: torch.Generator,
         previous: "Arena | None" = None,
         on_passes: Callable[["Arena"], None] = lambda arena: None,
+        trained: Tensor | None = None,
     ) -> None:
         self._referee, self._engine, self._on_passes = referee, engine, on_passes
         self.threat, self.queries, self.generator = threat, queries, generator
+        self.trained = trained
+        """What the attack's `train` returned for this threat."""
         # Copies, so that an attack which writes on them cannot change what the referee judges.
         self.images, self.labels = referee.images.to("cpu", copy=True), referee.labels.clone()
         self.clean_logits, self.target = referee.clean_logits.clone(), referee.target
         self.pixels: int = self.images.shape[2] * self.images.shape[3]
-        self.batch_size = engine.batch_size
+        self.batch_size, self.has_gradients = engine.batch_size, engine.gradients
 
-        rows = torch.arange(len(self.labels))
-        self.passes = torch.zeros_like(rows)
-        self.found_at = torch.zeros_like(rows)
-        self._best = Edits.empty(len(rows), threat.count)
-        self.best_margin = referee.margins(rows, self.clean_logits)
-        self._best_logits = self.clean_logits.clone()
-        if previous:
-            self._best[rows], self.best_margin = previous._best, previous.best_margin.clone()
-            self._best_logits = previous._best_logits.clone()
-        self.midway_margin = self.best_margin.clone()
-        self._outcome = referee.outcomes(rows, self._best_logits)
+        inherited = previous._standings if previous else None
+        self._standings: Standings = Standings(referee, threat, engine.margin_error, inherited)
         self._playing = self.labels != (-1 if self.target is None else self.target)
+        self.passes = torch.zeros(len(self.labels), dtype=torch.long)
+        self._stage, self._passes_before_stage, self._all_queries = "", torch.zeros_like(self.passes), queries
+        self.found_at = torch.zeros_like(self.passes)
+        self.found_in = [""] * len(self.labels)
+        self.midway_margin = self.best_margin
+
+    @property
+    def patch(self) -> Patch:
+        if not isinstance(self.threat, Patch):
+            raise CloBenchError("An attack asked for the patch of a pixel budget. Declare its `threats`.")
+        return self.threat
 
     @property
     def best(self) -> Edits:
         """A copy of each image's best edit so far."""
-        return self._best[torch.arange(len(self._best))]
+        return self._standings.edits[torch.arange(len(self.labels))]
 
     @property
     def best_logits(self) -> Tensor:
-        return self._best_logits.clone()
+        return self._standings.logits.clone()
+
+    @property
+    def best_margin(self) -> Tensor:
+        return self._standings.margins.clone()
+
+    @property
+    def share_done(self) -> float:
+        left = (self._all_queries - self._passes_before_stage - self.passes) * self._undecided()
+        return 1 - float(left.float().mean()) / self._all_queries
 
     def remaining(self) -> Tensor:
         """Passes left for each image; none once it is won."""
-        return (self.queries - self.passes) * (self._playing & (self._outcome != Outcome.WON))
+        return (self.queries - self.passes) * self._undecided()
 
-    def open(self) -> Tensor:
-        """The rows that are still worth attacking and have passes left."""
-        return self.remaining().nonzero()[:, 0]
+    def _undecided(self) -> Tensor:
+        return self._playing & (self._standings.outcomes != Outcome.WON)
+
+    @contextmanager
+    def stage(self, name: str, queries: int) -> Iterator[None]:
+        """Inside, the arena looks new to an attack: `queries` passes for each image, and the best edits so far."""
+        outer = self._stage, self._passes_before_stage, self.queries
+        spent = self.passes
+        self.queries = min(queries, int(self.remaining()[self._undecided()].min())) if len(self.open()) else 0
+        self._stage, self._passes_before_stage = name, self._passes_before_stage + spent
+        self.passes = torch.zeros_like(spent)
+        try:
+            yield
+        finally:
+            self._stage, self._passes_before_stage, self.queries = outer
+            self.passes += spent
+
+    def open(self, passes: int = 1) -> Tensor:
+        """The rows that are still worth attacking and have at least so many passes left."""
+        return (self.remaining() >= passes).nonzero()[:, 0]
 
     def colors_at(self, rows: Tensor, positions: Tensor) -> Tensor:
         """The clean colours [rows, slots, 3] at positions [rows, slots]."""
@@ -92,6 +125,46 @@ class Arena:
             logits[paid] = self._watch(rows, edits, self._engine.logits(self._referee.images, rows, edits))
         return logits
 
+    def gradients(self, rows: Tensor, edits: Edits, loss: Loss) -> tuple[Tensor, Tensor]:
+        """As `logits`, with the loss's gradients [rows, 3, height, width] at the edited images. Two passes each."""
+        if not self.has_gradients:
+            raise NoGradients
+        logits = torch.full((len(rows), self.clean_logits.shape[1]), torch.nan)
+        gradients = torch.zeros(len(rows), *self.images.shape[1:])
+        paid = self._charge(rows, 2)
+        if len(paid):
+            rows, edits = rows[paid], self._referee.admit(edits[paid])
+            for part in self._engine.batches(len(rows)):
+                images = edits[part].paint(self._referee.images, rows[part])
+                logits[paid[part]], gradients[paid[part]] = self._engine.gradients_of(images, partial(loss, rows[part]))
+            logits[paid] = self._watch(rows, edits, logits[paid])
+        return logits, gradients
+
+    def forward(self, rows: Tensor, images: Tensor) -> Tensor:
+        """Differentiable logits for whole images, as other libraries want them: one pass, and one for a backward pass.
+
+        An image within the budget is tried as an edit. One without a pass left gets its row's best logits.
+        """
+        if images.requires_grad and not self.has_gradients:
+            raise NoGradients
+        logits = self._standings.logits[rows] + 0 * images[:, :1, 0, 0]
+        paid = self._charge(rows, 1)
+        if not len(paid):
+            return logits
+        rows, images = rows[paid], images[paid]
+        with torch.set_grad_enabled(images.requires_grad):
+            ran = torch.cat([self._engine.averaged(images[part].clone()) for part in self._engine.batches(len(rows))])
+            ran = ran.cpu()
+        sparse, edits = Edits.between(self.images[rows], images, self.threat.count)
+        self._watch(rows[sparse], self._referee.admit(edits), ran.detach()[sparse])
+
+        def charge_backward(gradient: Tensor) -> None:
+            self._charge(rows, 1)
+
+        if ran.requires_grad:
+            ran.register_hook(charge_backward)
+        return logits.index_copy(0, paid, ran)
+
     @property
     def reach(self) -> float | None:
         """How far, in pixels, an edit's effect spreads in the maps of `probe`. None if the model gives no gradients."""
@@ -104,8 +177,10 @@ class Arena:
         Variants may exceed the budget, and are never judged. It costs two passes, and one for each variant.
         """
         tap = tap_of(self._engine, self.images.shape[2:])
-        if tap is None or len(self._charge(rows, 2 + len(variants))) < len(rows):
-            raise CloBenchError("An attack probed a model without gradients, or rows without enough passes left.")
+        if tap is None:
+            raise NoGradients
+        if len(self._charge(rows, 2 + len(variants))) < len(rows):
+            raise CloBenchError("An attack probed rows without enough passes left.")
         edits = [self._referee.admit(each) for each in (base, *variants)]
         parts = self._engine.batches(len(rows))
         return torch.cat([self._effects(tap, rows[part], [each[part] for each in edits], loss) for part in parts])
@@ -125,55 +200,17 @@ class Arena:
         turn = torch.empty_like(rows)
         turn[order] = torch.arange(1, len(rows) + 1) - torch.searchsorted(ranked, ranked)
         paid = (turn * cost <= self.remaining()[rows]).nonzero()[:, 0]
-        self.midway_margin = torch.where(2 * self.passes <= self.queries, self.best_margin, self.midway_margin)
+        first_half = 2 * (self._passes_before_stage + self.passes) <= self._all_queries
+        self.midway_margin = torch.where(first_half, self._standings.margins, self.midway_margin)
         self.passes += cost * rows[paid].bincount(minlength=len(self.passes))
         self._on_passes(self)
         return paid
 
     def _watch(self, rows: Tensor, edits: Edits, logits: Tensor) -> Tensor:
-        """Keep the best edits, and send likely successes to the referee, whose scores replace the fast ones."""
-        fits = self.threat.fits(edits.positions)
-        slack = self._engine.margin_error
-        # Reduced precision may overflow where fp32 does not. The referee stops the run if it sees NaN too.
-        failed = (~logits.isfinite().all(1)).nonzero()[:, 0]
-        if len(failed):
-            logits[failed] = self._referee.judge(rows[failed], edits[failed], Pixels(self.pixels))
-        margins = self.margins_of(rows, logits)
-        astray = lead(logits, self._referee.labels[rows]) <= slack
-        promised = torch.where(margins <= slack, Outcome.WON, astray * Outcome.ASTRAY)
-        pending = fits & (self._outcome[rows] < promised)
-        while pending.any():
-            chosen = lowest_per_row(rows, margins, pending)
-            logits[chosen] = self._submit(rows[chosen], edits[chosen])
-            pending[chosen] = False
-            pending &= self._outcome[rows] < promised
-
-        margins = self.margins_of(rows, logits)
-        untried = (self._best.positions[rows] == UNUSED).all(1)  # even a harmless edit is a record of what was tried
-        better = fits & (self._outcome[rows] == Outcome.HELD) & (untried | (margins < self.best_margin[rows]))
-        chosen = lowest_per_row(rows, margins, better)
-        self._keep(rows[chosen], edits[chosen], logits[chosen])
+        held = self._standings.outcomes == Outcome.HELD
+        logits = self._standings.watch(rows, edits, logits)
+        fallen = (held & (self._standings.outcomes != Outcome.HELD)).nonzero()[:, 0]
+        self.found_at[fallen] = (self._passes_before_stage + self.passes)[fallen]
+        for row in fallen.tolist():
+            self.found_in[row] = self._stage
         return logits
-
-    def _submit(self, rows: Tensor, edits: Edits) -> Tensor:
-        """Have one edit per row judged, and keep those that raise their image's outcome."""
-        logits = self._referee.judge(rows, edits, self.threat)
-        outcomes = self._referee.outcomes(rows, logits)
-        raised = outcomes > self._outcome[rows]
-        won = rows[raised]
-        self.found_at[won] = torch.where(self._outcome[won] == Outcome.HELD, self.passes[won], self.found_at[won])
-        self._outcome[won] = outcomes[raised]
-        self._keep(won, edits[raised], logits[raised])
-        return logits
-
-    def _keep(self, rows: Tensor, edits: Edits, logits: Tensor) -> None:
-        self._best[rows], self._best_logits[rows], self.best_margin[rows] = edits, logits, self.margins_of(rows, logits)
-
-
-def lowest_per_row(rows: Tensor, values: Tensor, eligible: Tensor) -> Tensor:
-    """For each distinct row, the index of its eligible entry with the lowest value."""
-    entries = eligible.nonzero()[:, 0]
-    entries = entries[values[entries].argsort(stable=True)]
-    entries = entries[rows[entries].argsort(stable=True)]
-    counts = rows[entries].unique_consecutive(return_counts=True)[1]
-    return entries[counts.cumsum(0) - counts]

@@ -15,7 +15,6 @@ from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
-from robustbench_clo.threats import DEFAULT_BUDGETS
 
 app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -39,14 +38,23 @@ def evaluate(
     model: Annotated[str, Option(help=MODEL_HELP)],
     dataset: Dataset = None,
     attack: Annotated[
-        list[str] | None, Option(help="A name or file.py:name, with options. Repeatable.", show_default="npixel")
+        list[str] | None,
+        Option(help="A name or file.py:name, with options. Repeatable.", show_default="npixel or patch"),
     ] = None,
-    budget: Annotated[str, Option(help="Pixels: 4, 1,2,4 or 1-16.")] = ",".join(map(str, DEFAULT_BUDGETS)),
+    budget: Annotated[
+        str | None, Option(help="Pixels: 4, 1,2,4 or 1-16. Patches: 5%, 2%,25% or 5x5.", show_default="five sizes")
+    ] = None,
     queries: Annotated[int | None, Option(help="Passes per image and budget.", show_default="the attack's")] = None,
     limit: Annotated[int | None, Option(help="Score only this many images.")] = None,
     seed: Annotated[int, Option(help="Seeds the attack and the choice of images.")] = 0,
     defense: Defense = None,
     target: Annotated[str | None, Option(help="A class to aim at, by index or name.")] = None,
+    source: Annotated[
+        str | None, Option(help="Transfer: craft the edits on this model, or on `undefended`, and score on --model.")
+    ] = None,
+    train_data: Annotated[
+        str | None, Option(help="Images to train a universal patch on.", show_default="those not scored")
+    ] = None,
     checkpoint: Checkpoint = None,
     split: Annotated[str | None, Option(help="The data set's split.", show_default="test or validation")] = None,
     size: Annotated[int | None, Option(help="The side of the network's input.", show_default="the model's")] = None,
@@ -69,13 +77,15 @@ def evaluate(
         report = clo.evaluate(
             model,
             dataset,
-            attack or "npixel",
+            attack or None,
             budget=budget,
             queries=queries,
             limit=limit,
             seed=seed,
             defense=defense,
             target=target,
+            source=source,
+            train_data=train_data,
             checkpoint=checkpoint,
             split=split,
             size=size,

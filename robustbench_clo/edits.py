@@ -24,6 +24,15 @@ class Edits:
     def empty(cls, count: int, slots: int = 0) -> "Edits":
         return cls(torch.full((count, slots), UNUSED), torch.zeros(count, slots, 3))
 
+    @classmethod
+    def between(cls, clean: Tensor, images: Tensor, slots: int) -> tuple[Tensor, "Edits"]:
+        """Which images differ from their clean ones in at most `slots` pixels at 8 bits, and the edits of those."""
+        changed = (to_bytes(images) != to_bytes(clean)).any(1).flatten(1)
+        sparse = (changed.sum(1) <= slots).nonzero()[:, 0]
+        used, positions = changed[sparse].byte().topk(slots)
+        colors = images.detach().flatten(2).mT[sparse[:, None], positions]
+        return sparse, cls(positions.masked_fill(used == 0, UNUSED), colors)
+
     def __len__(self) -> int:
         return len(self.positions)
 

@@ -21,6 +21,9 @@ class Engine:
     compiled: Callable[[Tensor], Tensor] | None = None
     margin_error: float = 0.0
     """How far a margin may lie from the original model's."""
+    draws: int = 1
+    """How many runs of a random model make one pass."""
+    gradients: bool = True
 
     def __post_init__(self) -> None:
         # glibc returns freed activations to the system and faults them in again on each pass, which costs up to
@@ -31,7 +34,8 @@ class Engine:
         """One batch of logits, on the device and differentiable."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         # Compiling a second graph for single images costs more than it saves.
-        run = self.module if self.compiled is None or len(images) == 1 else self.compiled
+        # The compiled graph has frozen weights and no backward pass.
+        run = self.module if self.compiled is None or len(images) == 1 or images.requires_grad else self.compiled
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}"),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
@@ -43,13 +47,30 @@ class Engine:
             raise CloBenchError(f"The model returned {found}. It must return logits [images, classes], classes ≥ 2.")
         return logits.float()
 
+    def averaged(self, images: Tensor) -> Tensor:
+        """As `forward`, with a random model's noise averaged down."""
+        if self.draws == 1:
+            return self.forward(images)
+        return torch.stack([self.forward(images.clone()) for _ in range(self.draws)]).mean(0)
+
     @torch.no_grad()
     def logits(self, images: Tensor, rows: Tensor | None = None, edits: Edits | None = None) -> Tensor:
         """Logits on the CPU for `images[rows]` under canonical edits. Only one batch is painted at a time."""
         rows = torch.arange(len(images)) if rows is None else rows
         edits = Edits.empty(len(rows)) if edits is None else edits
-        parts = [self.forward(edits[part].paint(images, rows[part])) for part in self.batches(len(rows))]
+        parts = [self.averaged(edits[part].paint(images, rows[part])) for part in self.batches(len(rows))]
         return torch.cat(parts).cpu()
+
+    @torch.enable_grad()
+    def gradients_of(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """One batch's logits, and the gradients of their loss, on the CPU. Draws go one by one, to bound memory."""
+        leaf = images.detach().requires_grad_()
+        logits, gradients = [], torch.zeros_like(leaf)
+        for _ in range(self.draws):
+            logits.append(self.forward(leaf.clone()).cpu())
+            with explained("The model's gradients cannot be computed"):
+                gradients += torch.autograd.grad(loss(logits[-1]).sum(), leaf)[0].nan_to_num(0, 0, 0)
+        return torch.stack(logits).detach().mean(0), gradients.cpu() / self.draws
 
     def batches(self, count: int) -> list[slice]:
         """Near-equal batches, since a small last one runs slowly."""

@@ -9,6 +9,13 @@ class CloBenchError(ValueError):
     """Something the user can fix. The message names the cause and the fix."""
 
 
+class NoGradients(CloBenchError):
+    """An attack asked a model without gradients for them. A score-based search takes over its passes."""
+
+    def __init__(self) -> None:
+        super().__init__("The model gives no gradients.")
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> CloBenchError:
     near = get_close_matches(name, list(known), n=3)
     suggestion = f" Did you mean {' or '.join(near)}?" if near else ""

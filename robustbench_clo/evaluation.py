@@ -3,20 +3,19 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
+from robustbench_clo.comparison import WORST_CASE, flag_beaten_gradients, worst_case, worst_records
 from robustbench_clo.data.catalog import SAMPLE
 from robustbench_clo.data.labels import LabelMap, read_label_map
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.examples import ExampleWriter
 from robustbench_clo.notes import notes_on
-from robustbench_clo.protocols import Attack, Defense
+from robustbench_clo.protocols import Attack, Defense, Trainable, Traits
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.runner import Progress, Runner
@@ -24,10 +23,12 @@ from robustbench_clo.scores import Row, summarise
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import Sweep
 from robustbench_clo.task import Recipe, Task, locate, locate_dataset, open_task
-from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, parse_budgets
+from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, Kind, kind_of, parse_budgets, threats_of
+from robustbench_clo.training import Workshop
 
 PathLike = str | os.PathLike[str]
 
+DEFAULT_ATTACKS: dict[Kind, str] = {"pixels": "npixel", "patch": "patch"}
 MAX_QUERIES = 10_000_000
 SAMPLE_QUERIES = 40
 """On the 20-photo sample, so that a first run takes minutes."""
@@ -46,20 +47,24 @@ class Report:
         for manifest in self._manifests:
             if attack in (None, manifest.attack):
                 return self._store.records(manifest)
+        if attack == WORST_CASE:
+            return worst_records(self._manifests, [self._store.records(manifest) for manifest in self._manifests])
         raise CloBenchError(f"This report has no attack {attack!r}.")
 
 
 def evaluate(
-    model: str | nn.Module,
+    model: Any,
     dataset: Any = None,
-    attack: str | Attack | Sequence[str | Attack] = "npixel",
+    attack: str | Attack | Sequence[str | Attack] | None = None,
     *,
-    budget: Budgets = DEFAULT_BUDGETS,
+    budget: Budgets | None = None,
     queries: int | None = None,
     limit: int | None = None,
     seed: int = 0,
     defense: str | Defense | None = None,
     target: int | str | None = None,
+    source: Any = None,
+    train_data: Any = None,
     checkpoint: PathLike | None = None,
     split: str | None = None,
     size: int | None = None,
@@ -71,16 +76,13 @@ def evaluate(
     save_examples: PathLike | None = None,
     progress: Progress = lambda stage, share: None,
 ) -> Report:
-    """Attack a classifier and score it: one row per attack and budget.
+    """Attack a classifier and score it: one row per attack and budget, and the worst case of several attacks.
 
-    The options are those of `clo-bench evaluate`. `model` may also be a module from RGB images in [0, 1] to
-    logits, and `dataset` a pair (images, labels) or a Dataset. With `out`, a second call resumes or reuses the first.
+    The options are those of `clo-bench evaluate`. `model` and `source` may also be a module from RGB images in [0, 1]
+    to logits, or a foolbox or ART model; `dataset` and `train_data` a pair (images, labels) or a Dataset.
+    With `out`, a second call resumes or reuses the first.
     """
-    threats = parse_budgets(budget)
-    specs = attack if isinstance(attack, Sequence) and not isinstance(attack, str) else [attack]
-    attacks = [load_attack(spec) for spec in specs]
-    if not attacks:
-        raise CloBenchError("Give at least one attack.")
+    attacks, budgets = _attacks_and_budgets(attack, budget)
     queries, seed = _whole("queries", queries, 1, MAX_QUERIES), _whole("seed", seed, 0) or 0
     if checkpoint and not isinstance(model, str):
         raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
@@ -99,21 +101,73 @@ def evaluate(
     )
     store = Store(out)
     progress("Loading", 0)
-    with open_task(recipe, choose_device(device), model, dataset, defense) as task:
-        aim = None if target is None else task.vocabulary.index_of(target)
-        if aim is not None and aim not in task.classes:
-            raise CloBenchError(f"Target {target!r} is none of the classes that --restrict-classes leaves.")
+    with open_task(recipe, choose_device(device), model, dataset, defense, source) as task:
+        threats = threats_of(budgets, task.framing.size)
+        sweeps = [
+            Sweep(
+                each.instance, threats, queries or _default_queries(each.instance, task), seed, _aim(each, target, task)
+            )
+            for each in attacks
+        ]
+        workshop = None
+        if any(isinstance(plugin.instance, Trainable) for plugin in attacks):
+            progress("Reading training images", 0)
+            workshop = Workshop(task, dataset if train_data is None else train_data, seed, store)
         folders = _example_folders(save_examples, attacks)
         writers = [ExampleWriter(folder, task.vocabulary.name_of) if folder else None for folder in folders]
         runner = Runner(task, recipe, store, tuned, progress)
         manifests = []
-        for plugin, writer in zip(attacks, writers, strict=True):
-            sweep = Sweep(plugin.instance, threats, queries or _default_queries(plugin.instance, task), seed, aim)
-            manifests.append(runner.run(plugin, sweep))
+        for plugin, sweep, writer in zip(attacks, sweeps, writers, strict=True):
+            manifests.append(runner.run(plugin, sweep, workshop))
             if writer:
                 runner.save_examples(manifests[-1], writer)
-    rows = [row for manifest in manifests for row in summarise(manifest, store.records(manifest))]
+    rows = _rows(manifests, store)
     return Report(rows, notes_on(task, rows), store, manifests)
+
+
+def _attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:
+    """Either one, where it is not given, follows from the other's threat."""
+    budgets = None if budget is None else parse_budgets(budget)
+    if attack is None:
+        attack = DEFAULT_ATTACKS[kind_of(budgets[0]) if budgets else "pixels"]
+    specs = attack if isinstance(attack, Sequence) and not isinstance(attack, str) else [attack]
+    attacks = [load_attack(spec) for spec in specs]
+    if not attacks:
+        raise CloBenchError("Give at least one attack.")
+    if budgets is None:
+        on_pixels = all("pixels" in Traits.of(plugin.instance).threats for plugin in attacks)
+        budgets = parse_budgets(DEFAULT_BUDGETS["pixels" if on_pixels else "patch"])
+    kind = kind_of(budgets[0])
+    for plugin in attacks:
+        if kind not in Traits.of(plugin.instance).threats:
+            other: Kind = "pixels" if kind == "patch" else "patch"
+            raise CloBenchError(
+                f"{plugin.name} takes no {kind.removesuffix('s')} budget, and a run has one threat. "
+                f"Give it --budget {DEFAULT_BUDGETS[other]}, or choose an attack such as {DEFAULT_ATTACKS[kind]}."
+            )
+    return attacks, budgets
+
+
+def _aim(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | None:
+    preset = Traits.of(plugin.instance).target
+    aims = {task.vocabulary.index_of(wanted) for wanted in (target, preset) if wanted is not None}
+    if len(aims) > 1:
+        raise CloBenchError(f"{plugin.name} aims at {preset} and --target at {target}. Give one of them.")
+    if not aims <= set(task.classes):
+        raise CloBenchError(f"Target {target or preset!r} is none of the classes that --restrict-classes leaves.")
+    return aims.pop() if aims else None
+
+
+def _rows(manifests: Sequence[Manifest], store: Store) -> list[Row]:
+    tables = []
+    for manifest in manifests:
+        files = {budget: str(store.patch_path(key)) for budget, key in manifest.patches.items()}
+        table = summarise(manifest, store.records(manifest))
+        tables.append([replace(row, patch_file=files.get(str(row.budget))) for row in table])
+    rows = flag_beaten_gradients(manifests, tables)
+    if len(manifests) > 1:
+        rows += worst_case(manifests, [store.records(manifest) for manifest in manifests], rows)
+    return rows
 
 
 def _whole(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:

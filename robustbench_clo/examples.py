@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
 from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.functional import to_pil_image
 
-from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import explained
-from robustbench_clo.records import Record, edits_of
+from robustbench_clo.records import Record
 from robustbench_clo.task import Batch
+from robustbench_clo.threats import kind_of
 
 TILE, CAPTION, GAP, RING = 224, 20, 8, 7
 SHEET_COLUMNS, SHEET_PAIRS = 3, 24
@@ -33,8 +32,7 @@ class ExampleWriter:
         for index, picture in clean.items():
             self._save(picture, f"{index}_clean.png")
         for record in (record for record in records if record.broken):
-            image = to_unit(batch.images[rows[record.index]][None])
-            attacked = to_pil_image(to_bytes(edits_of([record]).paint(image, torch.tensor([0]))[0]))
+            attacked = to_pil_image(record.paint(batch.images[rows[record.index]]))
             self._save(attacked, f"{record.index}_{record.budget}.png")
             if len(self._pairs) < SHEET_PAIRS and all(shown.index != record.index for shown, _, _ in self._pairs):
                 self._pairs.append((record, clean[record.index], attacked))
@@ -48,12 +46,13 @@ class ExampleWriter:
             draw.text((GAP, GAP), "The attack broke no image.", "black", font)
         for place, (record, clean, attacked) in enumerate(self._pairs):
             left, top = place % SHEET_COLUMNS * width + GAP, place // SHEET_COLUMNS * height + 2
-            pixels = f"{len(record.positions)} pixel{'s' * (len(record.positions) > 1)}"
+            is_patch, count = kind_of(record.budget) == "patch", len(record.positions)
+            pixels = f"{record.budget} patch" if is_patch else f"{count} pixel{'s' * (count > 1)}"
             fooled = self._name_of(int(record.attacked_scores.argmax()))
             draw.text((left, top), f"image {record.index}: {self._name_of(record.label)[:22]}", "black", font)
             draw.text((left + TILE + 2, top), f"{pixels}: {fooled[:22]}", "black", font)
             sheet.paste(_tile(clean, []), (left, top + CAPTION))
-            sheet.paste(_tile(attacked, record.positions), (left + TILE + 2, top + CAPTION))
+            sheet.paste(_tile(attacked, [] if is_patch else record.positions), (left + TILE + 2, top + CAPTION))
         self._save(sheet, "sheet.png")
 
     def _clear(self) -> None:
@@ -61,7 +60,9 @@ class ExampleWriter:
         if not self._cleared:
             names = {file.name for file in self._folder.iterdir()}
             for name in names:
-                if (ours := re.fullmatch(r"(\d+)_(clean|[1-9]\d?)\.png", name)) and f"{ours[1]}_clean.png" in names:
+                if (
+                    ours := re.fullmatch(r"(\d+)_(clean|[1-9]\d?|[\d.]+%|\d+x\d+)\.png", name)
+                ) and f"{ours[1]}_clean.png" in names:
                     (self._folder / name).unlink()
         self._cleared = True
 

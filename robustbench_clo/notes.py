@@ -4,15 +4,33 @@ from collections.abc import Sequence
 
 from robustbench_clo.data.catalog import SAMPLE
 from robustbench_clo.scores import Row
+from robustbench_clo.sweep import JURY_SIZE
 from robustbench_clo.task import Task
+
+FINDINGS = {
+    "probabilities": "The model returns probabilities, which saturate. Attacks used the logits before them, "
+    "or else their logarithms.",
+    "hidden-gradients": "The model's gradients are zero or missing. Attacks took them from inside it, "
+    "past the steps that hide them.",
+    "no-gradients": "The model gives no gradients. Attacks that need them fell back on a score-based search.",
+    "random": "The model is random. Attacks averaged several draws in each pass, and a scored model's label "
+    f"is the majority of {JURY_SIZE} other draws.",
+    "scores-beat-gradients": "A score-based search broke clearly more images than gradients did: the gradients may "
+    "mislead, or the effort is too low. Trust only a worst case that includes one, such as `standard`.",
+    "chance": "Clean accuracy is at chance. Check the labels (--label-map), the weights and the normalisation.",
+}
 
 
 def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     notes = []
     if task.vocabulary.matches:
         notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
-    if rows[0].target is not None:
-        notes.append(f"The target, class {rows[0].target}, is {task.vocabulary.name_of(rows[0].target)}.")
+    for target in sorted({row.target for row in rows if row.target is not None}):
+        notes.append(f"The target, class {target}, is {task.vocabulary.name_of(target)}.")
+    notes += [finding for flag, finding in FINDINGS.items() if any(flag in row.flags for row in rows)]
+    if all(row.setting == "non-adaptive" for row in rows):
+        notes.append("No attack searched on the scored model, so these rows do not show that it is robust.")
+    notes += [f"The {row.budget} patch of {row.attack} is saved as {row.patch_file}." for row in rows if row.patch_file]
     if not all(row.converged for row in rows):
         notes.append(
             "Where a row has not converged (≤), the effort ran out before successes had stopped arriving: "
@@ -23,8 +41,6 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
             "These 20 photos are a small sample, and its default effort is cut to keep the run short. For figures "
             "to report, use --dataset imagenette, imagenet or a folder of class folders, with --limit if need be."
         )
-    if rows[0].clean_acc_ci[0] <= 1 / len(task.classes) and rows[0].clean_acc < 0.5 and rows[0].n >= 10:
-        notes.append("Clean accuracy is at chance. Check the labels (--label-map), the weights and the normalisation.")
     if hasattr(task.network, "pretrained_cfg"):
         notes.append(
             "This bare timm network was given images in [0, 1], with no normalisation. If it was trained with one, "

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from robustbench_clo.engine import Engine
 from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.randomness import fresh_seed, seeded
 
 MAX_REACH = 0.75
 """Times the square root of the image's side. Deeper layers predict better, but blur neighbouring probes."""
@@ -42,8 +43,10 @@ class Tap:
         None where that fails: the model may branch around the layer, or the gradients may not fit in memory.
         """
         with suppress(Exception):
-            features, gradient = self._linearise(images, loss)
-            maps = [_spatial_sum((self._features(variant) - features).float() * gradient) for variant in variants]
+            seed = fresh_seed()  # on equal noise, a random model's features differ by the probes alone
+            with seeded(seed, self.engine.device):
+                features, gradient = self._linearise(images, loss)
+            maps = [_spatial_sum((self._features(each, seed) - features).float() * gradient) for each in variants]
             if maps[0].shape == (len(images), *self.map_size):
                 return torch.stack(maps, 1).nan_to_num(0, 0, 0).cpu()
         return None
@@ -60,14 +63,14 @@ class Tap:
         return leaves[0].detach(), torch.autograd.grad(total, leaves)[0]
 
     @torch.no_grad()
-    def _features(self, images: Tensor) -> Tensor:
+    def _features(self, images: Tensor, seed: int) -> Tensor:
         features = []
 
         def stop(output: Tensor) -> Tensor:
             features.append(output)
             raise _Reached
 
-        with suppress(_Reached):
+        with suppress(_Reached), seeded(seed, self.engine.device):
             self._run(images, stop)
         return features[0]
 
@@ -78,8 +81,11 @@ class Tap:
     def works_on(self, image: Tensor) -> bool:
         """Holding this layer's output must hide a very different image, and its gradient must see one."""
         with suppress(Exception), torch.no_grad():
-            held = self._run(torch.cat([image, 1 - image]), lambda output: output[[0, 0]])
-            if torch.allclose(held[0], held[1], rtol=0, atol=1e-4 * float(held.abs().max())):
+            features, held = self._features(image.clone(), 0), []
+            for shown in (image.clone(), 1 - image):
+                with seeded(0, self.engine.device):
+                    held.append(self._run(shown, lambda output: features.clone()))
+            if torch.allclose(held[0], held[1], rtol=0, atol=1e-4 * float(held[0].abs().max())):
                 effects = self.effects(image.clone(), [1 - image], lambda logits: logits.var(1))
                 return effects is not None and bool(effects.any())
         return False
@@ -96,36 +102,44 @@ def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
         # A made-up image, so that the choice does not depend on which unit runs first.
         image = fixed_images(size)[:1].to(engine.device)
         local = (tap for tap in reversed(_candidates(eager, image)) if tap.reach <= MAX_REACH * math.sqrt(min(size)))
-        _TAPS[engine] = next((tap for tap in local if tap.works_on(image)), None)
+        with seeded(0, engine.device):  # a resumed run looks for the tap in another unit, whose draws must not shift
+            _TAPS[engine] = next((tap for tap in local if tap.works_on(image)), None)
     return _TAPS[engine]
 
 
 def _candidates(engine: Engine, image: Tensor) -> list[Tap]:
     """Every layer that runs once and puts out a map, with the spread of one changed pixel there."""
     spot = image.shape[2] * 4 // 9, image.shape[3] * 5 // 9
-    pair = image.repeat(2, 1, 1, 1)
-    pair[1, :, *spot] = image[0, :, *spot].mean() < 0.5
-    taps: dict[nn.Module, Tap | None] = {}
-
-    def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
-        first_call = layer not in taps
-        taps[layer] = None
-        if first_call and isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == 2:
-            change = _spatial_sum((output[1:].float() - output[:1].float()).square())[0].cpu()
+    changed = image.clone()
+    changed[0, :, *spot] = image[0, :, *spot].mean() < 0.5
+    before, after = _maps(engine, image.clone()), _maps(engine, changed)
+    taps = []
+    for layer, output in before.items():
+        if layer in after and after[layer].shape == output.shape:
+            change = _spatial_sum((after[layer] - output).square())[0].cpu()
             dy, dx = (
                 (torch.arange(cells) + 0.5) * side / cells - 0.5 - at
                 for cells, side, at in zip(change.shape, image.shape[2:], spot, strict=True)
             )
             if min(change.shape) > 1:
                 spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum()
-                taps[layer] = Tap(engine, layer, change.shape, float(spread.sqrt()))
+                taps.append(Tap(engine, layer, change.shape, float(spread.sqrt())))
+    return taps
 
-    with ExitStack() as hooks, torch.no_grad():
+
+def _maps(engine: Engine, image: Tensor) -> dict[nn.Module, Tensor]:
+    outputs: dict[nn.Module, Tensor | None] = {}
+
+    def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
+        is_map = isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == 1
+        outputs[layer] = output.to(torch.float32, copy=True) if is_map and layer not in outputs else None
+
+    with ExitStack() as hooks, torch.no_grad(), seeded(0, engine.device):
         for layer in engine.module.modules():
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(watch))
-        engine.forward(pair)
-    return [tap for tap in taps.values() if tap]
+        engine.forward(image)
+    return {layer: output for layer, output in outputs.items() if output is not None}
 
 
 def _spatial_sum(values: Tensor) -> Tensor:

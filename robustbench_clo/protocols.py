@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from robustbench_clo.arena import Arena
+    from robustbench_clo.training import Training
 
 
 @runtime_checkable
@@ -25,6 +28,31 @@ class Attack(Protocol):
 
     def run(self, arena: Arena) -> None:
         """Try edits in the arena, which keeps the best and has the referee judge them."""
+
+
+@runtime_checkable
+class Trainable(Protocol):
+    """An attack that learns one patch for all images."""
+
+    def train(self, training: Training) -> Tensor:
+        """An RGBA picture [4, side, side] in [0, 1]. It is stored as a PNG, and comes back as `arena.trained`."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The members that an attack may leave out."""
+
+    threats: Sequence[str] = ("pixels",)
+    gradients: bool | None = None
+    """True if it relies on gradients, False if on scores alone."""
+    score_stages: Sequence[str] = ()
+    """The names of those stages of a cascade that use scores alone."""
+    target: int | str | None = None
+    """A class that it aims at unasked."""
+
+    @classmethod
+    def of(cls, attack: Attack) -> Traits:
+        return cls(**{trait.name: getattr(attack, trait.name) for trait in fields(cls) if hasattr(attack, trait.name)})
 
 
 @runtime_checkable

@@ -1,16 +1,17 @@
 """What is stored: one record per image, attack and budget, and a manifest per evaluation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel
+from torch import Tensor
 
 from robustbench_clo.data.framing import Framing
-from robustbench_clo.edits import Edits, to_unit
+from robustbench_clo.edits import Edits, to_bytes, to_unit
 from robustbench_clo.task import Recipe
 from robustbench_clo.tuning import Plan
 
@@ -39,6 +40,14 @@ class Record:
     """How far the margin fell during the second half of the effort."""
     seconds: float
     """The image's share, by passes, of the time that its work unit took at this budget."""
+    stage: str = ""
+    """The stage of a cascade that broke the image at this budget."""
+
+    def paint(self, image: Tensor) -> Tensor:
+        """The clean image [3, height, width], uint8 or in [0, 1], with this record's edit."""
+        as_bytes = image.dtype == torch.uint8
+        painted = edits_of([self]).paint((to_unit(image) if as_bytes else image.float())[None], torch.tensor([0]))[0]
+        return to_bytes(painted) if as_bytes else painted
 
     @property
     def clean_correct(self) -> bool:
@@ -67,6 +76,7 @@ SCHEMA = pa.schema(
         "found_at": pa.int64(),
         "late_gain": pa.float64(),
         "seconds": pa.float64(),
+        "stage": pa.string(),
     },
     metadata={"format_version": str(FORMAT_VERSION)},
 )
@@ -80,6 +90,7 @@ def from_table(table: pa.Table) -> list[Record]:
     columns = [
         table[field.name].to_numpy() if field.name.endswith("_scores") else table[field.name].to_pylist()
         for field in fields(Record)
+        if field.name in table.column_names or field.default is MISSING
     ]
     return [Record(*values) for values in zip(*columns, strict=True)]
 
@@ -123,3 +134,15 @@ class Manifest(BaseModel, frozen=True):
     framing: Framing
     plan: Plan
     units: list[Unit]
+    source: str | None = None
+    """The model on which a transfer was crafted."""
+    flags: list[str] = []
+    """What the checks found in the model."""
+    jury_seeds: list[int] = []
+    """Seeds of the draws whose majority labels a random model."""
+    gradients: bool | None = None
+    score_stages: list[str] = []
+    patches: dict[str, str] = {}
+    """For each budget, the key of the universal patch that was trained."""
+    chance: float = 0.0
+    """The accuracy of guessing."""

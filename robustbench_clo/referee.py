@@ -1,14 +1,18 @@
 """The only judge of success: an in-budget 8-bit edit that fools the original fp32 model."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_clo.edits import UNUSED, Edits, to_unit
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.threats import Pixels
+from robustbench_clo.randomness import seeded
+from robustbench_clo.threats import Threat
 
 
 class Outcome(IntEnum):
@@ -26,18 +30,33 @@ class Referee:
         self.images = to_unit(images).to(original.device, memory_format=torch.channels_last)
         self.labels = labels
         self.target = target
-        self.clean_logits = finite(original.logits(self.images))
+        self.clearance = torch.zeros(len(labels))
+        """How far past the boundary a win must lie."""
+        self.clean_logits = self._scores(torch.arange(len(labels)), Edits.empty(len(labels)))
+        self._last_marks, self._last_logits = torch.zeros_like(labels), self.clean_logits.clone()
 
-    def judge(self, rows: Tensor, edits: Edits, threat: Pixels) -> Tensor:
+    def judge(self, rows: Tensor, edits: Edits, threat: Threat) -> Tensor:
         """The original model's logits under the edits, which must fit the threat."""
         edits = self.admit(edits)
         if not threat.fits(edits.positions).all():
-            raise CloBenchError(f"An edit changes more pixels than the budget of {threat}.")
+            raise CloBenchError(f"An edit changes more pixels than the budget of {threat} allows.")
         logits = self.clean_logits[rows]
-        edited = (edits.positions != UNUSED).any(1)
-        if edited.any():
-            logits[edited] = finite(self._original.logits(self.images, rows[edited], edits[edited]))
+        # A unit ends by judging every best edit, and most of those were judged when they won.
+        marks = [
+            hash((edit.tobytes(), color.tobytes()))
+            for edit, color in zip(edits.positions.numpy(), edits.colors.numpy(), strict=True)
+        ]
+        known = torch.tensor(marks) == self._last_marks[rows]
+        logits[known] = self._last_logits[rows[known]]
+        new = (edits.positions != UNUSED).any(1) & ~known
+        if new.any():
+            logits[new] = self._scores(rows[new], edits[new])
+        for entry in new.nonzero()[:, 0].tolist():  # rows may repeat
+            self._last_marks[rows[entry]], self._last_logits[rows[entry]] = marks[entry], logits[entry]
         return logits
+
+    def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
+        return finite(self._original.logits(self.images, rows, edits))
 
     def admit(self, edits: Edits) -> Edits:
         """The canonical form of edits that lie within the image."""
@@ -59,6 +78,63 @@ class Referee:
         if self.target is None:
             return lead(logits, self.labels[rows])
         return -lead(logits, torch.full_like(rows, self.target))
+
+
+class Jury(Referee):
+    """Judges a random model by the majority of its labels under fixed seeds. Its scores are shares of the votes."""
+
+    def __init__(
+        self, original: Engine, images: Tensor, labels: Tensor, target: int | None, seeds: Sequence[int]
+    ) -> None:
+        self._seeds = seeds
+        super().__init__(original, images, labels, target)
+
+    def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
+        # An image's noise depends on its place in the batch, so all images run, and verdicts can be replayed.
+        everyone = Edits.empty(len(self.labels), edits.positions.shape[1])
+        everyone[rows] = edits
+        votes = []
+        for seed in self._seeds:
+            with seeded(seed, self._original.device):
+                logits = super()._scores(torch.arange(len(everyone)), everyone)[rows]
+            votes.append(F.one_hot(logits.argmax(1), logits.shape[1]))
+        return torch.stack(votes).float().mean(0)
+
+
+class Rehearsal(Referee):
+    """The attacker's stand-in for a referee whom it may not ask. It only tells a search when to stop.
+
+    On a random model a win must clear the noise of the attacker's own draws. For a transfer nothing is enough,
+    since the most confident edit travels best.
+    """
+
+    DRAWS = 12
+
+    def __init__(self, view: Engine, images: Tensor, labels: Tensor, target: int | None, transfer: bool) -> None:
+        self._transfer = transfer
+        super().__init__(view, images, labels, target)
+        if transfer:
+            self.clearance[:] = torch.inf
+
+    def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
+        if self._transfer:
+            return super()._scores(rows, edits)
+        single = replace(self._original, draws=1)
+        logits = torch.stack([finite(single.logits(self.images, rows, edits)) for _ in range(self.DRAWS)])
+        self.clearance[rows] = torch.stack([self.margins(rows, draw) for draw in logits]).std(0)
+        return logits.mean(0)
+
+    def outcomes(self, rows: Tensor, logits: Tensor) -> Tensor:
+        wrong = lead(logits, self.labels[rows]) < -self.clearance[rows]
+        return wrong.long() + (wrong & (self.margins(rows, logits) < -self.clearance[rows])).long()
+
+
+def referee_for(
+    original: Engine, images: Tensor, labels: Tensor, target: int | None, jury_seeds: Sequence[int]
+) -> Referee:
+    if jury_seeds:
+        return Jury(original, images, labels, target, jury_seeds)
+    return Referee(original, images, labels, target)
 
 
 def lead(logits: Tensor, classes: Tensor) -> Tensor:

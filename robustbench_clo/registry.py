@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import inspect
 import pickle
 import re
 import uuid
@@ -81,7 +80,10 @@ def _state(instance: object) -> str:
 
 
 def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
-    parts = re.fullmatch(r"(.*?)(?::(\s*\w+\s*=.*))?", spec.strip(), re.DOTALL)
+    from robustbench_clo.options import options_identity, typed_options  # pydantic would slow `list` down
+
+    user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*)?"  # and not an option's value
+    parts = re.fullmatch(rf"({user_file}|[^:]*)(?::(.*))?", spec.strip(), re.DOTALL)
     assert parts
     name = parts[1]
     if names_file(name):
@@ -95,25 +97,5 @@ def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
             factory = entries[name].load()
         identity = {"name": name}
     with explained(f"The {kind} {name} cannot be set up"):
-        options = _typed_options(name, factory, parts[2])
-        return Plugin(factory(**options), spec, {**identity, "options": repr(options)})
-
-
-def _typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
-    """Options from `a=1,b=x`, converted by the constructor's annotations and completed with its defaults."""
-    from pydantic import TypeAdapter, ValidationError
-
-    parameters = inspect.signature(factory, eval_str=True).parameters
-    options = {key: known.default for key, known in parameters.items() if known.default is not known.empty}
-    for item in text.split(",") if text else []:
-        key, _, value = map(str.strip, item.partition("="))
-        if key not in parameters:
-            raise unknown_name("option", key, parameters, f"{name} takes: {', '.join(parameters) or 'no options'}.")
-        annotation = parameters[key].annotation
-        if annotation is inspect.Parameter.empty:
-            annotation = str if options.get(key) is None else type(options[key])
-        try:
-            options[key] = TypeAdapter(annotation).validate_python(value)
-        except ValidationError as error:
-            raise CloBenchError(f"Option {key}={value!r} of {name}: {error.errors()[0]['msg']}.") from error
-    return options
+        options = typed_options(name, factory, parts[2])
+        return Plugin(factory(**options), spec, {**identity, "options": options_identity(options)})

@@ -5,16 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Literal
 
 import numpy as np
 
 from robustbench_clo.records import Manifest, Record
+from robustbench_clo.threats import Kind, Patch, threat_of
 
 Interval = tuple[float, float]
 
 Z_95 = NormalDist().inv_cdf(0.975)
 STILL_ARRIVING = 0.01
 """A search has not converged if more than this share of the correct images broke late, or were about to."""
+SUSPECT_SHARE, SUSPECT_COUNT = 0.05, 3
+"""Scores beat gradients if they break this many more of the correct images."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Row:
     defense: str | None
     dataset: str
     attack: str
-    budget: int
+    budget: int | str
+    """A number of pixels, or a patch as `5%` or `5x5`."""
     n: int
     n_correct: int
     n_robust: int
@@ -46,6 +51,13 @@ class Row:
     converged: bool
     passes: int
     seconds: float
+    threat: Kind
+    side: int | None
+    attack_version: str | None
+    setting: Literal["adaptive", "non-adaptive"]
+    source: str | None
+    flags: tuple[str, ...]
+    patch_file: str | None = None
 
 
 def wilson(successes: int, n: int) -> Interval:
@@ -68,8 +80,14 @@ def summarise(manifest: Manifest, records: Iterable[Record]) -> list[Row]:
             aimed=int(aimed),
             hit=int(aimed and record.attacked_scores.argmax() == manifest.target),
             passes=record.passes,
+            by_scores=int(record.stage in manifest.score_stages),
         )
     return [_row(manifest, budget, counts[budget], seconds[budget]) for budget in manifest.budgets]
+
+
+def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int) -> bool:
+    followed_gradients = manifest.searches and "no-gradients" not in manifest.flags
+    return followed_gradients and by_scores_only >= max(SUSPECT_COUNT, SUSPECT_SHARE * correct)
 
 
 def _arriving(record: Record, queries: int) -> bool:
@@ -88,12 +106,20 @@ def _arriving(record: Record, queries: int) -> bool:
 def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
     fair_try = 10 * manifest.queries >= manifest.default_queries  # before that, a lull means nothing
+    threat = threat_of(budget, manifest.framing.size)
+    found = {
+        "scores-beat-gradients": scores_beat_gradients(manifest, count["by_scores"], correct),
+        "chance": n >= 10
+        and correct / n < max(0.5, 1.2 * manifest.chance)
+        and wilson(correct, n)[0] <= manifest.chance,
+    }
+    attack = manifest.identity.get("attack")
     return Row(
         model=manifest.model,
         defense=manifest.defense,
         dataset=manifest.dataset,
         attack=manifest.attack,
-        budget=int(budget),
+        budget=budget if isinstance(threat, Patch) else threat.count,
         n=n,
         n_correct=correct,
         n_robust=robust,
@@ -114,4 +140,10 @@ def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -
         converged=not manifest.searches or not robust or (fair_try and count["arriving"] <= STILL_ARRIVING * correct),
         passes=count["passes"],
         seconds=seconds,
+        threat=threat.kind,
+        side=threat.side if isinstance(threat, Patch) else None,
+        attack_version=attack["version"] if isinstance(attack, dict) else None,
+        setting="adaptive" if manifest.searches else "non-adaptive",
+        source=manifest.source,
+        flags=(*manifest.flags, *(flag for flag in found if found[flag])),
     )

@@ -1,6 +1,7 @@
 """The results folder. Files appear whole or not at all, under a hash of what they depend on."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -14,14 +15,21 @@ from tempfile import mkdtemp
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
+from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, from_table, to_table
 
 
 def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def seed_of(*parts: object) -> int:
+    return int(key_of(*parts)[:15], 16)
 
 
 class Store:
@@ -82,6 +90,22 @@ class Store:
         buffer = pa.BufferOutputStream()
         pq.write_table(to_table(records), buffer, compression="zstd", write_page_checksum=True)
         self._write(self._records_path(key), buffer.getvalue().to_pybytes())
+
+    def patch_path(self, key: str) -> Path:
+        return self.root / "patches" / f"{key}.png"
+
+    def read_patch(self, key: str) -> Tensor | None:
+        """An RGBA picture in [0, 1]; None if it is not trained yet or its file is damaged."""
+        try:
+            with Image.open(self.patch_path(key)) as picture:
+                return to_unit(pil_to_tensor(picture.convert("RGBA")))
+        except (OSError, SyntaxError):
+            return None
+
+    def write_patch(self, key: str, picture: Tensor) -> None:
+        buffer = io.BytesIO()
+        to_pil_image(to_bytes(picture).cpu()).save(buffer, "PNG")
+        self._write(self.patch_path(key), buffer.getvalue())
 
     def _manifest_path(self, key: str) -> Path:
         return self.root / "evaluations" / f"{key}.json"

@@ -1,8 +1,8 @@
 """One work unit: an attack on a batch of images, through the budgets from small to large."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,83 +10,128 @@ from torch import Tensor
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import UNUSED, to_bytes
 from robustbench_clo.engine import Engine
+from robustbench_clo.errors import NoGradients
 from robustbench_clo.protocols import Attack
+from robustbench_clo.randomness import seeded
 from robustbench_clo.records import Record
-from robustbench_clo.referee import Referee
-from robustbench_clo.store import key_of
-from robustbench_clo.task import Batch
-from robustbench_clo.threats import Pixels
+from robustbench_clo.referee import Referee, Rehearsal, referee_for
+from robustbench_clo.registry import load_attack
+from robustbench_clo.store import seed_of
+from robustbench_clo.task import Batch, Task
+from robustbench_clo.threats import Kind, Threat
+
+SCORE_BASED: dict[Kind, str] = {"pixels": "npixel:gradients=false", "patch": "patch:gradients=false"}
+"""These take over from an attack that needs gradients which the model does not give."""
+JURY_SIZE = 25
 
 
 @dataclass(frozen=True)
 class Sweep:
     attack: Attack
-    threats: Sequence[Pixels]
+    threats: Sequence[Threat]
     queries: int
     seed: int
     target: int | None
+    trained: Mapping[Threat, Tensor] = field(default_factory=dict)
 
-    def run(self, batch: Batch, original: Engine, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
+    def adapts(self, task: Task) -> bool:
+        """Whether the attack searches on the very classifier that is scored."""
+        return self.attack.searches and task.surrogate is None
+
+    def jury_seeds(self, task: Task) -> list[int]:
+        return [seed_of("jury", self.seed, draw) for draw in range(JURY_SIZE)] if "random" in task.view.flags else []
+
+    def run(self, batch: Batch, task: Task, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
         """The batch's records, budget by budget. `report` hears the share of the work that is done."""
         started = time.perf_counter()
-        referee = Referee(original, batch.images, batch.labels, self.target)
+        referee = referee_for(task.original, batch.images, batch.labels, self.target, self.jury_seeds(task))
+        with seeded(seed_of(self.seed, batch.indices[0]), tuned.device):
+            judge = self._judge_of_the_search(batch, task, referee)
         stages: list[list[Record]] = []
 
         def on_passes(arena: Arena) -> None:
-            left = float(arena.remaining().sum()) / (self.queries * len(batch.labels))
-            report((len(stages) + 1 - left) / len(self.threats))
+            report((len(stages) + arena.share_done) / len(self.threats))
 
         arena = None
         for threat in self.threats:
             # Not seeded by the model, so that two models meet the same random edits.
-            seed = int(key_of(self.seed, batch.indices[0], str(threat))[:15], 16)
-            previous = arena if self.attack.searches else None
-            arena = Arena(
-                referee, tuned, threat, self.queries, torch.Generator().manual_seed(seed), previous, on_passes
-            )
-            if len(arena.open()):
-                self.attack.run(arena)
+            seed = seed_of(self.seed, batch.indices[0], threat.shape)
+            generator, previous = torch.Generator().manual_seed(seed), arena if self.adapts(task) else None
+            arena = Arena(judge, tuned, threat, self.queries, generator, previous, on_passes, self.trained.get(threat))
+            with seeded(seed_of(seed), tuned.device):
+                self._attack(arena)
             # Judged afresh, so that nothing an attack did to its arena can reach the records.
             scores = referee.judge(torch.arange(len(batch.labels)), arena.best, threat)
             now = time.perf_counter()
-            stages.append(_records(batch, threat, arena, referee.clean_logits, scores, now - started))
+            stages.append(_records(batch, arena, referee, scores, judge is referee, now - started))
             started = now
-        if self.attack.searches:
-            self._share_small_edits(stages)
+        if self.adapts(task):
+            self._share_successes(stages)
         return [record for stage in stages for record in stage]
 
-    def _share_small_edits(self, stages: list[list[Record]]) -> None:
-        """A success that used fewer pixels than its budget also counts for the smaller budgets that it fits."""
-        for threat, stage in zip(self.threats, stages, strict=True):
-            for row, (record, last) in enumerate(zip(stage, stages[-1], strict=True)):
-                if record.robust and last.broken and threat.fits(torch.tensor([last.positions])):
-                    stage[row] = replace(
-                        record,
-                        attacked_scores=last.attacked_scores,
-                        positions=last.positions,
-                        colors=last.colors,
-                        found_at=self.queries,
+    def _judge_of_the_search(self, batch: Batch, task: Task, referee: Referee) -> Referee:
+        """The referee itself, unless the attacker sees other scores or must not learn its verdicts."""
+        engine, transfer = task.attacked.engine, task.surrogate is not None
+        if transfer or engine.draws > 1:
+            return Rehearsal(engine, batch.images, batch.labels, self.target, transfer)
+        if engine.module is task.original.module:
+            return referee
+        return Referee(engine, batch.images, batch.labels, self.target)
+
+    def _attack(self, arena: Arena) -> None:
+        try:
+            if len(arena.open()):
+                self.attack.run(arena)
+        except NoGradients:
+            with arena.stage("fallback", arena.queries):
+                load_attack(SCORE_BASED[arena.threat.kind]).instance.run(arena)
+
+    def _share_successes(self, stages: list[list[Record]]) -> None:
+        """A success counts for every budget that its edit fits, also one smaller than that which found it."""
+        for row, records in enumerate(zip(*stages, strict=True)):
+            successes = [(number, record) for number, record in enumerate(records) if record.broken]
+            for number, threat in enumerate(self.threats):
+                fitting = (each for each in successes if threat.fits(torch.tensor([each[1].positions])))
+                if records[number].robust and (first := next(fitting, None)):
+                    found_with, success = first
+                    stages[number][row] = replace(
+                        records[number],
+                        attacked_scores=success.attacked_scores,
+                        positions=success.positions,
+                        colors=success.colors,
+                        found_at=self.queries if found_with > number else 0,
                     )
 
 
-def _records(batch: Batch, threat: Pixels, arena: Arena, clean: Tensor, scores: Tensor, seconds: float) -> list[Record]:
-    positions, colors = arena.best.positions.numpy(), to_bytes(arena.best.colors).numpy()
+def _records(
+    batch: Batch, arena: Arena, referee: Referee, scores: Tensor, same_scale: bool, seconds: float
+) -> list[Record]:
+    best, clean = arena.best, referee.clean_logits
+    positions, colors = best.positions.numpy(), to_bytes(best.colors).numpy()
     broken = (clean.argmax(1) == batch.labels) & (scores.argmax(1) != batch.labels)
     shares = (arena.passes + 1) / (arena.passes + 1).sum()
+    late_gains = arena.midway_margin - arena.best_margin
+    found_at = arena.found_at
+    if not same_scale:
+        # The search saw logits, and the records may hold probabilities or votes.
+        late_gains *= (referee.margins(torch.arange(len(scores)), scores) / arena.best_margin).nan_to_num(0, 0, 0).abs()
+        # An image may fall only to the referee, after the last pass.
+        found_at = torch.where(found_at > 0, found_at, arena.passes)
     return [
         Record(
             index=index,
             image=batch.names[row],
             label=int(batch.labels[row]),
-            budget=str(threat),
+            budget=str(arena.threat),
             clean_scores=clean[row].numpy(),
             attacked_scores=scores[row].numpy(),
             positions=positions[row][positions[row] != UNUSED].tolist(),
             colors=colors[row][positions[row] != UNUSED].ravel().tolist(),
             passes=int(arena.passes[row]),
-            found_at=int(arena.found_at[row]) if broken[row] else None,
-            late_gain=max(0.0, float(arena.midway_margin[row] - arena.best_margin[row])),
+            found_at=int(found_at[row]) if broken[row] else None,
+            late_gain=max(0.0, float(late_gains[row])),
             seconds=seconds * float(shares[row]),
+            stage=arena.found_in[row] if broken[row] else "",
         )
         for row, index in enumerate(batch.indices)
     ]

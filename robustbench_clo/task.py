@@ -3,8 +3,8 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from robustbench_clo.checks import View, examine
 from robustbench_clo.data.catalog import SAMPLE, catalog_name, open_source
 from robustbench_clo.data.framing import Framing, choose_framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
@@ -21,11 +22,15 @@ from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import in_eval_mode, load_model
+from robustbench_clo.models.foreign import as_module
 from robustbench_clo.models.wrappers import Normalized, Restrict, Upscale
 from robustbench_clo.protocols import Defense
-from robustbench_clo.referee import finite
+from robustbench_clo.randomness import seeded
 from robustbench_clo.registry import Plugin, load_defense
 from robustbench_clo.usercode import names_file
+
+UNDEFENDED = "undefended"
+"""As the source of a transfer: the scored model without its defense."""
 
 
 class Recipe(BaseModel, frozen=True):
@@ -58,6 +63,15 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Surrogate:
+    """The model on which a transfer attack crafts its edits."""
+
+    name: str
+    spec: str | None
+    view: View
+
+
+@dataclass(frozen=True)
 class Task:
     model_name: str
     network: nn.Module
@@ -65,6 +79,8 @@ class Task:
     defense: Plugin[Defense] | None
     original: Engine
     """The whole classifier in fp32: what the referee runs."""
+    view: View
+    surrogate: Surrogate | None
     vocabulary: Vocabulary
     classes: Sequence[int]
     """The outputs that can be predicted."""
@@ -72,6 +88,10 @@ class Task:
     framing: Framing
     labels: dict[int, int]
     """The model's index for each chosen row of the source."""
+
+    @property
+    def attacked(self) -> View:
+        return self.surrogate.view if self.surrogate else self.view
 
     def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """One batch for each group of ascending rows."""
@@ -98,25 +118,24 @@ def locate_dataset(dataset: Any) -> str | None:
 
 
 def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None, size: int | None) -> nn.Module:
-    network = load_model(model, checkpoint, size) if isinstance(model, str) else model
-    if not isinstance(network, nn.Module):
-        raise CloBenchError(f"The model is a {type(network).__name__}. Give a name or a torch.nn.Module.")
-    return network
+    return load_model(model, checkpoint, size) if isinstance(model, str) else as_module(model)
 
 
 @contextmanager
-def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, defense: Any) -> Iterator[Task]:
+def open_task(
+    recipe: Recipe, device: torch.device, model: Any, dataset: Any, defense: Any, surrogate: Any = None
+) -> Iterator[Task]:
     """Set up the recipe; the objects stand in where it has None. A user's module is handed back as it came."""
     plugin = load_defense(recipe.defense or defense) if recipe.defense or defense else None
     source = open_source(recipe.dataset or dataset, recipe.split)
     rows = source.select(recipe.limit, recipe.seed)
     network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
-    known = network if isinstance(network, Normalized) else None
-    name = known.tag if known else Path(recipe.model).name if recipe.model else type(network).__name__
-    framing = choose_framing(source, known.preprocessing if known else None, recipe.size)
+    name = _name_of(network, recipe.model)
+    framing = choose_framing(source, network.preprocessing if isinstance(network, Normalized) else None, recipe.size)
 
-    with _borrowed(network, device), torch.inference_mode(False):
-        classifier = nn.Sequential(Upscale(framing.upscale), network) if framing.upscale else network
+    with ExitStack() as stack, torch.inference_mode(False):
+        stack.enter_context(_borrowed(network, device))
+        classifier = _resizing(network, framing.upscale)
         if plugin:
             with explained(f"The defense {plugin.name} failed"):
                 classifier = plugin.instance.wrap(classifier).to(device)
@@ -130,28 +149,64 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         classes = sorted(set(mapping.values())) if recipe.restrict_classes else range(outputs)
         if len(classes) < 2:
             raise CloBenchError("--restrict-classes needs a data set with at least two classes.")
-        if recipe.restrict_classes:
-            original.module = nn.Sequential(classifier, Restrict(classes, outputs).to(device))
+
+        def restricted(engine: Engine) -> Engine:
+            if not recipe.restrict_classes:
+                return engine
+            return replace(engine, module=nn.Sequential(engine.module, Restrict(classes, outputs).to(device)))
+
+        def view_of(engine: Engine) -> View:
+            view = examine(engine, first)
+            return replace(view, engine=restricted(view.engine))
+
+        other = None
+        if surrogate is not None:
+            spec = locate(surrogate)
+            twin = network if spec == UNDEFENDED else resolve_model(spec or surrogate, None, None)
+            stack.enter_context(_borrowed(twin, device))
+            engine = _surrogate_engine(twin, network, framing, original, first)
+            other = Surrogate(_name_of(twin, recipe.model if twin is network else spec), spec, view_of(engine))
+        view = view_of(original)
+        original = restricted(original) if view.flags else view.engine
         labels = {row: mapping[source.label(row)] for row in rows}
-        yield Task(name, network, plugin, original, vocabulary, classes, source, framing, labels)
+        yield Task(name, network, plugin, original, view, other, vocabulary, classes, source, framing, labels)
+
+
+def _name_of(network: nn.Module, spec: str | None) -> str:
+    return network.tag if isinstance(network, Normalized) else Path(spec).name if spec else type(network).__name__
+
+
+def _resizing(network: nn.Module, size: tuple[int, int] | None) -> nn.Module:
+    return nn.Sequential(Upscale(size), network) if size else network
+
+
+def _surrogate_engine(twin: nn.Module, network: nn.Module, framing: Framing, original: Engine, image: Tensor) -> Engine:
+    """The source of a transfer takes the scored model's images, resized inside it, and must have the same classes."""
+    size = framing.upscale
+    if twin is not network and isinstance(twin, Normalized):
+        size = tuple(twin.preprocessing["input_size"][1:])
+    engine = replace(original, module=_resizing(twin, None if size == framing.size else size))
+    with seeded(0, engine.device):
+        outputs = [each.logits(image).shape[1] for each in (engine, original)]
+    if outputs[0] != outputs[1]:
+        raise CloBenchError(f"--source has {outputs[0]} classes and --model {outputs[1]}. They must be the same.")
+    names = [getattr(each, "class_names", None) for each in (twin, network)]
+    if names[0] and names[1] and any(names[0][index] != names[1][index] for index in range(outputs[0])):
+        raise CloBenchError("--source names other classes than --model, or orders them otherwise.")
+    return engine
 
 
 def _count_outputs(original: Engine, image: Tensor, source: Source) -> int:
     try:
-        logits = original.logits(image)
-        if source.name == SAMPLE and logits.shape[1] < 1000:
-            raise CloBenchError(f"The model has {logits.shape[1]} outputs.")
+        with seeded(0, original.device):
+            outputs = original.logits(image).shape[1]
+        if source.name == SAMPLE and outputs < 1000:
+            raise CloBenchError(f"The model has {outputs} outputs.")
     except CloBenchError as error:
         if source.name != SAMPLE:
             raise
         raise CloBenchError(f"{error} Without --dataset only ImageNet models run: name this model's data.") from error
-    in_company = original.logits(torch.cat([image, image / 2]))[:1]
-    if (finite(logits) - finite(in_company)).abs().max() > 2e-4 * logits.abs().max():
-        raise CloBenchError(
-            "The model gives other scores for the same image, so a success could be luck. "
-            "Turn off its randomness and any statistics taken across the batch."
-        )
-    return logits.shape[1]
+    return outputs
 
 
 @contextmanager
@@ -161,10 +216,15 @@ def _borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
     if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors):
         raise CloBenchError("The model holds 16-bit weights, and the referee needs fp32. Call model.float() first.")
     home = tensors[0].device if tensors else device
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     try:
+        for parameter in trainable:  # or another library's backward pass would fill their gradients
+            parameter.requires_grad_(False)
         in_eval_mode(network.to(device))
         yield
     finally:
         network.to(home)
+        for parameter in trainable:
+            parameter.requires_grad_()
         for module, training in modes:
             module.training = training

@@ -53,10 +53,18 @@ def print_rows(rows: Sequence[Row]) -> None:
         defended = f" with {first.defense}" if first.defense else ""
         print()
         say(f"{first.model}{defended} on {first.dataset}: {first.n} images, {first.n_correct} right when clean")
-        say(f"{attack}, up to {queries:,} passes per image and budget")
+        setting = f"transferred from {first.source}" if first.source else first.setting
+        say(f"{attack} ({setting}), up to {queries:,} passes per image and budget")
         aimed = [f"target {first.target}"] if first.target is not None else []
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        for title in ("N", "clean accuracy", "attack accuracy", "δ", "β", *aimed):
+        for title in (
+            "N" if first.threat == "pixels" else "patch",
+            "clean accuracy",
+            "attack accuracy",
+            "δ",
+            "β",
+            *aimed,
+        ):
             table.add_column(title, justify="right")
         for row in part:
             below, above = ("", "") if row.converged else ("≤", "≥")
@@ -66,9 +74,11 @@ def print_rows(rows: Sequence[Row]) -> None:
                 _share(row.delta, row.delta_ci, above),
                 _share(row.beta, row.beta_ci, below),
             ]
-            table.add_row(
-                str(row.budget), *cells, *(_share(row.target_success, row.target_success_ci, "≥") for _ in aimed)
-            )
+            cells += [
+                _share(row.target_success, row.target_success_ci, "≥" * (row.setting == "adaptive")) for _ in aimed
+            ]
+            share = str(row.budget).endswith("%")
+            table.add_row(f"{row.budget} ({row.side}×{row.side})" if share else str(row.budget), *cells)
         Console(width=max(110, Console().width)).print(table)  # a narrow window must not cut digits
         passes, seconds = sum(row.passes for row in part), sum(row.seconds for row in part)
         say(f"Percent, with 95% Wilson intervals. {passes:,} passes in {seconds:,.0f} s.")

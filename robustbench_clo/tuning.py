@@ -4,6 +4,7 @@ import copy
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from robustbench_clo.edits import CORNERS, Edits
 from robustbench_clo.engine import Engine
+from robustbench_clo.randomness import seeded
 from robustbench_clo.referee import lead
 
 MIN_GAIN = 1.1
@@ -49,8 +51,15 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     compiled = _compile(module) if plan.compile else None
-    dtype = getattr(torch, plan.precision)
-    return Engine(module, original.device, plan.batch_size, plan.channels_last, dtype, compiled, plan.margin_error)
+    return replace(
+        original,
+        module=module,
+        batch_size=plan.batch_size,
+        channels_last=plan.channels_last,
+        dtype=getattr(torch, plan.precision),
+        compiled=compiled,
+        margin_error=plan.margin_error,
+    )
 
 
 def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
@@ -60,14 +69,16 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     rows = torch.arange(count) % len(images)
     positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
     edits = Edits(positions, CORNERS[torch.randint(8, (count, 1), generator=generator)])
-    clean = original.logits(images[:count])[rows]
+    with seeded(0, original.device):
+        clean = original.logits(images[:count])[rows]
     classes = clean.argmax(1)
 
     def measure(engine: Engine) -> tuple[Tensor, float]:
         seconds = []
         for _ in range(3):
             start = time.perf_counter()
-            logits = engine.logits(images, rows, edits)
+            with seeded(0, engine.device):  # a random model is compared on equal noise
+                logits = engine.logits(images, rows, edits)
             seconds.append(time.perf_counter() - start)
         return lead(logits, classes), min(seconds)
 

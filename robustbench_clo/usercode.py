@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -65,7 +66,10 @@ def _neighbours(script: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     unread = [script]
     while unread:
-        for node in ast.walk(ast.parse(unread.pop().read_bytes())):
+        nodes: Iterable[ast.AST] = ()
+        with suppress(SyntaxError):  # a package may hold a broken file that nothing imports
+            nodes = ast.walk(ast.parse(unread.pop().read_bytes()))
+        for node in nodes:
             imported = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 imported = [node.module]

@@ -17,12 +17,12 @@ from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.identity import code_digest, weights_digest
 from robustbench_clo.protocols import Defense
 from robustbench_clo.records import Manifest, Record, edits_of
-from robustbench_clo.referee import Referee
+from robustbench_clo.referee import referee_for
 from robustbench_clo.registry import load_defense
 from robustbench_clo.runner import Progress
 from robustbench_clo.store import Store
 from robustbench_clo.task import Batch, Recipe, Task, locate, locate_dataset, open_task, resolve_model
-from robustbench_clo.threats import parse_budgets
+from robustbench_clo.threats import parse_budgets, threat_of
 from robustbench_clo.usercode import names_file
 
 TOLERANCE = 1e-3
@@ -157,18 +157,19 @@ def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], p
             yield f"{where}: the records do not match the images, labels and budgets."
         else:
             count.update(records=len(records), successes=sum(record.broken for record in records))
-            yield from _replay_unit(task, batch, records)
+            yield from _replay_unit(task, batch, records, manifest.jury_seeds)
     progress(manifest.attack, 1)
 
 
-def _replay_unit(task: Task, batch: Batch, records: Sequence[Record]) -> Iterator[str]:
-    referee = Referee(task.original, batch.images, batch.labels)
+def _replay_unit(task: Task, batch: Batch, records: Sequence[Record], jury_seeds: Sequence[int]) -> Iterator[str]:
+    referee = referee_for(task.original, batch.images, batch.labels, None, jury_seeds)
     rows = torch.arange(len(batch.labels))
     for start in range(0, len(records), len(rows)):
         stage = records[start : start + len(rows)]
         try:
             with explained("An edit cannot be read"):
-                attacked = referee.judge(rows, edits_of(stage), *parse_budgets(stage[0].budget))
+                (budget,) = parse_budgets(stage[0].budget)
+                attacked = referee.judge(rows, edits_of(stage), threat_of(budget, task.framing.size))
         except CloBenchError as error:
             yield f"Images {stage[0].index} to {stage[-1].index}: {error}"
             continue

@@ -11,13 +11,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
-    """No test reaches the network or writes into the checkout."""
+    """No test reaches the network or writes outside its own folder."""
 
     def refuse(*args, **kwargs):
         raise OSError("Network is unreachable")
 
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))  # ART writes its settings there
 
 
 @pytest.fixture

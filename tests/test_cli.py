@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -40,7 +41,7 @@ def run(*arguments):
 def test_json_is_all_of_stdout():
     rows = json.loads(run(*EVALUATE, "--attack", "npixel", "--attack", "npixel-random", "--json").stdout)
     assert [(row["attack"], row["budget"]) for row in rows] == [
-        (a, n) for a in ("npixel", "npixel-random") for n in (1, 4)
+        (a, n) for a in ("npixel", "npixel-random", "worst-case") for n in (1, 4)
     ]
     promised = "model defense dataset n clean_acc attack_acc delta beta certified_acc queries converged passes seconds"
     assert set(promised.split()) <= rows[0].keys()
@@ -98,6 +99,17 @@ def test_verify_runs_a_file_only_when_named(tmp_path):
         (["--model", "model.py:biuld"], "Did you mean build"),
         (["--model", "gone.py:build"], "no file"),
         (["--budget", "17"], "1 to 16"),
+        (["--attack", "patch"], "takes no pixel budget"),
+        (["--attack", "npixel", "--budget", "5%"], "takes no patch budget"),
+        (["--attack", "standard:hard"], "'quick', 'normal' or 'thorough'"),
+        (["--attack", "sticker", "--budget", "5%"], "needs a PNG"),
+        (["--attack", "sticker:data/test.parquet", "--budget", "5%"], "cannot be read"),
+        (["--attack", "patch-universal", "--budget", "5%"], "--train-data"),
+        (["--attack", "patch-universal:toaster", "--budget", "5%"], "0 to 3"),
+        (["--attack", "foolbox:PGD"], "L0FMNAttack"),
+        (["--attack", "foolbox:L0FMN,step=3"], "Did you mean steps"),
+        (["--attack", "art:PixelAttack:th=3"], "--budget"),
+        (["--source", "gone.py:build"], "no file"),
         (["--queries", "0"], "--queries 0"),
         (["--limit", "-1"], "--limit -1"),
         (["--target", "9"], "0 to 3"),
@@ -119,7 +131,7 @@ def test_quick_commands_do_not_import_torch(arguments):
 
 
 def test_list():
-    assert [line.split()[0] for line in run("list", "attacks").stdout.splitlines()][:2] == ["npixel", "npixel-de"]
+    assert {"npixel", "patch"} <= {line.split()[0] for line in run("list", "attacks").stdout.splitlines()}
     assert {"googlenet", "resnet50.a1_in1k"} <= set(run("list", "models").stdout.split())
 
 
@@ -149,6 +161,39 @@ def test_the_documented_plugins_run(tmp_path):
     assert run("verify", "runs", "--model", MODEL).exit_code == 2
     assert run("verify", "runs", "--model", MODEL, "--defense", "mine.py:Blur:size=3").exit_code == 0
     assert run("verify", "runs", "--model", MODEL, "--defense", "mine.py:Blur:size=5").exit_code == 1
+
+
+def test_the_documented_plugins_install_as_a_package(tmp_path):
+    page = (TESTS.parent / "docs/plugins.md").read_text()
+    (tmp_path / "project/my_package").mkdir(parents=True)
+    (tmp_path / "project/my_package/__init__.py").write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    )
+    (tmp_path / "project/pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", "site", "./project"], check=True)
+    options = ["--attack", "white-dots:tries=4", "--defense", "blur", "--json"]
+    output = subprocess.check_output([COMMAND, *EVALUATE, *options], env={**os.environ, "PYTHONPATH": "site"})
+    row = json.loads(output)[-1]
+    assert (row["attack"], row["defense"]) == ("white-dots:tries=4", "blur")
+    assert row["attack_acc"] < row["clean_acc"]
+
+
+def test_patches_on_the_command_line():
+    output = run(*EVALUATE, "--budget", "5%,4x4", "--save-examples", "shown").stdout
+    assert re.search(r"patch \(adaptive\).*5% \(2×2\) +91\.7.*4x4 +91\.7", output, re.DOTALL)
+    assert list(Path("shown").glob("*_5%.png"))
+    run(*EVALUATE, "--budget", "4x4", "--save-examples", "shown")
+    assert not list(Path("shown").glob("*_5%.png"))
+    assert run("verify", "runs", "--model", MODEL).exit_code == 0
+
+
+def test_verify_never_runs_the_source_of_a_transfer(tmp_path):
+    (tmp_path / "other.py").write_text("from toys import small_cnn\nopen('other ran', 'w').close()\n")
+    assert "transferred from other.py:small_cnn" in run(*EVALUATE, "--source", "other.py:small_cnn").stdout
+    (tmp_path / "other ran").unlink()
+    assert run("verify", "runs", "--model", MODEL).exit_code == 0
+    assert not (tmp_path / "other ran").exists()
 
 
 def test_examples_replace_an_earlier_runs_and_nothing_else():

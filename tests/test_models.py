@@ -101,7 +101,6 @@ def test_the_users_module_runs_in_eval_mode_and_comes_back_as_it_was(cnn, data):
     [
         (Function(lambda logits: logits * torch.nan, linear(12)), "NaN"),
         (Function(lambda logits: (logits,), linear(12)), "returned a tuple"),
-        (Function(lambda logits: logits + torch.randn_like(logits), linear(12)), "randomness"),
         (Function(lambda logits: logits - logits.mean(), linear(12)), "across the batch"),
         (linear(12, 1), "classes ≥ 2"),
         (linear(8), "failed on images of shape"),

@@ -7,7 +7,7 @@ from toys import CPU, Function, Scripted, arena_for, noise
 import robustbench_clo as clo
 from robustbench_clo.edits import Edits
 from robustbench_clo.engine import Engine
-from robustbench_clo.threats import parse_budgets
+from robustbench_clo.threats import Patch, parse_budgets, threat_of, threats_of
 
 BLACK = torch.zeros(1, 3, 4, 4, dtype=torch.uint8)
 ROW = torch.tensor([0])
@@ -105,14 +105,75 @@ def test_nan_under_attack_is_an_error_not_robustness():
         clo.evaluate(model, (noise(2, 4) // 2, [0, 0]), "sparse-rs", queries=20)
 
 
+def test_backward_passes_are_counted():
+    arena = arena_for(brightness_model(9.0), BLACK, ROW)
+    _, gradients = arena.gradients(ROW, red(0), lambda rows, logits: logits[:, 1])
+    assert (arena.passes.item(), gradients[0].sum((1, 2)).tolist()) == (2, [16, 0, 0])
+    logits = arena.forward(ROW, torch.zeros(1, 3, 4, 4, requires_grad=True))
+    assert arena.passes.item() == 3
+    logits.sum().backward()
+    assert arena.passes.item() == 4
+
+
+def test_a_whole_image_wins_only_within_the_budget():
+    arena, image = arena_for(brightness_model(0.9), BLACK, ROW), torch.zeros(1, 3, 4, 4)
+    assert arena.forward(ROW, image + 0.1).argmax() == 1
+    assert len(arena.open())
+    image[0, 0, 1, 1] = 1
+    arena.forward(ROW, image + 1e-3)  # the rest rounds away
+    assert (len(arena.open()), arena.best.positions.tolist()) == (0, [[5]])
+
+
+def test_a_stage_has_its_own_passes_and_the_records_have_the_total():
+    arena = arena_for(brightness_model(0.8), BLACK, ROW, queries=5)
+    with arena.stage("first", 2):
+        assert arena.margins(ROW.repeat(3), red(0, value=0.1)[ROW.repeat(3)]).isinf().tolist() == [False, False, True]
+    with arena.stage("second", 9):
+        assert (arena.queries, arena.passes.item()) == (3, 0)
+        arena.margins(ROW, red(0))
+    assert (arena.passes.item(), arena.found_at.item(), arena.found_in) == (3, 3, ["second"])
+
+
+@given(st.lists(st.integers(-1, 34), max_size=5), st.integers(1, 4))
+def test_a_patch_fits_if_some_square_covers_it(positions, side):
+    squares = [
+        {(y + dy) * 7 + x + dx for dy in range(side) for dx in range(side)}
+        for y in range(6 - side)
+        for x in range(8 - side)
+    ]
+    covered = any(set(positions) - {-1} <= square for square in squares)
+    assert Patch(side, (5, 7), "").fits(torch.tensor([positions], dtype=torch.long)).item() == covered
+
+
 @pytest.mark.parametrize(
-    ("text", "counts"), [("4", [4]), (" 8, 1,2,", [1, 2, 8]), ("2-4,3", [2, 3, 4]), ([2, 1], [1, 2])]
+    ("text", "budgets"),
+    [
+        ("4", "4"),
+        (" 8, 1,2,", "1 2 8"),
+        ("2-4,3", "2 3 4"),
+        ([2, 1], "1 2"),
+        ("25 %, 1.0%,.5%,10%", "0.5% 1% 10% 25%"),
+        (["20×20", "5 X 5", "1%"], "5x5 20x20 1%"),
+    ],
 )
-def test_budgets(text, counts):
-    assert [threat.count for threat in parse_budgets(text)] == counts
+def test_budgets(text, budgets):
+    assert " ".join(map(str, threats_of(parse_budgets(text), (224, 224)))) == budgets
 
 
-@pytest.mark.parametrize("text", ["0", "17", "-1", "4-2", "1.5", "", "5%", "1-999999999999", []])
+@pytest.mark.parametrize(
+    ("budget", "size", "side"), [("1%", 224, 22), ("25%", 224, 112), ("5%", 32, 7), ("0.49%", 100, 7)]
+)
+def test_a_share_gives_the_largest_side_within_it(budget, size, side):
+    assert threat_of(budget, (size, size)).side == side
+
+
+@pytest.mark.parametrize("text", ["0", "17", "-1", "4-2", "1.5", "", "0%", "25.1%", "4x5", "0x0", "1-999999999999", []])
 def test_bad_budgets(text):
     with pytest.raises(clo.CloBenchError, match="1 to 16"):
         parse_budgets(text)
+
+
+@pytest.mark.parametrize(("text", "message"), [("1,2%", "mixes"), ("17x17", "to 16×16"), ("0.05%", "0×0")])
+def test_budgets_that_do_not_suit_each_other_or_the_image(text, message):
+    with pytest.raises(clo.CloBenchError, match=message):
+        threats_of(parse_budgets(text), (32, 32))

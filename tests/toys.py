@@ -5,6 +5,7 @@ import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 from PIL import Image
 from torch import nn
@@ -12,9 +13,11 @@ from torch import nn
 from robustbench_clo.arena import Arena
 from robustbench_clo.engine import Engine
 from robustbench_clo.referee import Referee
-from robustbench_clo.threats import Pixels
+from robustbench_clo.threats import threat_of
+from robustbench_clo.unmasking import gives_gradients
 
 CPU = torch.device("cpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
 def small_cnn(seed=0, classes=4):
@@ -49,10 +52,30 @@ class Function(nn.Module):
         return self.function(self.inner(images))
 
 
+class Wrapped(nn.Module):
+    """A model, called in some way."""
+
+    def __init__(self, call, inner):
+        super().__init__()
+        self.call, self.inner = call, inner
+
+    def forward(self, images):
+        return self.call(self.inner, images)
+
+
+def sealed(model):
+    """Neither gradients nor layers can be reached."""
+    return Function(lambda images: model(images).detach())
+
+
+def broken(report, budget, attack=None):
+    return {record.index for record in report.records(attack) if record.broken and record.budget == str(budget)}
+
+
 class Scripted:
     """An attack that plays a function."""
 
-    version, searches = 1, True
+    version, searches, threats = 1, True, ("pixels", "patch")
 
     def __init__(self, run):
         self.run = run
@@ -63,8 +86,15 @@ class Scripted:
 
 def arena_for(model, images, labels, budget=1, queries=100, fast=None, target=None):
     original = Engine(model, CPU, 64)
+    original.gradients = gives_gradients(original, images[:2] / 255)
     referee = Referee(original, images, labels, target)
-    return Arena(referee, fast or original, Pixels(budget), queries, torch.Generator().manual_seed(0))
+    return Arena(
+        referee,
+        fast or original,
+        threat_of(str(budget), tuple(images.shape[2:])),
+        queries,
+        torch.Generator().manual_seed(0),
+    )
 
 
 def picture(image):

@@ -12,6 +12,8 @@ from typing import ClassVar
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import CORNERS
 
+from ..leap import leap
+from ..turns import Turns
 from .climb import Climb
 from .moves import follow_survey, join, jump, nudge, recolor, tint
 
@@ -19,8 +21,6 @@ Move = Callable[[Climb], None]
 
 SHARES: dict[Move, float] = {follow_survey: 0.5, nudge: 0.36, jump: 0.04, join: 0.04, recolor: 0.05, tint: 0.02}
 """Of the passes, while all moves do equally well."""
-MEMORY = 0.985
-"""What remains of a move's record after each pass."""
 LONGEST_MOVE = 32
 CLIMB_BEFORE_EXHAUSTING = 1000
 
@@ -30,45 +30,30 @@ class NPixel:
     gradients: bool = True
     """False leaves out the surveys, for a search on scores alone."""
 
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     searches: ClassVar[bool] = True
 
     def default_queries(self, pixels: int) -> int:
         return 2000
 
     def run(self, arena: Arena) -> None:
+        spare = arena.queries - len(CORNERS) * arena.pixels
+        exhaustive = arena.threat.count == 1 and spare >= 0
+        if self.gradients:
+            leap(arena, (spare if exhaustive else arena.queries) // 2)
         climb, shares = Climb(arena), dict(SHARES)
         if not self.gradients or arena.reach is None:
             del shares[follow_survey]
         if arena.threat.count == 1:
             del shares[join]
-            spare = arena.queries - len(CORNERS) * arena.pixels
-            if spare >= 0:
-                _share_passes(climb, shares, min(spare - LONGEST_MOVE, CLIMB_BEFORE_EXHAUSTING))
-                climb.try_every_corner()
-        _share_passes(climb, shares, arena.queries)
+        if exhaustive:
+            _climb(climb, shares, min(spare - LONGEST_MOVE, CLIMB_BEFORE_EXHAUSTING))
+            climb.try_every_corner()
+        _climb(climb, shares, arena.queries)
 
 
-def _share_passes(climb: Climb, shares: dict[Move, float], until: int) -> None:
-    """Play the move that is owed most. Moves are owed passes by their share and their recent gain per pass."""
-    arena = climb.arena
-    owed, gains, costs = (dict.fromkeys(shares, 0.0) for _ in range(3))
-    while len(rows := arena.open()) and arena.passes[rows].max() < until:
-        played = max(owed, key=owed.__getitem__)
-        passes_before, gain_before = arena.passes.clone(), climb.total_gain
-        played(climb)
-        spent = arena.passes - passes_before
-        length = max(1, int(spent.max()))
-        for move in shares:
-            gains[move] *= MEMORY**length
-            costs[move] *= MEMORY**length
-        gains[played] += climb.total_gain - gain_before
-        costs[played] += int(spent.sum())
-        average = (sum(gains.values()) + 1e-9) / (sum(costs.values()) + 1e-9)
-        # Ten passes at the average rate keep a little luck from deciding.
-        merits = {move: (gains[move] / average + 10) / (costs[move] + 10) for move in shares}
-        claims = {move: shares[move] * min(16, max(0.05, merits[move] ** 2)) for move in shares}
-        for move in shares:
-            owed[move] += length * claims[move] / sum(claims.values())
-        owed[played] -= length
+def _climb(climb: Climb, shares: dict[Move, float], until: int) -> None:
+    turns = Turns(climb, shares, eagerness=2)
+    while len(rows := climb.arena.open()) and climb.arena.passes[rows].max() < until:
+        turns.play()
         climb.restart_stuck()

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from robustbench_clo.arena import Arena, lowest_per_row
+from robustbench_clo.arena import Arena
 from robustbench_clo.edits import CORNERS, UNUSED, Edits
+from robustbench_clo.standings import lowest_per_row
 
-SOFTNESS = 0.05
-"""The loss's temperature, as a share of the clean logits' spread, so that a model's scale does not matter."""
+from ..loss import SoftMargin
+
 PROGRESS = 0.004
 """Of a pixel's average worth. A smaller fall of the loss is kept, but does not put off a restart."""
 PATIENCE, PATIENCE_PER_FURTHER_PIXEL = 30, 60
@@ -21,8 +22,7 @@ class Climb:
         rows = torch.arange(len(arena.labels))
         self.current = arena.best  # from the budget before, if any
         self.total_gain = 0.0
-        spread = arena.clean_logits.amax(1) - arena.clean_logits.median(1).values
-        self._temperature = (SOFTNESS * spread).clamp(min=1e-6)
+        self.loss = SoftMargin(arena)
         self._loss = self.loss(rows, arena.best_logits)
         used = self.current.positions != UNUSED
         inherited_gain = self.loss(rows, arena.clean_logits) - self._loss
@@ -33,15 +33,6 @@ class Climb:
         self._stamps = torch.zeros(len(rows), arena.pixels * len(CORNERS), dtype=torch.int16)
         self._epoch = torch.ones(len(rows), dtype=torch.int16)
         self._forgets = arena.threat.count > 1
-
-    def loss(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """The margin over a soft maximum of the rivals, so that progress toward any near class counts."""
-        target = self.arena.target
-        own = self.arena.labels[rows, None] if target is None else torch.full((len(rows), 1), target)
-        temperature = self._temperature[rows]
-        rivals = temperature * (logits.scatter(1, own, -torch.inf) / temperature[:, None]).logsumexp(1)
-        lead = logits.gather(1, own)[:, 0] - rivals
-        return lead if target is None else -lead
 
     def weakest(self, rows: Tensor) -> Tensor:
         """A free slot of each row, or else one that seems to be worth little."""

@@ -18,7 +18,7 @@ LEADS = 5
 def follow_survey(climb: Climb) -> None:
     """The weakest pixels go where a survey promises most."""
     arena = climb.arena
-    rows = (arena.remaining() >= 2 * SURVEY_PASSES).nonzero()[:, 0]
+    rows = arena.open(2 * SURVEY_PASSES)
     if not len(rows):
         return
     base = climb.current[rows] if arena.threat.count > 1 else Edits.empty(len(rows))

@@ -31,6 +31,7 @@ class Entry:
 def open_source(dataset: Any, split: str | None = None) -> Source:
     """Open a known name, a path, a pair (images, labels) or a Dataset."""
     from robustbench_clo.data import folders, memory, parquet, tables
+    from robustbench_clo.data.source import MissingSplit
 
     if name := catalog_name(dataset):
         return replace(CATALOG[name].open(split), name=f"{name}/{split}" if split else name)
@@ -42,7 +43,7 @@ def open_source(dataset: Any, split: str | None = None) -> Source:
     if path and not path.exists():
         raise unknown_name("dataset", str(dataset), CATALOG, "It is no path either. See `clo-bench list datasets`.")
     if split:
-        raise CloBenchError("--split applies to named data sets and folders only.")
+        raise MissingSplit("--split applies to named data sets and folders only.")
     if path is None:
         pair = isinstance(dataset, tuple) and len(dataset) == 2
         return memory.open_tensors(*dataset) if pair else memory.open_dataset(dataset)
@@ -65,13 +66,14 @@ def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OF
     from huggingface_hub import snapshot_download
 
     from robustbench_clo.data import parquet
+    from robustbench_clo.data.source import MissingSplit
 
     split = split or held_out
     with explained(f"The data set {repo} could not be fetched from Hugging Face", fix):
         folder = Path(snapshot_download(repo, repo_type="dataset", allow_patterns=f"*/{split}-*.parquet"))
     shards = parquet.find_parquet(folder, split)
     if not shards:
-        raise CloBenchError(f"The data set {repo} has no split {split!r}. Its default is {held_out}.")
+        raise MissingSplit(f"The data set {repo} has no split {split!r}. Its default is {held_out}.")
     return parquet.open_parquet(repo, shards, [column])
 
 
@@ -116,10 +118,10 @@ def _sample(split: str | None) -> Source:
     from timm.data import ImageNetInfo
 
     from robustbench_clo.data.images import read_files
-    from robustbench_clo.data.source import Source
+    from robustbench_clo.data.source import MissingSplit, Source
 
     if split:
-        raise CloBenchError(f"{SAMPLE} has no splits. Leave out --split, or name another --dataset.")
+        raise MissingSplit(f"{SAMPLE} has no splits. Leave out --split, or name another --dataset.")
     foolbox = find_spec("foolbox")
     assert foolbox
     root = Path(str(foolbox.origin)).with_name("data")

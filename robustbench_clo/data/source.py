@@ -11,6 +11,10 @@ from robustbench_clo.errors import CloBenchError
 HELD_OUT_SPLITS = ("test", "validation", "val", "valid")
 
 
+class MissingSplit(CloBenchError):
+    """The data set is there, but not the split that was asked for."""
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -60,7 +64,7 @@ def choose_split(found: Sequence[str], split: str | None, where: object) -> str:
             if name.casefold() == wanted.casefold():
                 return name
     missing = f"no split {split!r}" if split else "no test or validation split"
-    raise CloBenchError(f"{where} has {missing}. With --split, choose from: {', '.join(sorted(found)) or 'none'}.")
+    raise MissingSplit(f"{where} has {missing}. With --split, choose from: {', '.join(sorted(found)) or 'none'}.")
 
 
 def from_names(names: Sequence[str]) -> tuple[list[str], list[int]]:

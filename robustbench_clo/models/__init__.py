@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.models.foreign import as_module
 from robustbench_clo.models.pretrained import load_checkpoint, load_pretrained
 from robustbench_clo.usercode import load_object, names_file
 
@@ -22,9 +23,7 @@ def load_model(name: str, checkpoint: str | os.PathLike[str] | None = None, size
     factory = load_object(name)
     with explained(f"The factory {name} failed"):
         model = factory if isinstance(factory, nn.Module) else factory()
-    if not isinstance(model, nn.Module):
-        raise CloBenchError(f"The factory {name} returned a {type(model).__name__}, not a torch.nn.Module.")
-    return in_eval_mode(model)
+    return in_eval_mode(as_module(model))
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:

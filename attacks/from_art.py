@@ -1,0 +1,116 @@
+"""ART's localized attacks, as art:PixelAttack or art:AdversarialPatch."""
+
+import math
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from art.attacks.evasion import AdversarialPatchPyTorch, PixelAttack
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor, nn
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.edits import to_unit
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.training import Training
+
+from .libraries import check_options, choose, counted, version_with
+from .patch_universal import ROTATION, SCALE
+from .placing import Placing
+
+POPULATION = 400
+
+
+def art(name: str = "PixelAttack", **options: Any) -> "ArtPixels | ArtPatch":
+    attacks: dict[str, type[ArtPixels | ArtPatch]] = {"PixelAttack": ArtPixels, "AdversarialPatch": ArtPatch}
+    return attacks[choose("ART", name, attacks)](**options)
+
+
+class ArtPixels:
+    version = version_with(1, "adversarial-robustness-toolbox")
+    searches = True
+    gradients = False
+
+    def __init__(self, **options: Any) -> None:
+        check_options(PixelAttack, options, ours=("classifier", "th", "targeted"))
+        if options.get("es") == 0 and not find_spec("cma"):
+            raise CloBenchError("PixelAttack with es=0 needs cma. Install it with `pip install cma`.")
+        self._options = {"es": 1, "verbose": False, **options}
+
+    def default_queries(self, pixels: int) -> int:
+        return (POPULATION + 1) * (int(self._options.get("max_iter", 100)) + 1)
+
+    def run(self, arena: Arena) -> None:
+        options = {"max_iter": math.ceil(arena.queries / POPULATION), **self._options}
+        classes = arena.clean_logits.shape[1]
+        for row in arena.open().split(1):
+            goal = arena.labels[row] if arena.target is None else torch.tensor([arena.target])
+            with counted(arena, row, "PixelAttack") as model:
+                # Its fitness is one class's score, which says little unless it is a probability.
+                classifier = _classifier(nn.Sequential(model, nn.Softmax(1)), arena.images, classes)
+                attack = PixelAttack(classifier, arena.threat.count, targeted=arena.target is not None, **options)
+                attack.generate(arena.images[row].numpy(), _one_hot(goal, classes))
+
+
+class ArtPatch:
+    """ART trains the patch, which is then pasted and judged as `patch-universal`'s is."""
+
+    version = version_with(1, "adversarial-robustness-toolbox")
+    searches = False
+    threats = ("patch",)
+
+    def __init__(self, images: int = 256, **options: Any) -> None:
+        """It passes over `images` of the training images `max_iter` times."""
+        check_options(AdversarialPatchPyTorch, options, ours=("estimator", "patch_shape", "targeted"))
+        if not isinstance(images, int) or images < 1:
+            raise CloBenchError(f"Option images={images!r} of AdversarialPatch must be a whole number of at least 1.")
+        # ART's own rate of 5 is for colours up to 255, and its 500 passes over the images take days.
+        defaults = {"rotation_max": ROTATION, "patch_type": "square", "learning_rate": 0.1, "max_iter": 16}
+        self._images, self._options = images, {**defaults, "batch_size": 8, "verbose": False, **options}
+
+    def default_queries(self, pixels: int) -> int:
+        return 1
+
+    def train(self, training: Training) -> Tensor:
+        side, images = training.patch.side, to_unit(training.images[: self._images])
+        with torch.no_grad():
+            logits = training.forward(images[:1])
+        # ART's scale is a ratio of sides, which ignores rotation. These are the sizes at which the patch is pasted.
+        full, angle = side / min(training.patch.size), math.radians(min(45, self._options["rotation_max"]))
+        sizes = {"scale_min": SCALE * full / (math.cos(angle) + math.sin(angle)), "scale_max": full}
+        targeted, classes = training.target is not None, logits.shape[1]
+        model = _Reporting(training, len(images) * self._options["max_iter"])
+        with explained("AdversarialPatch failed", "Check its options."):
+            attack = AdversarialPatchPyTorch(
+                _classifier(model, images, classes),
+                patch_shape=(3, side, side),
+                targeted=targeted,
+                **sizes | self._options,
+            )
+            goal = None if training.target is None else _one_hot(torch.full((len(images),), training.target), classes)
+            colors, mask = map(torch.from_numpy, attack.generate(images.numpy(), goal))
+        return torch.cat([colors.float(), mask[:1]])
+
+    def run(self, arena: Arena) -> None:
+        assert arena.trained is not None
+        Placing(self._options["rotation_max"], SCALE).try_once(arena, arena.trained[None])
+
+
+class _Reporting(nn.Module):
+    def __init__(self, training: Training, total: int) -> None:
+        super().__init__()
+        self._training, self._total, self._seen = training, total, 0
+
+    def forward(self, images: Tensor) -> Tensor:
+        self._seen += len(images) * images.requires_grad
+        self._training.report(self._seen / self._total)
+        return self._training.forward(images)
+
+
+def _classifier(model: nn.Module, images: Tensor, classes: int) -> Any:
+    shape = tuple(images.shape[1:])
+    return PyTorchClassifier(model, nn.CrossEntropyLoss(), shape, classes, clip_values=(0, 1), device_type="cpu")
+
+
+def _one_hot(labels: Tensor, classes: int) -> Any:
+    return nn.functional.one_hot(labels, classes).numpy()

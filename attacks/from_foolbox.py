@@ -1,0 +1,51 @@
+"""foolbox's sparse attacks, as foolbox:L0FMN, L0BrendelBethge, Pointwise or SaltAndPepperNoise.
+
+They seek few channel values, not few pixels. Any image that they try within the pixel budget counts.
+"""
+
+import inspect
+from contextlib import nullcontext, suppress
+from importlib.util import find_spec
+from typing import Any
+
+import foolbox
+import torch
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.errors import CloBenchError
+
+from .libraries import check_options, choose, counted, version_with
+
+PASSES_PER_STEP = {"L0FMNAttack": 2, "L0BrendelBethgeAttack": 2, "PointwiseAttack": 1, "SaltAndPepperNoiseAttack": 1}
+NEED_A_START = ("L0BrendelBethgeAttack", "PointwiseAttack")
+"""They begin from adversarial noise, and give up a whole batch if one image has none."""
+
+
+class Foolbox:
+    version = version_with(1, "foolbox")
+    searches = True
+
+    def __init__(self, name: str = "L0FMN", **options: Any) -> None:
+        self._name, self._options = choose("foolbox", name, PASSES_PER_STEP), options
+        self.gradients = PASSES_PER_STEP[self._name] == 2
+        if self._name == "L0BrendelBethgeAttack" and not find_spec("numba"):
+            raise CloBenchError("foolbox's L0BrendelBethge needs numba. Install it with `pip install numba`.")
+        check_options(getattr(foolbox.attacks, self._name), options)
+
+    def default_queries(self, pixels: int) -> int:
+        steps = self._options.get("steps")
+        # The search for a start, and Pointwise, have no number of steps to go by.
+        return PASSES_PER_STEP[self._name] * (steps or 1000) + 8000 * (self._name in NEED_A_START)
+
+    def run(self, arena: Arena) -> None:
+        factory, options = getattr(foolbox.attacks, self._name), dict(self._options)
+        if "steps" in inspect.signature(factory).parameters:  # so that its schedule ends with the passes
+            options.setdefault("steps", max(1, arena.queries // PASSES_PER_STEP[self._name]))
+        alone = self._name in NEED_A_START
+        for rows in arena.open().split(1 if alone else arena.batch_size):
+            goal: foolbox.Criterion = foolbox.Misclassification(arena.labels[rows])
+            if arena.target is not None:
+                goal = foolbox.TargetedMisclassification(torch.full_like(rows, arena.target))
+            # foolbox asserts that it has found a start.
+            with counted(arena, rows, self._name) as model, suppress(AssertionError) if alone else nullcontext():
+                factory(**options).run(foolbox.PyTorchModel(model, (0, 1), "cpu"), arena.images[rows], goal)

@@ -1,0 +1,69 @@
+"""Our strongest patch for each image: content and place are both searched, by gradients and by scores.
+
+Many climbs, each from a promising start: another image's best patch, or a place that a survey has found.
+docs/attacks.md gives the reasons for each part.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from robustbench_clo.arena import Arena
+
+from ..leap import leap
+from ..turns import Turns
+from .climbs import Climbs
+from .moves import descend, descend_rows, nudge, recolor
+from .starts import borrow, restart
+
+Move = Callable[[Climbs], None]
+
+NEWCOMERS, NEW_FOR = 32, 10
+"""So many images are within their first passes at a time, so that later ones can start from what they found."""
+
+
+@dataclass(frozen=True)
+class PatchSearch:
+    gradients: bool = True
+    """False searches on scores alone."""
+
+    version: ClassVar[int] = 1
+    searches: ClassVar[bool] = True
+    threats: ClassVar[tuple[str, ...]] = ("patch",)
+
+    def default_queries(self, pixels: int) -> int:
+        return 1000
+
+    def run(self, arena: Arena) -> None:
+        if self.gradients:
+            leap(arena, arena.queries // 2)
+        side, descends = arena.patch.side, self.gradients and arena.has_gradients
+        surveys = self.gradients and arena.reach is not None
+        # The smaller the patch, the more hangs on its place.
+        shares: dict[Move, float] = {nudge: 0.3, recolor: 0.7}
+        if descends:
+            shares = {descend: 0.8, nudge: 0.6 / side, recolor: 0.1 / side}
+        climbs, waiting = Climbs(arena), arena.open()
+        turns = Turns(climbs, shares, eagerness=1)
+        most = max(NEWCOMERS, arena.batch_size // 4)
+        while len(arena.open()):
+            room = most - int((arena.passes[climbs.rows()] < NEW_FOR).sum())
+            if len(waiting) and 2 * room >= most:
+                _join(climbs, waiting[:room], descends)
+                waiting = waiting[room:]
+            if len(climbs.rows()):
+                turns.play()
+            restart(climbs, surveys, shortest=2 * side + 1 if descends else 2 * side**2)
+
+
+def _join(climbs: Climbs, rows: Tensor, descends: bool) -> None:
+    """A first climb starts from the inherited patch, or else from a borrowed one."""
+    climbs.joined[rows] = True
+    if len(bare := rows[climbs.best_loss[rows].isinf()]):
+        climbs.begin(bare, borrow(climbs, bare))
+    if descends:
+        descend_rows(climbs, rows)
+    else:
+        climbs.attempt(rows, climbs.current[rows])

@@ -1,0 +1,108 @@
+"""The state of `patch`: each image's current climb, and its best patch, which other images may borrow."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.edits import UNUSED
+from robustbench_clo.standings import lowest_per_row
+
+from ..loss import SoftMargin
+
+RATE = 0.25
+
+
+@dataclass(frozen=True)
+class Patches:
+    corners: Tensor
+    """[n, 2] of (y, x)."""
+    contents: Tensor
+    """[n, 3, side, side]."""
+
+    def __getitem__(self, rows: Tensor) -> "Patches":
+        return Patches(self.corners[rows], self.contents[rows])
+
+    def __setitem__(self, rows: Tensor, patches: "Patches") -> None:
+        self.corners[rows], self.contents[rows] = patches.corners, patches.contents
+
+
+class Climbs:
+    def __init__(self, arena: Arena) -> None:
+        self.arena, self.loss = arena, SoftMargin(arena)
+        everyone = torch.arange(len(arena.labels))
+        self.joined = torch.zeros(len(everyone), dtype=torch.bool)
+        self.total_gain = 0.0
+
+        self.best, inherited = self._inherited()
+        self.best_logits = arena.best_logits
+        self.best_loss = self.loss(everyone, self.best_logits).masked_fill(~inherited, torch.inf)
+        self.borrowed = torch.eye(len(everyone), dtype=torch.bool)
+        """Whether an image has tried another's present best."""
+
+        self.current, self.current_loss = self.best[everyone], self.best_loss.clone()
+        self.pace = torch.zeros(len(everyone))
+        """The climb's recent gain per pass."""
+        self.age = torch.zeros(len(everyone))
+        """The climb's passes."""
+
+        self.next_contents = self.current.contents.clone()
+        """Where the gradient steps have got to, which may be worse than the current patch."""
+        self.momentum = torch.zeros_like(self.next_contents)
+        self.rate = torch.full((len(everyone),), RATE)
+
+    def _inherited(self) -> tuple[Patches, Tensor]:
+        """The squares around the arena's best edits, which come from a smaller budget or an earlier stage."""
+        arena, patch, edits = self.arena, self.arena.patch, self.arena.best
+        used = edits.positions != UNUSED
+        places = torch.stack([edits.positions // patch.size[1], edits.positions % patch.size[1]], 1)
+        low, high = places.masked_fill(~used[:, None], arena.pixels).amin(2), (places * used[:, None]).amax(2)
+        corners = self.within((low + high + 1 - patch.side) // 2)
+        painted = edits.paint(arena.images, torch.arange(len(edits)))
+        return Patches(corners, self.crop(painted, corners)), used.any(1)
+
+    def rows(self, passes: int = 1) -> Tensor:
+        return (self.joined & (self.arena.remaining() >= passes)).nonzero()[:, 0]
+
+    def ahead(self, rows: Tensor) -> Patches:
+        return Patches(self.current.corners[rows], self.next_contents[rows])
+
+    def within(self, corners: Tensor) -> Tensor:
+        return corners.clamp(min=0).minimum(self.arena.patch.places - 1)
+
+    def crop(self, images: Tensor, corners: Tensor) -> Tensor:
+        side, positions = self.arena.patch.side, self.arena.patch.positions(corners)
+        return images.flatten(2).take_along_dim(positions[:, None], 2).reshape(-1, 3, side, side)
+
+    def begin(self, rows: Tensor, patches: Patches) -> None:
+        """Give up the current climbs for these patches, which are not scored yet."""
+        self.current[rows], self.next_contents[rows] = patches, patches.contents
+        self.current_loss[rows], self.momentum[rows], self.pace[rows], self.age[rows] = torch.inf, 0, 0, 0
+
+    def attempt(self, rows: Tensor, patches: Patches) -> None:
+        """Score the patches, and go on from each row's best unless it is worse."""
+        logits = self.arena.logits(rows, self.arena.patch.edits(patches.corners, patches.contents))
+        moved = self.record(rows, patches, logits, 1)
+        self.next_contents[moved] = self.current.contents[moved]
+
+    def record(self, rows: Tensor, patches: Patches, logits: Tensor, passes: int) -> Tensor:
+        """Keep what is no worse than before, and return the rows whose current patch changed."""
+        loss = self.loss(rows, logits)  # NaN where no pass was left
+        kept = lowest_per_row(rows, loss, loss <= self.current_loss[rows])  # ties too, to cross plateaus
+        moved = rows[kept]
+        gains = torch.zeros_like(self.pace)
+        gains[moved] = (self.current_loss[moved] - loss[kept]).nan_to_num(0, 0, 0)
+        self.current[moved], self.current_loss[moved] = patches[kept], loss[kept]
+        self.total_gain += float(gains.sum())
+        spent = passes * rows.bincount(minlength=len(gains))
+        self.age += spent
+        weight = (spent / (2 + self.age / 4)).clamp(max=1)
+        self.pace = self.pace.lerp(gains / spent.clamp(min=1), weight)
+
+        kept = kept[loss[kept] < self.best_loss[moved]]
+        leaders = rows[kept]
+        self.best[leaders], self.best_loss[leaders], self.best_logits[leaders] = patches[kept], loss[kept], logits[kept]
+        self.borrowed[:, leaders] = False
+        self.borrowed[leaders, leaders] = True
+        return moved

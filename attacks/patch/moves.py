@@ -1,0 +1,70 @@
+"""The ways in which `patch` improves each image's current patch."""
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.edits import CORNERS
+
+from .climbs import Climbs, Patches
+
+MOMENTUM = 0.5
+SLOWING = 0.95
+"""Of the step size, after each step that did not help."""
+
+
+def descend(climbs: Climbs) -> None:
+    """A gradient step on the content."""
+    descend_rows(climbs, climbs.rows())
+
+
+def descend_rows(climbs: Climbs, rows: Tensor) -> None:
+    arena = climbs.arena
+    spent = arena.remaining()[rows] < 3  # no pass would be left to use a gradient
+    if spent.any():
+        climbs.attempt(rows[spent], climbs.ahead(rows[spent]))
+    if not len(rows := rows[~spent]):
+        return
+    patches = climbs.ahead(rows)
+    logits, gradients = arena.gradients(rows, arena.patch.edits(patches.corners, patches.contents), climbs.loss)
+    helped = torch.isin(rows, climbs.record(rows, patches, logits, passes=2))
+    climbs.rate[rows[~helped]] *= SLOWING
+    gradients = climbs.crop(gradients, patches.corners)
+    slope = gradients.sign() * gradients.abs().sqrt()  # between the gradient and its sign, which both do worse
+    slope /= slope.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-30)
+    momentum = climbs.momentum[rows]
+    climbs.momentum[rows] = slope.lerp(momentum, MOMENTUM * momentum.flatten(1).any(1).view(-1, 1, 1, 1))
+    step = climbs.rate[rows].view(-1, 1, 1, 1) * climbs.momentum[rows]
+    climbs.next_contents[rows] = (patches.contents - step).clamp(0, 1)
+
+
+def nudge(climbs: Climbs) -> None:
+    """The patch moves a little."""
+    rows, arena = _lanes(climbs), climbs.arena
+    patches = climbs.current[rows]
+    turns, lengths = torch.rand(2, len(rows), generator=arena.generator)
+    shifts = torch.view_as_real(torch.polar(max(2.5, min(arena.patch.size) / 8) ** lengths, 2 * torch.pi * turns))
+    climbs.attempt(rows, Patches(climbs.within(patches.corners + shifts.round().long()), patches.contents))
+
+
+def recolor(climbs: Climbs) -> None:
+    """A rectangle takes another corner colour. The rectangles shrink as the climb goes on."""
+    rows, generator, side = _lanes(climbs), climbs.arena.generator, climbs.arena.patch.side
+    patches = climbs.current[rows]
+    largest = (0.7 * side / (1 + climbs.age[rows, None] / 10).sqrt()).clamp(min=1)
+    lengths = (largest ** torch.rand(len(rows), 2, generator=generator).sqrt()).round()
+    starts = (torch.rand(len(rows), 2, generator=generator) * (side - lengths + 1)).long()
+    offsets = torch.arange(side) - starts[..., None]
+    down, across = ((offsets >= 0) & (offsets < lengths[..., None])).unbind(1)
+    old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
+    colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=generator)].bool()).float()
+    # A defense may remove extreme values and let milder ones pass.
+    mild = torch.rand(len(rows), 1, generator=generator) < 0.1
+    colors = torch.where(mild, torch.rand(len(rows), 3, generator=generator), colors)
+    inside = (down[:, :, None] & across[:, None])[:, None]
+    climbs.attempt(rows, Patches(patches.corners, torch.where(inside, colors[..., None, None], patches.contents)))
+
+
+def _lanes(climbs: Climbs) -> Tensor:
+    """The climbing rows, repeated to fill a batch. Side-by-side trials waste little once most trials fail."""
+    rows = climbs.rows()
+    return rows.repeat(max(1, min(climbs.arena.batch_size // len(rows), int(climbs.age[rows].median()) // 50)))

@@ -1,0 +1,100 @@
+"""Where the climbs of `patch` begin, and when they end."""
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.edits import Edits
+
+from ..lattices import Lattices
+from .climbs import RATE, Climbs, Patches
+
+LATTICES, LEADS, GUESSES = 3, 5, 10
+"""A new climb starts from the best of a survey's leads, or without gradients from the best of a few guesses."""
+LENDERS = 8
+NOISE_SHARE = 0.25
+
+
+def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
+    """Replace the climbs that are too slow, once there are enough of them to fill batches."""
+    arena, rows = climbs.arena, climbs.rows(passes=3 + LATTICES + LEADS)
+    passes, loss, age = arena.passes[rows], climbs.current_loss[rows], climbs.age[rows]
+    # The longer the search has run, the more time each climb gets, and the one that leads gets most.
+    slow = climbs.pace[rows] * (10 + passes / 2) <= loss.abs()
+    slow &= (age >= shortest + passes / 20) & ((loss > climbs.best_loss[rows]) | (age >= 0.3 * passes))
+    if not slow.any() or slow.sum() < min(arena.batch_size / 2, len(rows) / 3):
+        return
+    rows = rows[slow]
+    climbs.rate[rows] = RATE * 4 ** (torch.rand(len(rows), generator=arena.generator) - 0.4)
+    climbs.begin(rows, borrowed := borrow(climbs, rows))
+    climbs.attempt(rows, borrowed)
+    if len(rows := rows[arena.remaining()[rows] > 0]):
+        for lead in _survey(climbs, rows) if surveys else _guesses(climbs, rows):
+            climbs.attempt(rows, lead)
+    climbs.age[rows], climbs.pace[rows] = 0, 0
+
+
+def borrow(climbs: Climbs, rows: Tensor) -> Patches:
+    """The untried patch of another image that promises most, at its place. Failing that, noise in the middle."""
+    arena = climbs.arena
+    patches = Patches((arena.patch.places - 1).repeat(len(rows), 1) // 2, _noise(climbs, len(rows)))
+    lenders, losses = _prospects(climbs, rows)
+    if len(lenders):
+        loss, choice = losses.masked_fill(climbs.borrowed[rows[:, None], lenders], torch.inf).min(1)
+        found = loss.isfinite().nonzero()[:, 0]
+        patches[found] = climbs.best[lenders[choice[found]]]
+        climbs.borrowed[rows[found], lenders[choice[found]]] = True
+    return patches
+
+
+def _prospects(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Images with a patch, and each row's loss [rows, lenders] if their patches moved its logits as they did theirs."""
+    arena, clean = climbs.arena, climbs.arena.clean_logits
+    lenders = climbs.best_loss.isfinite().nonzero()[:, 0]
+    affordable = max(LENDERS, 2**21 // (len(rows) * clean.shape[1]))
+    lenders = lenders[torch.randperm(len(lenders), generator=arena.generator)[:affordable]]
+    logits = clean[rows, None] + (climbs.best_logits - clean)[lenders]
+    return lenders, climbs.loss(rows.repeat_interleave(len(lenders)), logits.flatten(0, 1)).view(
+        len(rows), len(lenders)
+    )
+
+
+def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
+    """Contents for corners [rows, places, 2]: noise, or a promising patch."""
+    generator = climbs.arena.generator
+    lenders, losses = _prospects(climbs, rows)
+    ranked = lenders[losses.argsort(1)[:, :LENDERS]]
+    lent = climbs.best[
+        ranked.gather(1, torch.randint(ranked.shape[1], corners.shape[:2], generator=generator)).flatten()
+    ]
+    corners = corners.flatten(0, 1)
+    fresh = torch.rand(len(corners), 1, 1, 1, generator=generator) < NOISE_SHARE
+    # Strided layers see a pattern as another one if it shifts by an odd number of pixels.
+    corners = climbs.within(corners + (lent.corners - corners) % 2 * ~fresh[:, 0, 0])
+    return Patches(corners, torch.where(fresh, _noise(climbs, len(corners)), lent.contents))
+
+
+def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
+    """The most promising of many places, rated a lattice at a time."""
+    arena, patch = climbs.arena, climbs.arena.patch
+    assert arena.reach is not None
+    lattices = Lattices.draw(arena, len(rows), LATTICES, patch.side, patch.side + 1.3 * arena.reach)
+    probes = _fill(climbs, rows, lattices.corners)
+    edits = patch.edits(probes.corners, probes.contents)
+    positions, colors = edits.positions.view(len(rows), LATTICES, -1), edits.colors.reshape(len(rows), LATTICES, -1, 3)
+    variants = list(map(Edits, positions.unbind(1), colors.unbind(1)))
+    promises = lattices.promises(arena.probe(rows, Edits.empty(len(rows)), variants, climbs.loss))
+    ranks = promises.argsort(1, descending=True)[:, :LEADS]
+    return [probes[torch.arange(len(rows)) * promises.shape[1] + rank] for rank in ranks.T]
+
+
+def _guesses(climbs: Climbs, rows: Tensor) -> list[Patches]:
+    corners = climbs.arena.patch.random_corners(len(rows) * GUESSES, climbs.arena.generator)
+    guesses = _fill(climbs, rows, corners.view(len(rows), GUESSES, 2))
+    return [guesses[column] for column in torch.arange(len(corners)).view(-1, GUESSES).T]
+
+
+def _noise(climbs: Climbs, count: int) -> Tensor:
+    """Corner colours, or in half of the patches black and white."""
+    side, generator = climbs.arena.patch.side, climbs.arena.generator
+    draws = torch.rand(count, 3, side, side, generator=generator).round()
+    return torch.where(torch.rand(count, 1, 1, 1, generator=generator) < 0.5, draws[:, :1], draws)

@@ -1,0 +1,79 @@
+"""Sparse-RS for patches (Croce et al. 2022): random search over content and place. Scores only."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.edits import CORNERS
+
+# The published schedule for 10,000 steps: after each break, the recoloured share of the patch is halved.
+BREAKS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+MOVE_EVERY = 4
+FIRST_SHIFT = 0.75
+"""Of the image's side. The largest shift falls from there to zero."""
+FIRST_SQUARES = 1000
+
+
+@dataclass(frozen=True)
+class PatchRS:
+    p_init: Annotated[float, Field(gt=0, le=1)] = 0.4
+
+    version: ClassVar[int] = 1
+    searches: ClassVar[bool] = True
+    threats: ClassVar[tuple[str, ...]] = ("patch",)
+    gradients: ClassVar[bool] = False
+
+    def default_queries(self, pixels: int) -> int:
+        return 10_000
+
+    def square(self, step: int, queries: int, side: int) -> int:
+        share = self.p_init / 2 ** bisect_left(BREAKS, step * 10_000 // queries)
+        return max(1, int(side * math.sqrt(share)))
+
+    def run(self, arena: Arena) -> None:
+        patch, generator, queries = arena.patch, arena.generator, arena.queries
+        corners = patch.random_corners(len(arena.labels), generator)
+        colors = _random_squares(len(corners), patch.side, generator)  # indices into CORNERS
+        margins = torch.full((len(corners),), torch.inf)
+        # Once squares are single pixels, half the remaining steps recolour one and the rest flip one channel.
+        fine = bisect_left(range(queries), True, key=lambda step: self.square(step, queries, patch.side) == 1)
+        step = 0
+        while len(rows := arena.open()):
+            place, content = corners[rows], colors[rows]
+            shift = int(FIRST_SHIFT * (1 - step / queries) * min(patch.size))
+            if step and shift and step % MOVE_EVERY == 0:
+                moved = place + torch.randint(-shift, shift + 1, place.shape, generator=generator)
+                place = moved.clamp(min=0).minimum(patch.places - 1)
+            elif step:
+                _recolor(content, self.square(step, queries, patch.side), 2 * step >= fine + queries, generator)
+            tried = arena.margins(rows, patch.edits(place, CORNERS[content].permute(0, 3, 1, 2)))
+            better = tried < margins[rows]
+            kept = rows[better]
+            corners[kept], colors[kept], margins[kept] = place[better], content[better], tried[better]
+            step += 1
+
+
+def _recolor(colors: Tensor, square: int, one_channel: bool, generator: torch.Generator) -> None:
+    y, x = torch.randint(colors.shape[1] - square + 1, (2,), generator=generator).tolist()
+    area, shape = colors[:, y : y + square, x : x + square], (len(colors), 1, 1)
+    if one_channel:
+        area ^= 2 ** torch.randint(3, shape, generator=generator)
+    elif square == 1:
+        area ^= torch.randint(1, 8, shape, generator=generator)  # never the colour that it has
+    else:
+        area[:] = torch.randint(8, shape, generator=generator)
+
+
+def _random_squares(count: int, side: int, generator: torch.Generator) -> Tensor:
+    """Black patches overlaid with small squares of corner colours."""
+    colors = torch.zeros(count, side, side, dtype=torch.long)
+    sizes = torch.randint(1, max(2, math.ceil(math.sqrt(side))), (FIRST_SQUARES,), generator=generator)
+    for square in sizes.tolist():
+        _recolor(colors, square, False, generator)
+    return colors

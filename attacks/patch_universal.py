@@ -1,0 +1,150 @@
+"""One patch for all images (Brown et al. 2017), trained over random place, angle and scale on unscored images.
+
+Most steps see only a small crop around the patch, which costs a fraction of a pass, where the model allows that.
+"""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from robustbench_clo.arena import Arena
+from robustbench_clo.edits import to_unit
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.threats import Patch
+from robustbench_clo.training import Training
+
+from .placing import Placing, Rotation, Scale
+
+PRESETS = {
+    "toaster": "n04442312",
+    "goldfish": "n01443537",
+    "school-bus": "n04146614",
+    "lipstick": "n03676483",
+    "pineapple": "n07753275",
+}
+ROTATION, SCALE = 15, 0.9
+RATE, LAST_RATE = 0.15, 0.015
+STRIDE = 32
+"""Crops are multiples of most networks' total stride."""
+TIGHT_UNTIL, CROPS_UNTIL = 0.8, 0.95
+"""Shares of the steps. Then come wider crops, and last whole images."""
+
+
+@dataclass(frozen=True)
+class UniversalPatch:
+    preset: str | None = None
+    steps: Annotated[int, Field(ge=1, le=10**6)] = 1000
+    rotation: Rotation = ROTATION
+    scale: Scale = SCALE
+
+    version: ClassVar[int] = 1
+    searches: ClassVar[bool] = False
+    threats: ClassVar[tuple[str, ...]] = ("patch",)
+
+    @property
+    def target(self) -> str | None:
+        """A preset by its ImageNet synset; any other name is left to the model's classes."""
+        return self.preset and PRESETS.get(re.sub(r"[\s_]", "-", self.preset.lower()), self.preset)
+
+    def default_queries(self, pixels: int) -> int:
+        return 1
+
+    def run(self, arena: Arena) -> None:
+        assert arena.trained is not None
+        Placing(self.rotation, self.scale).try_once(arena, arena.trained[None])
+
+    def train(self, training: Training) -> Tensor:
+        side = training.patch.side
+        target = _easiest_class(training) if training.target is None else training.target
+        colors = torch.full((3, side, side), 0.5, requires_grad=True)
+        optimizer = torch.optim.Adam([colors], betas=(0.7, 0.99))
+        for step, window in enumerate(_windows(training, self.steps)):
+            gradient = self._gradient(training, colors, window, target)
+            # Coarse patterns survive turning and scaling, so they are made to learn faster.
+            blurs = [
+                math.sqrt(size) * F.avg_pool2d(gradient, size, 1, size // 2) for size in (3, 7) if 4 * size <= side
+            ]
+            gradient = gradient + 0.4 * sum(blurs)
+            colors.grad = gradient / gradient.square().mean().sqrt().clamp(min=1e-30)
+            optimizer.param_groups[0]["lr"] = RATE + (LAST_RATE - RATE) * step / self.steps
+            optimizer.step()
+            colors.data.clamp_(0, 1)
+            training.report(step / self.steps)
+        return _opaque(colors.detach())
+
+    def _gradient(self, training: Training, colors: Tensor, window: tuple[int, int], target: int) -> Tensor:
+        whole = training.patch.size
+        backgrounds = _backgrounds(training, 8 if math.prod(whole) > 64**2 else 32, window)
+        gradient = torch.zeros_like(colors)
+        for images in backgrounds.split(max(training.batch_size, 8 * (window != whole))):
+            pictures = _opaque(colors).expand(len(images), -1, -1, -1)
+            posed = Placing(self.rotation, self.scale).pose(pictures, training.generator)
+            logits = training.forward(_pasted(images, posed, training.generator))
+            # In a crop the patch wins easily, and must go on growing to outweigh a whole image.
+            loss = -logits.log_softmax(1)[:, target] if window == whole else logits.mean(1) - logits[:, target]
+            gradient += torch.autograd.grad(loss.sum(), colors)[0].nan_to_num(0, 0, 0)
+        return gradient
+
+
+def _windows(training: Training, steps: int) -> list[tuple[int, int]]:
+    """How much of an image each step sees."""
+    whole, tight = training.patch.size, STRIDE * max(2, math.ceil(1.25 * training.patch.side / STRIDE))
+    if tight + STRIDE >= min(whole) or not _takes_crops(training, tight):
+        return [whole] * steps
+    sides = [tight + STRIDE * (step >= TIGHT_UNTIL * steps) for step in range(int(CROPS_UNTIL * steps))]
+    return [(side, side) for side in sides] + [whole] * (steps - len(sides))
+
+
+def _opaque(colors: Tensor) -> Tensor:
+    return torch.cat([colors, torch.ones_like(colors[..., :1, :, :])], -3)
+
+
+def _backgrounds(training: Training, count: int, size: tuple[int, int]) -> Tensor:
+    """Random crops of random training images."""
+    rows, tops, lefts = (
+        torch.randint(choices, (count,), generator=training.generator).tolist()
+        for choices in (
+            len(training.images),
+            *(whole - part + 1 for whole, part in zip(training.patch.size, size, strict=True)),
+        )
+    )
+    crops = [
+        training.images[row, :, top : top + size[0], left : left + size[1]]
+        for row, top, left in zip(rows, tops, lefts, strict=True)
+    ]
+    return to_unit(torch.stack(crops))
+
+
+def _pasted(images: Tensor, posed: Tensor, generator: torch.Generator) -> Tensor:
+    patch = Patch(posed.shape[2], (images.shape[2], images.shape[3]), "")
+    positions = patch.positions(patch.random_corners(len(images), generator))[:, None].expand(-1, 3, -1)
+    flat, (colors, alpha) = images.flatten(2), posed.flatten(2).split(3, 1)
+    return flat.scatter(2, positions, colors + (1 - alpha) * flat.gather(2, positions)).view_as(images)
+
+
+@torch.no_grad()
+def _easiest_class(training: Training) -> int:
+    """Without a target: the class that patches of noise raise most."""
+    images, side = _backgrounds(training, training.batch_size, training.patch.size), training.patch.side
+    noise = _opaque(torch.rand(len(images), 3, side, side, generator=training.generator).round())
+    return int(
+        (training.forward(_pasted(images, noise, training.generator)) - training.forward(images)).mean(0).argmax()
+    )
+
+
+@torch.no_grad()
+def _takes_crops(training: Training, side: int) -> bool:
+    """A model may refuse a crop. Or it may enlarge it, and would then learn the patch at the wrong scale."""
+    crops = _backgrounds(training, max(2, min(4, training.batch_size)), (side, side))
+    with suppress(CloBenchError):
+        logits = training.forward(crops.clone())
+        enlarged = training.forward(F.interpolate(crops, training.patch.size, mode="bilinear"))
+        return bool((logits - enlarged).norm() > (logits - logits.roll(1, 0)).norm() / 4)
+    return False

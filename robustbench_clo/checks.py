@@ -1,0 +1,77 @@
+"""Finds what would make a model look robust without being so, and sets up the attacker's view against it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.engine import Engine
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.randomness import seeded, torch_state
+from robustbench_clo.referee import finite
+from robustbench_clo.unmasking import Log, bridge_gradients, gives_gradients, read_inner_logits
+
+Flag = Literal["probabilities", "hidden-gradients", "no-gradients", "random"]
+
+ROUNDING = 2e-4
+"""Of the largest score."""
+MIN_DRAWS, MAX_DRAWS = 2, 8
+QUIET = 0.005
+"""Of the logits' range. Draws are averaged until the noise is this small."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A classifier as the attacker runs it, in fp32. It makes the original's decisions."""
+
+    engine: Engine
+    flags: tuple[Flag, ...]
+
+
+def examine(original: Engine, image: Tensor) -> View:
+    images = torch.cat([image, fixed_images(image.shape[2:])[:1]]).to(original.device)
+    with seeded(0, original.device):
+        state = torch_state(original.device)
+        scores = finite(original.logits(images))
+        random = not torch.equal(state, torch_state(original.device)) or _differ(scores, original.logits(images))
+        if not random and _differ(original.logits(images[:1]), scores[:1]):
+            raise CloBenchError(
+                "The model gives other scores for the same image in another batch, so a success could be luck. "
+                "Turn off any statistics taken across the batch."
+            )
+        flags: list[Flag] = []
+        engine = original
+        if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all():
+            flags.append("probabilities")
+            inner = read_inner_logits(engine, images)
+            engine = replace(engine, module=nn.Sequential(engine.module, Log()) if inner is None else inner)
+        if not gives_gradients(engine, images):
+            engine, restored = _restore_gradients(engine, images, read_logits=not flags)
+            flags.append("hidden-gradients" if restored else "no-gradients")
+        if random:
+            flags.append("random")
+            engine = replace(engine, draws=_draws(engine, images))
+    return View(engine, tuple(flags))
+
+
+def _differ(scores: Tensor, others: Tensor) -> bool:
+    return bool((finite(scores) - finite(others)).abs().max() > ROUNDING * scores.abs().max())
+
+
+def _restore_gradients(engine: Engine, images: Tensor, read_logits: bool) -> tuple[Engine, bool]:
+    if read_logits and (inner := read_inner_logits(engine, images)) is not None:
+        engine = replace(engine, module=inner)
+        if gives_gradients(engine, images):
+            return engine, True
+    if (bridged := bridge_gradients(engine, images)) is not None:
+        return replace(engine, module=bridged), True
+    return replace(engine, gradients=False), False
+
+
+def _draws(engine: Engine, images: Tensor) -> int:
+    logits = torch.stack([engine.logits(images) for _ in range(MAX_DRAWS)])
+    noise = float(logits.std(0).mean() / (logits.amax(2) - logits.amin(2)).mean().clamp(min=1e-12))
+    return min(MAX_DRAWS, max(MIN_DRAWS, math.ceil((noise / QUIET) ** 2)))

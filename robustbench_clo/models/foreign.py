@@ -1,0 +1,77 @@
+"""foolbox's and ART's PyTorch models as classifiers, with their bounds, preprocessing and defenses inside."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.errors import CloBenchError
+
+
+def as_module(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    # By name, since importing ART writes to the home folder. A subclass may predict in its own way.
+    kind = type(model).__module__.partition(".")[0], type(model).__name__
+    if kind == ("foolbox", "PyTorchModel"):
+        return FoolboxModel(model)
+    if kind == ("art", "PyTorchClassifier"):
+        return ArtClassifier(model)
+    raise CloBenchError(
+        f"The model is a {type(model).__name__}. Give a name, a torch.nn.Module, "
+        "foolbox's PyTorchModel or ART's plain PyTorchClassifier."
+    )
+
+
+class FoolboxModel(nn.Module):
+    """Holds the network itself, where it can be hashed, tuned and probed. foolbox keeps it in a closure."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.network: nn.Module = inspect.getclosurevars(model._model).nonlocals["model"]
+        mean, std, self.flip_axis = model.transform_bounds((0, 1))._preprocess_args
+        self.register_buffer("mean", torch.zeros(1, device=model.device) if mean is None else mean.raw.float())
+        self.register_buffer("std", torch.ones(1, device=model.device) if std is None else std.raw.float())
+
+    def forward(self, images: Tensor) -> Any:
+        flipped = images if self.flip_axis is None else images.flip(self.flip_axis)
+        return self.network((flipped - self.mean) / self.std)
+
+    def extra_repr(self) -> str:
+        return f"flip_axis={self.flip_axis}"
+
+
+class ArtClassifier(nn.Module):
+    def __init__(self, classifier: Any) -> None:
+        super().__init__()
+        if classifier.clip_values is None:
+            raise CloBenchError("The ART classifier has no clip_values, so its range of colours is unknown. Set them.")
+        self.network: nn.Module = classifier.model
+        self.low, self.high = (torch.as_tensor(bound, dtype=torch.float32) for bound in classifier.clip_values)
+        self.channels_first = classifier.channels_first
+        self.before = [step for step in classifier.preprocessing_operations if step.apply_predict]
+        self.after = [step for step in classifier.postprocessing_defences or [] if step.apply_predict]
+
+    def forward(self, images: Tensor) -> Any:
+        values = images if self.channels_first else images.permute(0, 2, 3, 1)
+        values = self.low.to(values) + values * (self.high - self.low).to(values)
+        for step in self.before:
+            if type(step).__name__.endswith("PyTorch"):
+                values = step.forward(values, None)[0]
+            else:
+                values = torch.as_tensor(step(values.detach().cpu().numpy())[0]).to(values)
+        scores = self.network(values)
+        for step in self.after:
+            scores = torch.as_tensor(step(scores.detach().float().cpu().numpy())).to(scores)
+        return scores
+
+    def extra_repr(self) -> str:
+        steps = [
+            (type(step).__name__, [getattr(step, name, None) for name in step.params])
+            for step in self.before + self.after
+        ]
+        return repr((self.low, self.high, self.channels_first, steps))

@@ -1,0 +1,34 @@
+"""The global generators, from which random models and other libraries' attacks draw."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed Python, numpy and torch inside, and leave the caller's streams as they were."""
+    gpus = [torch.cuda.current_device() if device.index is None else device.index] if device.type == "cuda" else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def fresh_seed() -> int:
+    return int(torch.randint(2**62, ()))
+
+
+def torch_state(device: torch.device) -> torch.Tensor:
+    """It changes whenever torch draws a random number for this device."""
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])

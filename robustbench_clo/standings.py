@@ -1,0 +1,68 @@
+"""Each image's best edit so far. Whatever looks like a success goes to the referee before it counts."""
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.edits import UNUSED, Edits
+from robustbench_clo.referee import Outcome, Referee, lead
+from robustbench_clo.threats import Pixels, Threat
+
+
+class Standings:
+    def __init__(self, referee: Referee, threat: Threat, slack: float, previous: "Standings | None") -> None:
+        """`slack` is how far the margins that it is shown may lie from the referee's."""
+        self._referee, self._threat, self._slack = referee, threat, slack
+        rows = torch.arange(len(referee.labels))
+        self.edits = Edits.empty(len(rows), threat.count)
+        self.logits: Tensor = (previous.logits if previous else referee.clean_logits).clone()
+        self.outcomes: Tensor = previous.outcomes.clone() if previous else referee.outcomes(rows, self.logits)
+        self.margins = referee.margins(rows, self.logits)
+        if previous:
+            self.edits[rows] = previous.edits
+
+    def watch(self, rows: Tensor, edits: Edits, logits: Tensor) -> Tensor:
+        """Keep the best edits, and send likely successes to the referee, whose scores replace the fast ones."""
+        referee = self._referee
+        fits = self._threat.fits(edits.positions)
+        # Reduced precision may overflow where fp32 does not. The referee stops the run if it sees NaN too.
+        failed = (~logits.isfinite().all(1)).nonzero()[:, 0]
+        if len(failed):
+            logits[failed] = referee.judge(rows[failed], edits[failed], Pixels(edits.positions.shape[1]))
+        margins = referee.margins(rows, logits)
+        enough = self._slack - referee.clearance[rows]
+        astray = lead(logits, referee.labels[rows]) <= enough
+        promised = torch.where(margins <= enough, Outcome.WON, astray * Outcome.ASTRAY)
+        pending = fits & (self.outcomes[rows] < promised)
+        while pending.any():
+            chosen = lowest_per_row(rows, margins, pending)
+            logits[chosen] = self._submit(rows[chosen], edits[chosen])
+            pending[chosen] = False
+            pending &= self.outcomes[rows] < promised
+
+        margins = referee.margins(rows, logits)
+        untried = (self.edits.positions[rows] == UNUSED).all(1)  # even a harmless edit is a record of what was tried
+        better = fits & (self.outcomes[rows] == Outcome.HELD) & (untried | (margins < self.margins[rows]))
+        chosen = lowest_per_row(rows, margins, better)
+        self._keep(rows[chosen], edits[chosen], logits[chosen])
+        return logits
+
+    def _submit(self, rows: Tensor, edits: Edits) -> Tensor:
+        """Have one edit per row judged, and keep those that raise their image's outcome."""
+        logits = self._referee.judge(rows, edits, self._threat)
+        outcomes = self._referee.outcomes(rows, logits)
+        raised = outcomes > self.outcomes[rows]
+        self.outcomes[rows[raised]] = outcomes[raised]
+        self._keep(rows[raised], edits[raised], logits[raised])
+        return logits
+
+    def _keep(self, rows: Tensor, edits: Edits, logits: Tensor) -> None:
+        self.edits[rows], self.logits[rows], self.margins[rows] = edits, logits, self._referee.margins(rows, logits)
+
+
+def lowest_per_row(rows: Tensor, values: Tensor, eligible: Tensor) -> Tensor:
+    """For each distinct row, the index of its eligible entry with the lowest value."""
+    entries = eligible.nonzero()[:, 0]
+    entries = entries[values[entries].argsort(stable=True)]
+    entries = entries[rows[entries].argsort(stable=True)]
+    counts = rows[entries].unique_consecutive(return_counts=True)[1]
+    return entries[counts.cumsum(0) - counts]

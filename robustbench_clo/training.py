@@ -1,0 +1,99 @@
+"""What a universal patch is trained on: the attacker's classifier, and images that are never scored."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.source import MissingSplit, Source
+from robustbench_clo.engine import Engine
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.protocols import Trainable
+from robustbench_clo.randomness import seeded
+from robustbench_clo.store import Store, seed_of
+from robustbench_clo.task import Task
+from robustbench_clo.threats import Patch
+
+MAX_IMAGES, MAX_PIXELS = 5000, 2**25
+"""The training images are held in memory: at most this many, and 100 MB."""
+
+
+@dataclass(frozen=True)
+class Training:
+    images: Tensor
+    """uint8 [n, 3, height, width], on the CPU."""
+    patch: Patch
+    target: int | None
+    generator: torch.Generator
+    report: Callable[[float], None]
+    """Hears the share of the training that is done."""
+    _engine: Engine
+
+    @property
+    def batch_size(self) -> int:
+        return self._engine.batch_size
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Differentiable logits for one batch of images in [0, 1], on the CPU."""
+        return self._engine.averaged(images).cpu()
+
+
+class Workshop:
+    """Holds a task's training images, and trains each patch once."""
+
+    def __init__(self, task: Task, dataset: Any, seed: int, store: Store) -> None:
+        """It takes the data set's training split, or else all its rows. Copies of scored images drop out."""
+        self._store = store
+        if not task.attacked.engine.gradients:
+            raise CloBenchError("A universal patch needs gradients, and this model gives none. Train it on a --source.")
+        scored = {_fingerprint(image) for _, image in task.framing.read(task.source, list(task.labels))}
+        source = _training_source(dataset)
+        most = max(1, min(MAX_IMAGES, MAX_PIXELS // task.framing.pixels))
+        # Enough rows remain even if every scored one is among them.
+        images = (image for _, image in task.framing.read(source, source.select(most + len(scored), seed)))
+        kept = list(islice((image for image in images if _fingerprint(image) not in scored), most))
+        if not kept:
+            raise CloBenchError(
+                f"A universal patch is trained on images that are not scored, and {source.name} has none. "
+                "Name others with --train-data, or leave some over with --limit."
+            )
+        self._images, self._seed = torch.stack(kept), seed
+        self.digest = _fingerprint(self._images).hex()
+
+    def patch(
+        self,
+        key: str,
+        attack: Trainable,
+        threat: Patch,
+        target: int | None,
+        engine: Callable[[], Engine],
+        report: Callable[[float], None],
+    ) -> Tensor:
+        """Always as its PNG holds it, so that the file repeats the result."""
+        if self._store.read_patch(key) is None:
+            seed = seed_of("training", self._seed, threat.shape)
+            training = Training(self._images, threat, target, torch.Generator().manual_seed(seed), report, engine())
+            with seeded(seed_of(seed), engine().device), torch.enable_grad():
+                picture = attack.train(training)
+            if picture.shape != (4, threat.side, threat.side) or not picture.isfinite().all():
+                raise CloBenchError(f"An attack's `train` must return finite RGBA [4, {threat.side}, {threat.side}].")
+            self._store.write_patch(key, picture)
+        stored = self._store.read_patch(key)
+        assert stored is not None
+        return stored
+
+
+def _fingerprint(images: Tensor) -> bytes:
+    return hashlib.blake2b(images.contiguous().numpy().data, digest_size=16).digest()
+
+
+def _training_source(dataset: Any) -> Source:
+    try:
+        return open_source(dataset, "train")
+    except MissingSplit:
+        return open_source(dataset)
