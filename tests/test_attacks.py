@@ -66,9 +66,9 @@ def test_every_attack_keeps_its_budgets_and_its_edits_replay(attack, budgets, de
 @pytest.mark.parametrize(("attack", "budgets"), [case for case in CASES if case[0] != "foolbox"])  # L0FMN draws nothing
 def test_the_seed_decides_the_records(attack, budgets, cnn, data):
     def edits(seed):
-        few = data[0][:8], data[1][:8]
-        budget = budgets.split(",")[2 if "Salt" in attack else 0]
-        report = clo.evaluate(cnn, few, attack, budget=budget, queries=30, seed=seed, tuned=False, train_data=data)
+        model, few = Function(lambda z: z.sin() + torch.tensor([50.0, 0, 0, 0]), cnn), (data[0][:8], [0] * 8)
+        options = {"budget": budgets.split(",")[-1], "queries": 30, "seed": seed, "tuned": False, "train_data": data}
+        report = clo.evaluate(model, few, attack, **options)
         return [(record.positions, record.colors) for record in report.records()]
 
     state = torch.get_rng_state()
