@@ -15,7 +15,6 @@ from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.training import Training
 
 from .libraries import check_options, choose, counted, version_with
-from .patch_universal import ROTATION, SCALE
 from .placing import Placing
 
 POPULATION = 400
@@ -38,7 +37,7 @@ class ArtPixels:
         self._options = {"es": 1, "verbose": False, **options}
 
     def default_queries(self, pixels: int) -> int:
-        return (POPULATION + 1) * (int(self._options.get("max_iter", 100)) + 1)
+        return (POPULATION + 1) * (max(100, int(self._options.get("max_iter", 0))) + 1)
 
     def run(self, arena: Arena) -> None:
         options = {"max_iter": math.ceil(arena.queries / POPULATION), **self._options}
@@ -65,19 +64,19 @@ class ArtPatch:
         if not isinstance(images, int) or images < 1:
             raise CloBenchError(f"Option images={images!r} of AdversarialPatch must be a whole number of at least 1.")
         # ART's own rate of 5 is for colours up to 255, and its 500 passes over the images take days.
-        defaults = {"rotation_max": ROTATION, "patch_type": "square", "learning_rate": 0.1, "max_iter": 16}
+        defaults = {"patch_type": "square", "learning_rate": 0.1, "max_iter": 16}
         self._images, self._options = images, {**defaults, "batch_size": 8, "verbose": False, **options}
 
     def default_queries(self, pixels: int) -> int:
         return 1
 
-    def train(self, training: Training) -> Tensor:
+    def train_patch(self, training: Training) -> Tensor:
         side, images = training.patch.side, to_unit(training.images[: self._images])
         with torch.no_grad():
             logits = training.forward(images[:1])
         # ART's scale is a ratio of sides, which ignores rotation. These are the sizes at which the patch is pasted.
-        full, angle = side / min(training.patch.size), math.radians(min(45, self._options["rotation_max"]))
-        sizes = {"scale_min": SCALE * full / (math.cos(angle) + math.sin(angle)), "scale_max": full}
+        full, placing = side / min(training.patch.size), self._placing(side)
+        sizes = {"scale_min": min(0.999, placing.smallest) * full, "scale_max": full, "rotation_max": placing.rotation}
         targeted, classes = training.target is not None, logits.shape[1]
         model = _Reporting(training, len(images) * self._options["max_iter"])
         with explained("AdversarialPatch failed", "Check its options."):
@@ -93,7 +92,10 @@ class ArtPatch:
 
     def run(self, arena: Arena) -> None:
         assert arena.trained is not None
-        Placing(self._options["rotation_max"], SCALE).try_once(arena, arena.trained[None])
+        self._placing(arena.patch.side).try_once(arena, arena.trained[None])
+
+    def _placing(self, side: int) -> Placing:
+        return Placing.for_training(side, self._options.get("rotation_max"))
 
 
 class _Reporting(nn.Module):

@@ -33,9 +33,9 @@ class Foolbox:
         check_options(getattr(foolbox.attacks, self._name), options)
 
     def default_queries(self, pixels: int) -> int:
-        steps = self._options.get("steps")
+        steps = max(1000, int(self._options.get("steps", 0)))
         # The search for a start, and Pointwise, have no number of steps to go by.
-        return PASSES_PER_STEP[self._name] * (steps or 1000) + 8000 * (self._name in NEED_A_START)
+        return PASSES_PER_STEP[self._name] * steps + 8000 * (self._name in NEED_A_START)
 
     def run(self, arena: Arena) -> None:
         factory, options = getattr(foolbox.attacks, self._name), dict(self._options)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version as installed
 from typing import Any
@@ -56,11 +56,18 @@ def choose(library: str, name: str, known: Collection[str]) -> str:
     raise unknown_name("attack", name, known, f"The localized attacks of {library} are: {', '.join(known)}.")
 
 
-def check_options(factory: Callable[..., Any], options: Collection[str], ours: Collection[str] = ()) -> None:
+def check_options(factory: Callable[..., Any], options: Mapping[str, Any], ours: Collection[str] = ()) -> None:
     """`ours` are the parameters that follow from the model, the budget and the target."""
-    known = [name for name in inspect.signature(factory).parameters if name not in ours]
-    for option in options:
+    known = {name: each.default for name, each in inspect.signature(factory).parameters.items() if name not in ours}
+    for option, value in options.items():
         if option in ours:
             raise CloBenchError(f"{factory.__name__}'s {option} follows from the model, --budget and --target.")
         if option not in known:
             raise unknown_name("option", option, known, f"{factory.__name__} takes: {', '.join(known)}.")
+        least = int(option in ("steps", "max_iter", "batch_size"))
+        kind = type(known[option])
+        if kind in (int, float) and not (isinstance(value, kind | int) and value >= least):
+            number = "whole number" if kind is int else "number"
+            raise CloBenchError(
+                f"Option {option}={value!r} of {factory.__name__} must be a {number} of at least {least}."
+            )

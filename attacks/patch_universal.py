@@ -4,7 +4,6 @@ Most steps see only a small crop around the patch, which costs a fraction of a p
 """
 
 import math
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
@@ -17,19 +16,10 @@ from torch import Tensor
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import to_unit
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.threats import Patch
 from robustbench_clo.training import Training
 
 from .placing import Placing, Rotation, Scale
 
-PRESETS = {
-    "toaster": "n04442312",
-    "goldfish": "n01443537",
-    "school-bus": "n04146614",
-    "lipstick": "n03676483",
-    "pineapple": "n07753275",
-}
-ROTATION, SCALE = 15, 0.9
 RATE, LAST_RATE = 0.15, 0.015
 STRIDE = 32
 """Crops are multiples of most networks' total stride."""
@@ -41,8 +31,8 @@ TIGHT_UNTIL, CROPS_UNTIL = 0.8, 0.95
 class UniversalPatch:
     preset: str | None = None
     steps: Annotated[int, Field(ge=1, le=10**6)] = 1000
-    rotation: Rotation = ROTATION
-    scale: Scale = SCALE
+    rotation: Rotation | None = None
+    scale: Scale | None = None
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = False
@@ -50,17 +40,17 @@ class UniversalPatch:
 
     @property
     def target(self) -> str | None:
-        """A preset by its ImageNet synset; any other name is left to the model's classes."""
-        return self.preset and PRESETS.get(re.sub(r"[\s_]", "-", self.preset.lower()), self.preset)
+        """Any class that the model has a name for. ImageNet's include toaster, goldfish and pineapple."""
+        return self.preset
 
     def default_queries(self, pixels: int) -> int:
         return 1
 
     def run(self, arena: Arena) -> None:
         assert arena.trained is not None
-        Placing(self.rotation, self.scale).try_once(arena, arena.trained[None])
+        Placing.for_training(arena.patch.side, self.rotation, self.scale).try_once(arena, arena.trained[None])
 
-    def train(self, training: Training) -> Tensor:
+    def train_patch(self, training: Training) -> Tensor:
         side = training.patch.side
         target = _easiest_class(training) if training.target is None else training.target
         colors = torch.full((3, side, side), 0.5, requires_grad=True)
@@ -80,13 +70,11 @@ class UniversalPatch:
         return _opaque(colors.detach())
 
     def _gradient(self, training: Training, colors: Tensor, window: tuple[int, int], target: int) -> Tensor:
-        whole = training.patch.size
+        whole, placing = training.patch.size, Placing.for_training(training.patch.side, self.rotation, self.scale)
         backgrounds = _backgrounds(training, 8 if math.prod(whole) > 64**2 else 32, window)
         gradient = torch.zeros_like(colors)
         for images in backgrounds.split(max(training.batch_size, 8 * (window != whole))):
-            pictures = _opaque(colors).expand(len(images), -1, -1, -1)
-            posed = Placing(self.rotation, self.scale).pose(pictures, training.generator)
-            logits = training.forward(_pasted(images, posed, training.generator))
+            logits = training.forward(_pasted(images, colors, placing, training.generator))
             # In a crop the patch wins easily, and must go on growing to outweigh a whole image.
             loss = -logits.log_softmax(1)[:, target] if window == whole else logits.mean(1) - logits[:, target]
             gradient += torch.autograd.grad(loss.sum(), colors)[0].nan_to_num(0, 0, 0)
@@ -122,20 +110,20 @@ def _backgrounds(training: Training, count: int, size: tuple[int, int]) -> Tenso
     return to_unit(torch.stack(crops))
 
 
-def _pasted(images: Tensor, posed: Tensor, generator: torch.Generator) -> Tensor:
-    patch = Patch(posed.shape[2], (images.shape[2], images.shape[3]), "")
-    positions = patch.positions(patch.random_corners(len(images), generator))[:, None].expand(-1, 3, -1)
-    flat, (colors, alpha) = images.flatten(2), posed.flatten(2).split(3, 1)
-    return flat.scatter(2, positions, colors + (1 - alpha) * flat.gather(2, positions)).view_as(images)
+def _pasted(images: Tensor, colors: Tensor, placing: Placing, generator: torch.Generator) -> Tensor:
+    pictures = _opaque(colors).expand(len(images), -1, -1, -1)
+    return placing.edits(images, pictures, generator).paint(images, torch.arange(len(images)))
 
 
 @torch.no_grad()
 def _easiest_class(training: Training) -> int:
     """Without a target: the class that patches of noise raise most."""
     images, side = _backgrounds(training, training.batch_size, training.patch.size), training.patch.side
-    noise = _opaque(torch.rand(len(images), 3, side, side, generator=training.generator).round())
+    noise = torch.rand(len(images), 3, side, side, generator=training.generator).round()
     return int(
-        (training.forward(_pasted(images, noise, training.generator)) - training.forward(images)).mean(0).argmax()
+        (training.forward(_pasted(images, noise, Placing(0, 1), training.generator)) - training.forward(images))
+        .mean(0)
+        .argmax()
     )
 
 

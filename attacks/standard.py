@@ -41,7 +41,8 @@ CASCADES = {
 
 @dataclass(frozen=True)
 class Standard:
-    effort: Literal["quick", "normal", "thorough"] = "normal"
+    effort: Literal["quick", "normal", "thorough"] | None = None
+    """None is normal, except on the 20-photo sample."""
 
     version: ClassVar[int] = 1
     """It rises with any change to a cascade or to one of its attacks."""
@@ -52,7 +53,7 @@ class Standard:
     )
 
     def default_queries(self, pixels: int) -> int:
-        return PASSES[self.effort]
+        return PASSES[self.effort or "normal"]
 
     def run(self, arena: Arena) -> None:
         stages = [stage for stage in CASCADES[arena.threat.kind] if arena.has_gradients or not stage.gradients]

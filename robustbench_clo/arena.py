@@ -39,7 +39,7 @@ class Arena:
         self._referee, self._engine, self._on_passes = referee, engine, on_passes
         self.threat, self.queries, self.generator = threat, queries, generator
         self.trained = trained
-        """What the attack's `train` returned for this threat."""
+        """What the attack's `train_patch` returned for this threat."""
         # Copies, so that an attack which writes on them cannot change what the referee judges.
         self.images, self.labels = referee.images.to("cpu", copy=True), referee.labels.clone()
         self.clean_logits, self.target = referee.clean_logits.clone(), referee.target

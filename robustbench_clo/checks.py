@@ -9,15 +9,18 @@ from torch import Tensor, nn
 
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
+from robustbench_clo.intervals import wilson
 from robustbench_clo.models.identity import fixed_images
-from robustbench_clo.randomness import seeded, torch_state
+from robustbench_clo.randomness import generator_states, seeded
 from robustbench_clo.referee import finite
 from robustbench_clo.unmasking import Log, bridge_gradients, gives_gradients, read_inner_logits
 
-Flag = Literal["probabilities", "hidden-gradients", "no-gradients", "random"]
+Flag = Literal["probabilities", "saturated", "labels-only", "hidden-gradients", "no-gradients", "random", "chance"]
 
 ROUNDING = 2e-4
 """Of the largest score."""
+REPEATS = 5
+"""Runs of one image, to notice a generator of the model's own."""
 MIN_DRAWS, MAX_DRAWS = 2, 8
 QUIET = 0.005
 """Of the logits' range. Draws are averaged until the noise is this small."""
@@ -31,25 +34,25 @@ class View:
     flags: tuple[Flag, ...]
 
 
+def at_chance(correct: int, n: int, chance: float) -> bool:
+    return n >= 10 and correct / n < max(0.5, 1.2 * chance) and wilson(correct, n)[0] <= chance
+
+
 def examine(original: Engine, image: Tensor) -> View:
-    images = torch.cat([image, fixed_images(image.shape[2:])[:1]]).to(original.device)
+    images = torch.cat([image.cpu(), fixed_images(image.shape[2:])]).to(original.device)
     with seeded(0, original.device):
-        state = torch_state(original.device)
+        state = generator_states(original.device)
         scores = finite(original.logits(images))
-        random = not torch.equal(state, torch_state(original.device)) or _differ(scores, original.logits(images))
-        if not random and _differ(original.logits(images[:1]), scores[:1]):
+        alone = [original.logits(images[:1]) for _ in range(REPEATS)]
+        random = state != generator_states(original.device) or any(_differ(alone[0], again) for again in alone)
+        if not random and _differ(alone[0], scores[:1]):
             raise CloBenchError(
                 "The model gives other scores for the same image in another batch, so a success could be luck. "
                 "Turn off any statistics taken across the batch."
             )
-        flags: list[Flag] = []
-        engine = original
-        if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all():
-            flags.append("probabilities")
-            inner = read_inner_logits(engine, images)
-            engine = replace(engine, module=nn.Sequential(engine.module, Log()) if inner is None else inner)
-        if not gives_gradients(engine, images):
-            engine, restored = _restore_gradients(engine, images, read_logits=not flags)
+        engine, flags = _restore_logits(original, images, scores)
+        if not gives_gradients(engine, images[:2]):
+            engine, restored = _restore_gradients(engine, images[:2], read_logits=not flags)
             flags.append("hidden-gradients" if restored else "no-gradients")
         if random:
             flags.append("random")
@@ -57,12 +60,25 @@ def examine(original: Engine, image: Tensor) -> View:
     return View(engine, tuple(flags))
 
 
+def _restore_logits(engine: Engine, images: Tensor, scores: Tensor) -> tuple[Engine, list[Flag]]:
+    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all():
+        if (inner := read_inner_logits(engine, images, otherwise=Log())) is not None:
+            return replace(engine, module=inner), ["probabilities"]
+        one_hot = bool(((scores > 0).sum(1) == 1).all())
+        return replace(engine, module=nn.Sequential(engine.module, Log())), [
+            "labels-only" if one_hot else "probabilities"
+        ]
+    if (inner := read_inner_logits(engine, images, nn.Identity(), only_if_bent=True)) is not None:
+        return replace(engine, module=inner), ["saturated"]
+    return engine, []
+
+
 def _differ(scores: Tensor, others: Tensor) -> bool:
     return bool((finite(scores) - finite(others)).abs().max() > ROUNDING * scores.abs().max())
 
 
 def _restore_gradients(engine: Engine, images: Tensor, read_logits: bool) -> tuple[Engine, bool]:
-    if read_logits and (inner := read_inner_logits(engine, images)) is not None:
+    if read_logits and (inner := read_inner_logits(engine, images, nn.Identity())) is not None:
         engine = replace(engine, module=inner)
         if gives_gradients(engine, images):
             return engine, True

@@ -1,4 +1,4 @@
-"""`evaluate`: cuts the work into units, runs those that are not stored yet, and scores the records."""
+"""`evaluate`: checks the options, has each attack run, and turns the records into a report."""
 
 import os
 import re
@@ -15,16 +15,19 @@ from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.examples import ExampleWriter
 from robustbench_clo.notes import notes_on
+from robustbench_clo.planning import Planner, Progress
 from robustbench_clo.protocols import Attack, Defense, Trainable, Traits
+from robustbench_clo.recipe import Recipe, locate, locate_dataset
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.registry import Plugin, load_attack
-from robustbench_clo.runner import Progress, Runner
+from robustbench_clo.runner import Runner
 from robustbench_clo.scores import Row, summarise
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import Sweep
-from robustbench_clo.task import Recipe, Task, locate, locate_dataset, open_task
+from robustbench_clo.task import Task, open_task
 from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, Kind, kind_of, parse_budgets, threats_of
 from robustbench_clo.training import Workshop
+from robustbench_clo.transfer import with_source
 
 PathLike = str | os.PathLike[str]
 
@@ -86,6 +89,9 @@ def evaluate(
     queries, seed = _whole("queries", queries, 1, MAX_QUERIES), _whole("seed", seed, 0) or 0
     if checkpoint and not isinstance(model, str):
         raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
+    trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
+    if train_data is not None and not trains:
+        raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
     dataset = SAMPLE if dataset is None else dataset
     recipe = Recipe(
         model=locate(model),
@@ -101,7 +107,10 @@ def evaluate(
     )
     store = Store(out)
     progress("Loading", 0)
-    with open_task(recipe, choose_device(device), model, dataset, defense, source) as task:
+    with (
+        open_task(recipe, choose_device(device), model, dataset, defense) as own,
+        with_source(own, recipe, source) as task,
+    ):
         threats = threats_of(budgets, task.framing.size)
         sweeps = [
             Sweep(
@@ -110,15 +119,15 @@ def evaluate(
             for each in attacks
         ]
         workshop = None
-        if any(isinstance(plugin.instance, Trainable) for plugin in attacks):
+        if trains:
             progress("Reading training images", 0)
             workshop = Workshop(task, dataset if train_data is None else train_data, seed, store)
         folders = _example_folders(save_examples, attacks)
         writers = [ExampleWriter(folder, task.vocabulary.name_of) if folder else None for folder in folders]
-        runner = Runner(task, recipe, store, tuned, progress)
+        runner = Runner(task, Planner(task, recipe, store, tuned, progress), store, workshop, progress)
         manifests = []
         for plugin, sweep, writer in zip(attacks, sweeps, writers, strict=True):
-            manifests.append(runner.run(plugin, sweep, workshop))
+            manifests.append(runner.run(plugin, sweep))
             if writer:
                 runner.save_examples(manifests[-1], writer)
     rows = _rows(manifests, store)
@@ -179,7 +188,11 @@ def _whole(name: str, value: int | None, low: int, high: int = 2**63) -> int | N
 
 def _default_queries(attack: Attack, task: Task) -> int:
     queries = attack.default_queries(task.framing.pixels)
-    return min(queries, SAMPLE_QUERIES) if task.source.name == SAMPLE else queries
+    if not 1 <= queries <= MAX_QUERIES:
+        raise CloBenchError(
+            f"An attack's default effort is {queries} passes. Give --queries from 1 to {MAX_QUERIES:,}."
+        )
+    return min(queries, SAMPLE_QUERIES) if task.source.name == SAMPLE and not Traits.of(attack).effort else queries
 
 
 def _example_folders(folder: PathLike | None, attacks: Sequence[Plugin[Attack]]) -> Sequence[Path | None]:

@@ -8,16 +8,20 @@ from robustbench_clo.sweep import JURY_SIZE
 from robustbench_clo.task import Task
 
 FINDINGS = {
-    "probabilities": "The model returns probabilities, which saturate. Attacks used the logits before them, "
+    "probabilities": "The {model} returns probabilities, which saturate. Attacks used the logits before them, "
     "or else their logarithms.",
-    "hidden-gradients": "The model's gradients are zero or missing. Attacks took them from inside it, "
+    "saturated": "The {model} bends its logits, as a sigmoid or a clamp does. Attacks used them from before that.",
+    "labels-only": "The {model} gives only labels, and no layer with its logits was found. A search is then little "
+    "more than guessing, so these rows do not show robustness. Have it return logits.",
+    "hidden-gradients": "The {model}'s gradients are zero or missing. Attacks took them from inside it, "
     "past the steps that hide them.",
-    "no-gradients": "The model gives no gradients. Attacks that need them fell back on a score-based search.",
-    "random": "The model is random. Attacks averaged several draws in each pass, and a scored model's label "
+    "no-gradients": "The {model} gives no gradients. Attacks that need them fell back on a score-based search.",
+    "random": "The {model} is random. Attacks average several draws in each pass, and a scored model's label "
     f"is the majority of {JURY_SIZE} other draws.",
     "scores-beat-gradients": "A score-based search broke clearly more images than gradients did: the gradients may "
     "mislead, or the effort is too low. Trust only a worst case that includes one, such as `standard`.",
-    "chance": "Clean accuracy is at chance. Check the labels (--label-map), the weights and the normalisation.",
+    "chance": "The {model}'s clean accuracy is at chance. Check the labels (--label-map), the weights and the "
+    "normalisation.",
 }
 
 
@@ -27,7 +31,9 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
         notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
     for target in sorted({row.target for row in rows if row.target is not None}):
         notes.append(f"The target, class {target}, is {task.vocabulary.name_of(target)}.")
-    notes += [finding for flag, finding in FINDINGS.items() if any(flag in row.flags for row in rows)]
+    for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
+        model = "source" if flag.startswith("source-") else "model"
+        notes.append(FINDINGS[flag.removeprefix("source-")].format(model=model))
     if all(row.setting == "non-adaptive" for row in rows):
         notes.append("No attack searched on the scored model, so these rows do not show that it is robust.")
     notes += [f"The {row.budget} patch of {row.attack} is saved as {row.patch_file}." for row in rows if row.patch_file]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Attack(Protocol):
 class Trainable(Protocol):
     """An attack that learns one patch for all images."""
 
-    def train(self, training: Training) -> Tensor:
+    def train_patch(self, training: Training) -> Tensor:
         """An RGBA picture [4, side, side] in [0, 1]. It is stored as a PNG, and comes back as `arena.trained`."""
 
 
@@ -49,10 +49,15 @@ class Traits:
     """The names of those stages of a cascade that use scores alone."""
     target: int | str | None = None
     """A class that it aims at unasked."""
+    effort: str | None = None
+    """A level that the user has named. Its passes are not cut on the 20-photo sample."""
 
     @classmethod
     def of(cls, attack: Attack) -> Traits:
-        return cls(**{trait.name: getattr(attack, trait.name) for trait in fields(cls) if hasattr(attack, trait.name)})
+        default = cls(threats=("patch",)) if isinstance(attack, Trainable) else cls()
+        return replace(
+            default, **{trait.name: getattr(attack, trait.name) for trait in fields(cls) if hasattr(attack, trait.name)}
+        )
 
 
 @runtime_checkable

@@ -1,5 +1,6 @@
 """The global generators, from which random models and other libraries' attacks draw."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ def fresh_seed() -> int:
     return int(torch.randint(2**62, ()))
 
 
-def torch_state(device: torch.device) -> torch.Tensor:
-    """It changes whenever torch draws a random number for this device."""
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
+def generator_states(device: torch.device) -> bytes:
+    """They change whenever Python, numpy or torch draws a random number."""
+    tensors = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in tensors]))

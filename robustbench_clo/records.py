@@ -12,7 +12,7 @@ from torch import Tensor
 
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.edits import Edits, to_bytes, to_unit
-from robustbench_clo.task import Recipe
+from robustbench_clo.recipe import Recipe
 from robustbench_clo.tuning import Plan
 
 FORMAT_VERSION = 1

@@ -83,7 +83,7 @@ def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
     from robustbench_clo.options import options_identity, typed_options  # pydantic would slow `list` down
 
     user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*)?"  # and not an option's value
-    parts = re.fullmatch(rf"({user_file}|[^:]*)(?::(.*))?", spec.strip(), re.DOTALL)
+    parts = re.fullmatch(rf"({user_file}|[^:,]*)(?:[:,](.*))?", spec.strip(), re.DOTALL)
     assert parts
     name = parts[1]
     if names_file(name):

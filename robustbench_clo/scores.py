@@ -1,20 +1,17 @@
 """Turns records into the rows of a table."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
 
+from robustbench_clo.checks import at_chance
+from robustbench_clo.intervals import Interval, wilson
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.threats import Kind, Patch, threat_of
 
-Interval = tuple[float, float]
-
-Z_95 = NormalDist().inv_cdf(0.975)
 STILL_ARRIVING = 0.01
 """A search has not converged if more than this share of the correct images broke late, or were about to."""
 SUSPECT_SHARE, SUSPECT_COUNT = 0.05, 3
@@ -60,12 +57,6 @@ class Row:
     patch_file: str | None = None
 
 
-def wilson(successes: int, n: int) -> Interval:
-    centre = (successes + Z_95**2 / 2) / (n + Z_95**2)
-    radius = Z_95 * math.sqrt(successes * (n - successes) / n + Z_95**2 / 4) / (n + Z_95**2)
-    return (centre - radius if successes else 0.0, centre + radius if successes < n else 1.0)
-
-
 def summarise(manifest: Manifest, records: Iterable[Record]) -> list[Row]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     seconds: dict[str, float] = defaultdict(float)
@@ -77,6 +68,10 @@ def summarise(manifest: Manifest, records: Iterable[Record]) -> list[Row]:
             correct=int(record.clean_correct),
             robust=int(record.robust),
             arriving=int(_arriving(record, manifest.queries)),
+            # Before a tenth of the default effort, a lull means nothing. The target's own images are not attacked.
+            hardly_tried=int(
+                record.robust and record.label != manifest.target and 10 * record.passes < manifest.default_queries
+            ),
             aimed=int(aimed),
             hit=int(aimed and record.attacked_scores.argmax() == manifest.target),
             passes=record.passes,
@@ -105,13 +100,11 @@ def _arriving(record: Record, queries: int) -> bool:
 
 def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
-    fair_try = 10 * manifest.queries >= manifest.default_queries  # before that, a lull means nothing
+    fair_try = not count["hardly_tried"] and "labels-only" not in manifest.flags
     threat = threat_of(budget, manifest.framing.size)
     found = {
         "scores-beat-gradients": scores_beat_gradients(manifest, count["by_scores"], correct),
-        "chance": n >= 10
-        and correct / n < max(0.5, 1.2 * manifest.chance)
-        and wilson(correct, n)[0] <= manifest.chance,
+        "chance": at_chance(correct, n, manifest.chance),
     }
     attack = manifest.identity.get("attack")
     return Row(

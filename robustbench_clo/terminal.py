@@ -14,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from robustbench_clo.scores import Interval, Row
+    from robustbench_clo.intervals import Interval
+    from robustbench_clo.scores import Row
     from robustbench_clo.verification import Verdict
 
 PROBLEMS_SHOWN = 10

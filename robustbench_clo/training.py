@@ -1,15 +1,18 @@
 """What a universal patch is trained on: the attacker's classifier, and images that are never scored."""
 
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.folders import open_unlabelled
 from robustbench_clo.data.source import MissingSplit, Source
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
@@ -54,9 +57,9 @@ class Workshop:
         scored = {_fingerprint(image) for _, image in task.framing.read(task.source, list(task.labels))}
         source = _training_source(dataset)
         most = max(1, min(MAX_IMAGES, MAX_PIXELS // task.framing.pixels))
-        # Enough rows remain even if every scored one is among them.
-        images = (image for _, image in task.framing.read(source, source.select(most + len(scored), seed)))
-        kept = list(islice((image for image in images if _fingerprint(image) not in scored), most))
+        kept = list(
+            islice((image for image in _shuffled(task, source, most, seed) if _fingerprint(image) not in scored), most)
+        )
         if not kept:
             raise CloBenchError(
                 f"A universal patch is trained on images that are not scored, and {source.name} has none. "
@@ -79,13 +82,23 @@ class Workshop:
             seed = seed_of("training", self._seed, threat.shape)
             training = Training(self._images, threat, target, torch.Generator().manual_seed(seed), report, engine())
             with seeded(seed_of(seed), engine().device), torch.enable_grad():
-                picture = attack.train(training)
+                picture = attack.train_patch(training)
             if picture.shape != (4, threat.side, threat.side) or not picture.isfinite().all():
-                raise CloBenchError(f"An attack's `train` must return finite RGBA [4, {threat.side}, {threat.side}].")
+                raise CloBenchError(
+                    f"An attack's `train_patch` must return finite RGBA [4, {threat.side}, {threat.side}]."
+                )
             self._store.write_patch(key, picture)
         stored = self._store.read_patch(key)
         assert stored is not None
         return stored
+
+
+def _shuffled(task: Task, source: Source, chunk: int, seed: int) -> Iterator[Tensor]:
+    """Images in random order, since the rows may be sorted by class. A source is read in ascending order."""
+    for part in torch.randperm(source.size, generator=torch.Generator().manual_seed(seed)).split(chunk):
+        rows = sorted(part.tolist())
+        images = {row: image for row, (_, image) in zip(rows, task.framing.read(source, rows), strict=True)}
+        yield from (images[row] for row in part.tolist())
 
 
 def _fingerprint(images: Tensor) -> bytes:
@@ -93,6 +106,8 @@ def _fingerprint(images: Tensor) -> bytes:
 
 
 def _training_source(dataset: Any) -> Source:
+    if isinstance(dataset, str | os.PathLike) and (flat := open_unlabelled(Path(dataset).expanduser())):
+        return flat
     try:
         return open_source(dataset, "train")
     except MissingSplit:

@@ -1,6 +1,5 @@
 """Gives the attacker the logits and gradients that a model hides. The referee never sees these changes."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -21,22 +20,30 @@ class Log(nn.Module):
 
 
 class ReadAt(nn.Module):
-    """Answers with an inner layer's logits, from before a softmax, a rounding or a detach."""
+    """Answers with an inner layer's logits, from before a softmax, a rounding or a detach.
 
-    def __init__(self, model: nn.Module, layer: str) -> None:
+    Where the model decides otherwise, as when a defense has a second look, its own output stands.
+    """
+
+    def __init__(self, model: nn.Module, layer: str, otherwise: nn.Module) -> None:
         super().__init__()
-        self.model, self.layer = model, layer
+        self.model, self.layer, self.otherwise = model, layer, otherwise
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: list[Tensor] = []
+        calls: list[Tensor] = []
 
         def read(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            logits.append(output)
+            calls.append(output)
             return output.detach().clone()  # what follows may work in place, or in numpy
 
         with self.model.get_submodule(self.layer).register_forward_hook(read):
             output = self.model(images)
-        return logits[0] if logits else output
+        decided = output.argmax(1, keepdim=True).to(images.device)
+        scores: Tensor = self.otherwise(output).to(images.device)
+        for logits in calls:
+            if logits.shape == scores.shape:
+                scores = torch.where(logits.argmax(1, keepdim=True) == decided, logits, scores)
+        return scores
 
 
 class BridgeTo(nn.Module):
@@ -59,11 +66,27 @@ class BridgeTo(nn.Module):
             return self.model(images.detach())
 
 
-def read_inner_logits(engine: Engine, images: Tensor) -> nn.Module | None:
-    """The model cut off at the first layer whose argmax is the model's decision, if there is one."""
-    scores = engine.logits(images)
-    layers = _layers(engine, images, lambda inputs, output: isinstance(output, Tensor) and output.shape == scores.shape)
-    return next((ReadAt(engine.module, name) for name in layers if _decides(engine, name, images)), None)
+def read_inner_logits(
+    engine: Engine, images: Tensor, otherwise: nn.Module, only_if_bent: bool = False
+) -> nn.Module | None:
+    """The model read at the first layer whose argmax is its decision, if there is one.
+
+    With `only_if_bent`, an output that is as good as that layer's is left alone.
+    """
+    scores, layers = _layers(engine, images, lambda inputs, output: isinstance(output, Tensor) and output.ndim == 2)
+    for name, logits in layers.items():
+        if logits.shape == scores.shape:
+            if only_if_bent and _proportional(logits.float().cpu(), scores.cpu()):
+                return None
+            if _decides(engine, name, images, scores.shape):
+                return ReadAt(engine.module, name, otherwise)
+    return None
+
+
+def _proportional(logits: Tensor, scores: Tensor) -> bool:
+    """Whether the margins between classes differ by one factor at most."""
+    first, second = ((each - each.mean(1, keepdim=True)).flatten() for each in (logits, scores))
+    return bool(F.cosine_similarity(first, second, 0) > 0.9999)
 
 
 def bridge_gradients(engine: Engine, images: Tensor) -> nn.Module | None:
@@ -73,7 +96,7 @@ def bridge_gradients(engine: Engine, images: Tensor) -> nn.Module | None:
         return bool(inputs) and isinstance(inputs[0], Tensor) and inputs[0].ndim == 4 and inputs[0].shape[1] == 3
 
     # Layers finish from the inside out. The outermost bridge skips the least.
-    bridged = (BridgeTo(engine.module, name) for name in reversed(_layers(engine, images, takes_rgb)))
+    bridged = (BridgeTo(engine.module, name) for name in reversed(_layers(engine, images, takes_rgb)[1]))
     return next((module for module in bridged if gives_gradients(replace(engine, module=module), images)), None)
 
 
@@ -86,37 +109,40 @@ def gives_gradients(engine: Engine, images: Tensor) -> bool:
     return False
 
 
-def _layers(engine: Engine, images: Tensor, suits: Callable[[tuple[Any, ...], Any], bool]) -> list[str]:
-    """The inner layers that run once and suit, in the order in which they finish."""
+def _layers(
+    engine: Engine, images: Tensor, suits: Callable[[tuple[Any, ...], Any], bool]
+) -> tuple[Tensor, dict[str, Any]]:
+    """The model's output, and that of each inner layer that suits, in the order in which they finish."""
     names = {layer: name for name, layer in engine.module.named_modules() if name}
-    calls: Counter[nn.Module] = Counter()
-    found = []
+    found = {}
 
     def watch(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        calls[layer] += 1
         if suits(inputs, output):
-            found.append(layer)
+            found[names[layer]] = output.clone() if isinstance(output, Tensor) else output
 
     with ExitStack() as hooks, torch.no_grad():
         for layer in names:
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(watch))
-        engine.forward(images.clone())
-    return [names[layer] for layer in found if calls[layer] == 1]
+        return engine.forward(images.clone()), found
 
 
-def _decides(engine: Engine, name: str, images: Tensor) -> bool:
+def _decides(engine: Engine, name: str, images: Tensor, shape: torch.Size) -> bool:
     """Put near ties into the layer. Any later bias, vote or second opinion would overturn some of them."""
     generator = torch.Generator().manual_seed(0)
-    winners = []
+    orders: list[Tensor] = []
 
     def tie(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        order = torch.rand(output.shape, generator=generator).argsort(1)
-        winners.append(order[:, :1])
-        made_up = torch.rand(output.shape, generator=generator).scatter(1, order[:, 1:2], 1.5)
-        return (made_up.scatter(1, order[:, :1], 1.52) * float(output.std())).to(output)
+        # Near zero, where a sigmoid or a clamp still tells them apart.
+        order = orders[-1][: len(output)]
+        made_up = -torch.rand(output.shape, generator=generator).scatter(1, order[:, 1:2], 0)
+        return (made_up.scatter(1, order[:, :1], 0.02) * float(output.std())).to(output)
 
-    with suppress(Exception), engine.module.get_submodule(name).register_forward_hook(tie):
-        scores = engine.logits(images, torch.arange(ORDER_TRIALS) % len(images))
-        return bool((scores.argmax(1, keepdim=True) == torch.cat(winners)).all())
+    with suppress(Exception), torch.no_grad():
+        with engine.module.get_submodule(name).register_forward_hook(tie):
+            for _ in range(ORDER_TRIALS // len(images)):
+                orders.append(torch.rand(shape, generator=generator).argsort(1))
+                if (engine.forward(images.clone()).argmax(1).cpu() != orders[-1][:, 0]).any():
+                    return False
+        return True
     return False

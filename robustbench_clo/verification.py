@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.models import resolve_model
 from robustbench_clo.models.identity import code_digest, weights_digest
+from robustbench_clo.planning import Progress
 from robustbench_clo.protocols import Defense
+from robustbench_clo.recipe import Recipe, locate, locate_dataset
 from robustbench_clo.records import Manifest, Record, edits_of
 from robustbench_clo.referee import referee_for
 from robustbench_clo.registry import load_defense
-from robustbench_clo.runner import Progress
 from robustbench_clo.store import Store
-from robustbench_clo.task import Batch, Recipe, Task, locate, locate_dataset, open_task, resolve_model
+from robustbench_clo.task import Batch, Task, open_task
 from robustbench_clo.threats import parse_budgets, threat_of
 from robustbench_clo.usercode import names_file
 

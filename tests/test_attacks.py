@@ -1,6 +1,6 @@
 import pytest
 import torch
-from toys import DEVICES, Function, arena_for, broken, linear, noise, picture
+from toys import DEVICES, Function, Scripted, arena_for, broken, linear, noise, picture
 
 import robustbench_clo as clo
 from robustbench_clo.attacks.npixel import NPixel
@@ -38,6 +38,12 @@ def _sticker(_isolated):
     picture(noise(1, 9)[0]).save("sticker.png")
 
 
+def training(attack):
+    return (
+        {"train_data": (noise(16, seed=5), [0] * 16)} if "universal" in attack or "AdversarialPatch" in attack else {}
+    )
+
+
 def test_no_attack_is_left_out_here():
     assert {attack.partition(":")[0] for attack, _ in CASES} == set(clo.available("attacks"))
 
@@ -45,7 +51,7 @@ def test_no_attack_is_left_out_here():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("attack", "budgets"), CASES)
 def test_every_attack_keeps_its_budgets_and_its_edits_replay(attack, budgets, device, cnn, data):
-    options = {"queries": 60, "device": device, "train_data": (noise(16, seed=5), [0] * 16), "out": "out"}
+    options = {"queries": 60, "device": device, **training(attack), "out": "out"}
     report = clo.evaluate(cnn, data, attack, budget=budgets, **options)
     assert broken(report, report.rows[-1].budget)
     for record in report.records():
@@ -67,7 +73,7 @@ def test_every_attack_keeps_its_budgets_and_its_edits_replay(attack, budgets, de
 def test_the_seed_decides_the_records(attack, budgets, cnn, data):
     def edits(seed):
         model, few = Function(lambda z: z.sin() + torch.tensor([50.0, 0, 0, 0]), cnn), (data[0][:8], [0] * 8)
-        options = {"budget": budgets.split(",")[-1], "queries": 30, "seed": seed, "tuned": False, "train_data": data}
+        options = {"budget": budgets.split(",")[-1], "queries": 30, "seed": seed, "tuned": False, **training(attack)}
         report = clo.evaluate(model, few, attack, **options)
         return [(record.positions, record.colors) for record in report.records()]
 
@@ -82,6 +88,13 @@ def test_a_search_inherits_successes_for_free(attack, cnn, data):
     assert set() < broken(report, 1) <= broken(report, 2)
     early = {record.index for record in report.records() if record.budget == "1" and 0 < (record.found_at or 0) < 40}
     assert not any(record.passes for record in report.records() if record.budget == "2" and record.index in early)
+
+
+def test_an_attack_may_be_a_module(cnn, data):
+    class Module(Scripted, torch.nn.Module):
+        pass
+
+    assert clo.evaluate(cnn, data, Module(SparseRS().run), budget=16).rows[0].delta > 0
 
 
 def test_random_pixels_add_128_and_inherit_nothing(cnn, data):

@@ -31,6 +31,8 @@ MASKS = {
     "detached output": (lambda inner, x: inner(x).detach(), ["hidden-gradients"]),
     "numpy": (in_numpy, ["hidden-gradients"]),
     "saturated softmax": (lambda inner, x: (1e4 * inner(x)).softmax(1), ["probabilities"]),
+    "sigmoid": (lambda inner, x: (5 * inner(x)).sigmoid(), ["saturated"]),
+    "clipped logarithm": (lambda inner, x: ((30 * inner(x)).softmax(1) + 1e-8).log(), ["saturated"]),
     "one-hot": (one_hot, ["hidden-gradients", "probabilities"]),
     "slight noise": (lambda inner, x: inner(x + 1e-3 * torch.randn_like(x)), ["random"]),
 }
@@ -73,6 +75,45 @@ def test_inner_logits_that_do_not_decide_are_not_used(call):
     model, images = Wrapped(call, nn.ModuleList([small_cnn(0), small_cnn(1)])), noise(20) / 255
     view = examine(Engine(model, CPU, 8), images[:1])
     assert torch.allclose(view.engine.logits(images), model(images).log(), atol=1e-5)
+
+
+def test_the_view_decides_as_the_model_does_when_a_defense_has_a_second_look(cnn, data):
+    def twice(inner, x):
+        logits, extreme = inner(x), (x == 1).flatten(1).sum(1) > 12
+        if extreme.any():
+            logits = logits.index_put([extreme], inner(torch.where(x == 1, 0.5, x)[extreme]))
+        return logits.softmax(1)
+
+    model, images = Wrapped(twice, cnn), data[0] / 256
+    view = examine(Engine(model, CPU, 8), images[:1])
+    images[::2, :, :5] = 1
+    assert (cnn(images).argmax(1) != model(images).argmax(1)).any()
+    assert torch.equal(view.engine.logits(images).argmax(1), model(images).argmax(1))
+
+
+@pytest.mark.parametrize("call", [lambda z: 3 * z, lambda z: z.log_softmax(1)], ids=["scaled", "log-softmax"])
+def test_outputs_that_are_as_good_as_logits_are_not_flagged(call, cnn):
+    assert examine(Engine(Function(call, cnn), CPU, 8), noise(1) / 255).flags == ()
+
+
+def test_labels_alone_never_count_as_converged(cnn, data):
+    row = clo.evaluate(sealed(Wrapped(one_hot, cnn)), data, budget=1, queries=300).rows[0]
+    assert (row.flags, row.converged) == (("labels-only", "no-gradients"), False)
+
+
+def test_a_changed_model_with_saturated_outputs_never_reuses_records(cnn, data):
+    def evaluations(levels):
+        model = Wrapped(lambda inner, x: (1e4 * inner((x * levels).round() / levels)).softmax(1), cnn)
+        clo.evaluate(model, data, budget=1, queries=1, out="out")
+        return len(Store("out").manifest_keys())
+
+    assert [evaluations(levels) for levels in (255, 255, 64)] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random])
+def test_rare_randomness_is_noticed(draw, cnn):
+    model = Wrapped(lambda inner, x: inner(x.flip(3) if draw() < 0.01 else x), cnn)
+    assert examine(Engine(model, CPU, 8), noise(1) / 255).flags == ("random",)
 
 
 def test_records_hold_the_models_own_probabilities(cnn, data):

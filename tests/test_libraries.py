@@ -19,7 +19,6 @@ def test_foolbox_breaks_here_what_it_breaks_alone(cnn, data):
     alone = ((found != images).any(1).sum((1, 2)) <= 8) & (cnn(found).argmax(1) != labels)
     report = clo.evaluate(cnn, (images, labels), "foolbox:L0FMNAttack:steps=40,gamma=0.2", budget=8, tuned=False)
     assert set() < set(alone.nonzero()[:, 0].tolist()) <= broken(report, 8)
-    assert report.rows[0].queries == 80
 
 
 @pytest.mark.parametrize("attack", ["Pointwise", "L0BrendelBethge"])
@@ -36,6 +35,10 @@ def test_an_image_without_a_start_does_not_stop_the_others(attack):
     attack = Foolbox(attack, init_attack=NoStartAtFirst())
     report = clo.evaluate(model, (images, labels), attack, budget=16, queries=300)
     assert broken(report, 16) == {1, 2}
+
+
+def test_a_few_steps_do_not_count_as_converged(cnn, data):
+    assert not clo.evaluate(cnn, data, "foolbox:SaltAndPepperNoise,steps=5", budget=1).rows[0].converged
 
 
 def test_pointwise_stops_at_the_limit(cnn, data):

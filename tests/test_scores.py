@@ -7,7 +7,7 @@ from toys import Function, Scripted, noise
 
 import robustbench_clo as clo
 from robustbench_clo.edits import Edits
-from robustbench_clo.scores import wilson
+from robustbench_clo.intervals import wilson
 
 BLACK = torch.zeros(4, 3, 4, 4)
 BRIGHTNESS = Function(lambda x: torch.stack([torch.full((len(x),), 0.9), x[:, 0].sum((1, 2))], 1))
@@ -68,6 +68,6 @@ def test_a_small_edit_found_at_a_large_budget_counts_for_smaller_ones():
 
 
 def test_a_token_effort_never_counts_as_converged():
-    never = Function(lambda x: torch.tensor([1.0, 0]).repeat(len(x), 1))
+    never = Function(lambda x: torch.tensor([2.0, 0]).repeat(len(x), 1))
     rows = [clo.evaluate(never, (BLACK, [0] * 4), budget=2, queries=queries).rows[0] for queries in (5, 500)]
     assert [row.converged for row in rows] == [False, True]

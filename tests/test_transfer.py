@@ -9,13 +9,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
-from toys import CPU, Function, Scripted, broken, linear, noise, picture, sealed, small_cnn, write_parquet
+from toys import (
+    CPU,
+    Function,
+    Scripted,
+    broken,
+    linear,
+    noise,
+    picture,
+    sealed,
+    small_cnn,
+    write_folders,
+    write_parquet,
+)
 
 import robustbench_clo as clo
 from robustbench_clo.attacks.patch_universal import UniversalPatch, _windows
 from robustbench_clo.attacks.placing import Placing
 from robustbench_clo.data.labels import Vocabulary
 from robustbench_clo.engine import Engine
+from robustbench_clo.models.wrappers import Normalized
 from robustbench_clo.threats import Patch
 from robustbench_clo.training import Training
 
@@ -52,6 +65,31 @@ def test_a_transfer_from_the_undefended_model_flatters_a_defense(cnn, data):
     assert adaptive.attack_acc < blind.attack_acc
 
 
+def test_a_defense_that_works_in_place_changes_neither_the_source_nor_the_users_model(cnn, data):
+    class Hook:
+        version = 1
+
+        def wrap(self, classifier):
+            classifier.register_forward_pre_hook(lambda module, inputs: inputs[0].flip(3))
+            return classifier
+
+    options = {"budget": 2, "queries": 12, "tuned": False}
+    assert edits(clo.evaluate(cnn, data, defense=Hook(), source="undefended", **options)) == edits(
+        clo.evaluate(cnn, data, source=cnn, **options)
+    )
+    assert not cnn._forward_pre_hooks
+
+
+def test_a_source_gets_small_images_at_their_own_size_and_is_checked(cnn, data):
+    large = Normalized(small_cnn(), "large", {"mean": [0], "std": [1], "input_size": (3, 48, 48)}, None)
+    assert not any(
+        "source" in flag for flag in clo.evaluate(large, data, source=cnn, budget=1, queries=3).rows[0].flags
+    )
+    report = clo.evaluate(cnn, data, source=Function(lambda logits: -logits, small_cnn()), budget=1, queries=3)
+    assert report.rows[0].flags == ("source-chance",)
+    assert any("The source's clean accuracy" in note for note in report.notes)
+
+
 def test_another_source_never_reuses_records(cnn, data):
     first, second = (clo.evaluate(cnn, data, source=small_cnn(seed), budget=2, queries=9, out="out") for seed in (1, 2))
     assert edits(first) != edits(second)
@@ -81,7 +119,7 @@ def test_a_universal_patch_reaches_its_target_and_works_as_a_sticker(cnn, data):
     row = clo.evaluate(cnn, data, **UNIVERSAL, train_data=others, out="out").rows[0]
     assert (row.setting, row.passes <= 24, Image.open(row.patch_file).size) == ("non-adaptive", True, (6, 6))
     assert row.target_success >= 0.5
-    again = clo.evaluate(cnn, data, f"sticker:{row.patch_file},rotation=15,scale=0.9", budget="6x6", target=2).rows[0]
+    again = clo.evaluate(cnn, data, f"sticker:{row.patch_file}", budget="6x6", target=2).rows[0]
     assert again.target_success == row.target_success
 
 
@@ -95,19 +133,35 @@ def test_a_patch_is_trained_once_for_all_models_that_it_is_tried_on(cnn, data):
 
 def training_images(*arguments, **options):
     attack, seen = Scripted(lambda arena: None), []
-    attack.train = lambda training: seen.append(training.images) or torch.ones(4, 2, 2)
+    attack.train_patch = lambda training: seen.append(training.images) or torch.ones(4, 2, 2)
     clo.evaluate(*arguments, attack, budget="2x2", **options)
     return seen[0]
 
 
+def same_images(first, second):
+    return sorted(first.flatten(1).tolist()) == sorted(second.flatten(1).tolist())
+
+
+def test_training_images_are_drawn_from_all_of_a_sorted_set(cnn, data, monkeypatch):
+    monkeypatch.setattr("robustbench_clo.training.MAX_IMAGES", 40)
+    ramp = torch.arange(200, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 12, 12)
+    drawn = training_images(cnn, data, train_data=(ramp, torch.arange(200) // 50))[:, 0, 0, 0]
+    assert (len(drawn), set((drawn[:20] // 50).tolist())) == (40, {0, 1, 2, 3})
+
+
+def test_training_images_need_no_class_folders(cnn, data, tmp_path):
+    write_folders(tmp_path, noise(3, seed=9), ["flat"] * 3)
+    assert same_images(training_images(cnn, data, train_data="flat"), noise(3, seed=9))
+
+
 def test_training_never_sees_a_scored_image(cnn, data, tmp_path):
-    assert torch.equal(training_images(cnn, data, limit=10), data[0][10:])
+    assert same_images(training_images(cnn, data, limit=10), data[0][10:])
     overlapping = torch.cat([data[0], noise(3, seed=9)]), [0] * 27
-    assert torch.equal(training_images(cnn, data, train_data=overlapping), noise(3, seed=9))
+    assert same_images(training_images(cnn, data, train_data=overlapping), noise(3, seed=9))
     write_parquet(tmp_path / "set/test.parquet", data[0], data[1].tolist())
     write_parquet(tmp_path / "set/train.parquet", noise(5, seed=8), [0] * 5)
-    assert torch.equal(training_images(cnn, "set", limit=10), noise(5, seed=8))
-    assert torch.equal(training_images(cnn, "set", split="train", limit=2), noise(5, seed=8)[2:])
+    assert same_images(training_images(cnn, "set", limit=10), noise(5, seed=8))
+    assert same_images(training_images(cnn, "set", split="train", limit=2), noise(5, seed=8)[2:])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A folder with one subfolder per class."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -22,14 +23,25 @@ def open_folders(root: Path, split: str | None) -> Source:
     if split or (folders and only_splits) or any(_is_split(folder) for folder in folders):
         root = root / choose_split(splits, split, root)
         folders = _subfolders(root)
-    suffixes = (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS
-    found = (file.relative_to(root) for folder in folders for file in folder.rglob("*"))
-    files = sorted(file for file in found if file.suffix.lower() in suffixes and not any(map(_hidden, file.parts)))
+    files = _images(file.relative_to(root) for folder in folders for file in folder.rglob("*"))
     if not files:
         raise CloBenchError(f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg.")
     classes, labels = from_names([file.parts[0] for file in files])
     read = partial(read_files, root, [file.as_posix() for file in files])
     return Source(root.name, len(files), labels.__getitem__, read, classes, numbered=False)
+
+
+def open_unlabelled(root: Path) -> Source | None:
+    """A folder that holds images and no further folders or parquet files; else None."""
+    if not root.is_dir() or _subfolders(root) or any(root.glob("*.parquet")):
+        return None
+    names = [file.name for file in _images(file.relative_to(root) for file in root.iterdir())]
+    return Source(root.name, len(names), lambda row: 0, partial(read_files, root, names))
+
+
+def _images(files: Iterable[Path]) -> list[Path]:
+    suffixes = (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS
+    return sorted(file for file in files if file.suffix.lower() in suffixes and not any(map(_hidden, file.parts)))
 
 
 def _is_split(folder: Path) -> bool:

@@ -61,7 +61,7 @@ class ArtClassifier(nn.Module):
         values = self.low.to(values) + values * (self.high - self.low).to(values)
         for step in self.before:
             if type(step).__name__.endswith("PyTorch"):
-                values = step.forward(values, None)[0]
+                values = step.forward(values.to(step.device), None)[0].to(values.device)
             else:
                 values = torch.as_tensor(step(values.detach().cpu().numpy())[0]).to(values)
         scores = self.network(values)

@@ -31,6 +31,14 @@ def code_digest(model: nn.Module, spec: str | None) -> str:
     return hashlib.sha256((structure + source_digest(code, spec)).encode()).hexdigest()
 
 
+def attributes_digest(model: nn.Module) -> str:
+    """A hash of the numbers and texts that the model's layers hold as plain attributes."""
+    plain = [
+        [item for item in vars(module).items() if isinstance(item[1], int | float | str)] for module in model.modules()
+    ]
+    return hashlib.sha256(repr(plain).encode()).hexdigest()
+
+
 def fixed_images(size: Sequence[int]) -> Tensor:
     """Made-up images: soft blobs, the same with stray pixels, and noise."""
     generator = torch.Generator().manual_seed(0)

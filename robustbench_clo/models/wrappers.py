@@ -49,3 +49,7 @@ class Restrict(nn.Module):
 
     def forward(self, logits: Tensor) -> Tensor:
         return torch.where(self.allowed, logits, logits.detach().amin(1, keepdim=True) - 1)
+
+
+def resizing(network: nn.Module, size: tuple[int, int] | None) -> nn.Module:
+    return nn.Sequential(Upscale(size), network) if size else network

@@ -1,0 +1,14 @@
+"""The uncertainty of a share."""
+
+import math
+from statistics import NormalDist
+
+Interval = tuple[float, float]
+
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+def wilson(successes: int, n: int) -> Interval:
+    centre = (successes + Z_95**2 / 2) / (n + Z_95**2)
+    radius = Z_95 * math.sqrt(successes * (n - successes) / n + Z_95**2 / 4) / (n + Z_95**2)
+    return (centre - radius if successes else 0.0, centre + radius if successes < n else 1.0)

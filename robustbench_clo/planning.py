@@ -1,0 +1,146 @@
+"""Cuts a task into units, and names each by all that can change its records."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import torch
+
+from robustbench_clo.checks import View
+from robustbench_clo.edits import to_unit
+from robustbench_clo.engine import Engine, unit_size_for
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.protocols import Attack, Trainable, Traits
+from robustbench_clo.randomness import seeded
+from robustbench_clo.recipe import Recipe
+from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit
+from robustbench_clo.referee import finite
+from robustbench_clo.registry import Plugin, load_attack
+from robustbench_clo.store import Store, key_of
+from robustbench_clo.sweep import SCORE_BASED, Sweep
+from robustbench_clo.task import Batch, Task
+from robustbench_clo.training import Workshop
+from robustbench_clo.tuning import Plan, choose_plan
+
+Progress = Callable[[str, float], None]
+"""Hears what is being done, and the share of it that is finished."""
+
+KEPT_PIXELS = 2**23
+"""Images up to this total, 25 MB, are read only once."""
+
+
+class Planner:
+    def __init__(self, task: Task, recipe: Recipe, store: Store, tuned: bool, progress: Progress) -> None:
+        self._task, self._recipe, self._store, self._tuned, self._progress = task, recipe, store, tuned, progress
+        rows = list(task.labels)
+        per_unit = unit_size_for(task.original.device, task.framing.network_pixels)
+        self._groups = [rows[start : start + per_unit] for start in range(0, len(rows), per_unit)]
+        # Reading everything first finds an unreadable image before any long work.
+        self._digests: list[str] = []
+        self._kept: dict[int, Batch] = {}
+        for batch in task.batches(self._groups):
+            if len(rows) * task.framing.pixels <= KEPT_PIXELS:
+                self._kept[batch.indices[0]] = batch
+            if not self._digests:
+                self.sample = to_unit(batch.images).to(task.original.device)
+            self._digests.append(batch.digest())
+            progress("Reading images", len(self._digests) / len(self._groups))
+        if self._kept:  # random transforms show only on a second reading
+            _check_unchanged(next(task.batches([rows[:32]])), next(task.batches([rows[:32]])).digest())
+        # The manifest names the model as it was given; records depend on all that wraps it too.
+        digests = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
+        self._weights, self._code = digests(task.network, recipe.model)
+
+        def model_key(engine: Engine, spec: str | None, view: View) -> str:
+            # Saturated outputs would be the same for many models, so the logits behind them sign too.
+            signers, content = (
+                ([engine, view.engine], [attributes_digest(engine.module)]) if view.flags else ([engine], [])
+            )
+            with seeded(0, engine.device):
+                signature = torch.cat([finite(each.logits(fixed_images(task.framing.size))) for each in signers])
+            return store.model_key(key_of(*digests(engine.module, spec), *content), signature)
+
+        self._model_key, self._surrogate_key = model_key(task.original, recipe.model, task.view), None
+        if task.surrogate:
+            self._surrogate_key = model_key(task.attacked.engine, task.surrogate.spec, task.attacked)
+
+    def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
+        if self._kept:
+            yield from (self._kept[unit.indices[0]] for unit in units)
+            return
+        for unit, batch in zip(units, self._task.batches([unit.indices for unit in units]), strict=True):
+            _check_unchanged(batch, unit.images_digest)
+            yield batch
+
+    def manifest(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> Manifest:
+        task, traits = self._task, Traits.of(sweep.attack)
+        identity: dict[str, object] = {
+            "format_version": FORMAT_VERSION,
+            "model": self._model_key,
+            "defense": task.defense.identity if task.defense else None,
+            "framing": task.framing.model_dump(mode="json"),
+            "attack": plugin.identity,
+            "budgets": list(map(str, sweep.threats)),
+            "queries": sweep.queries,
+            "seed": sweep.seed,
+            "target": sweep.target,
+            "device": task.original.device.type,
+            "tuned": self._tuned,
+        }
+        patches = {}
+        if workshop and isinstance(sweep.attack, Trainable):
+            # A patch depends on the model that it was trained on, and not on the one that is scored.
+            shared = {key: identity[key] for key in ("framing", "attack", "seed", "target", "device", "tuned")}
+            trained_on = self._surrogate_key or [self._model_key, identity["defense"]]
+            patches = {str(each): key_of(shared, trained_on, workshop.digest, each.shape) for each in sweep.threats}
+        fallback = (
+            load_attack(SCORE_BASED[sweep.threats[0].kind]).identity if not task.attacked.engine.gradients else None
+        )
+        # Only where they apply, so that a plain run keeps its keys and its stored records.
+        further = {"source": self._surrogate_key, "flags": task.flags, "patches": patches, "fallback": fallback}
+        identity |= {key: value for key, value in further.items() if value}
+        units = [
+            Unit(key=key_of(identity, digest), images_digest=digest, indices=group)
+            for group, digest in zip(self._groups, self._digests, strict=True)
+        ]
+        key = key_of([unit.key for unit in units])
+        if key in self._store.manifest_keys():
+            plan = self._store.read_manifest(key).plan
+        elif self._tuned:
+            self._progress("Tuning", 0)
+            passes = len(task.labels) * len(sweep.threats) * sweep.queries
+            plan = choose_plan(task.attacked.engine, self.sample, passes)
+        else:
+            plan = Plan(batch_size=task.original.batch_size)
+        manifest = Manifest(
+            model=task.model_name,
+            defense=task.defense.name if task.defense else None,
+            dataset=task.source.name,
+            attack=plugin.name,
+            searches=sweep.adapts(task),
+            budgets=list(map(str, sweep.threats)),
+            queries=sweep.queries,
+            default_queries=sweep.attack.default_queries(task.framing.pixels),
+            target=sweep.target,
+            weights_digest=self._weights,
+            code_digest=self._code,
+            identity=identity,
+            recipe=self._recipe,
+            framing=task.framing,
+            plan=plan,
+            units=units,
+            source=task.surrogate.name if task.surrogate else None,
+            flags=task.flags,
+            jury_seeds=sweep.jury_seeds(task),
+            gradients=traits.gradients,
+            score_stages=list(traits.score_stages),
+            patches=patches,
+            chance=1 / len(task.classes),
+        )
+        self._store.write_manifest(key, manifest)
+        return manifest
+
+
+def _check_unchanged(batch: Batch, digest: str) -> None:
+    if batch.digest() != digest:
+        raise CloBenchError("The images differ each time they are read. Remove random transforms.")

@@ -1,0 +1,73 @@
+"""The source of a transfer: the model on which edits are crafted, before another one is scored on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.checks import at_chance, examine
+from robustbench_clo.edits import to_unit
+from robustbench_clo.engine import Engine
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.models import borrowed, name_of, resolve_model
+from robustbench_clo.models.wrappers import Normalized, resizing
+from robustbench_clo.randomness import seeded
+from robustbench_clo.recipe import Recipe, locate
+from robustbench_clo.task import Surrogate, Task, restricted
+
+UNDEFENDED = "undefended"
+"""As a source: the scored model without its defense."""
+IMAGES_CHECKED = 32
+
+
+@contextmanager
+def with_source(task: Task, recipe: Recipe, source: Any) -> Iterator[Task]:
+    if source is None:
+        yield task
+        return
+    spec = locate(source)
+    if spec and spec != UNDEFENDED and get_close_matches(spec.lower(), [UNDEFENDED], cutoff=0.8):
+        raise CloBenchError(f"Unknown source {spec!r}. Did you mean {UNDEFENDED}?")
+    if spec == UNDEFENDED and task.defense is None:
+        raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
+    network = task.network if spec == UNDEFENDED else resolve_model(spec or source, None, None)
+    batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
+    images, outputs = to_unit(batch.images).to(task.original.device), task.vocabulary.outputs
+    with borrowed(network, task.original.device), seeded(0, task.original.device):
+        engine = _engine(network, task, recipe, images[:1])
+        _check_classes(engine.logits(images[:1]).shape[1], network, task)
+        view = examine(engine, images[:1])
+        view = replace(view, engine=restricted(view.engine, task.classes, outputs))
+        correct = int(torch.eq(view.engine.logits(images).argmax(1), batch.labels).sum())
+        if at_chance(correct, len(images), 1 / len(task.classes)):
+            view = replace(view, flags=(*view.flags, "chance"))
+        name = task.model_name if spec == UNDEFENDED else name_of(network, spec)
+        yield replace(task, surrogate=Surrogate(name, spec, view))
+
+
+def _engine(network: nn.Module, task: Task, recipe: Recipe, image: Tensor) -> Engine:
+    """The source takes the scored model's images, at the size that it would get if it were scored itself."""
+
+    def at(size: tuple[int, int] | None) -> Engine:
+        return replace(task.original, module=resizing(network, None if size == task.framing.size else size))
+
+    if network is task.network or recipe.size:
+        return at(task.framing.upscale)
+    if isinstance(network, Normalized):
+        return at(tuple(network.preprocessing["input_size"][1:]))
+    with suppress(CloBenchError):
+        at(None).logits(image)
+        return at(None)
+    return at(task.framing.upscale)
+
+
+def _check_classes(outputs: int, network: nn.Module, task: Task) -> None:
+    if outputs != task.vocabulary.outputs:
+        raise CloBenchError(f"--source has {outputs} classes and --model {task.vocabulary.outputs}. They must agree.")
+    own, scored = (getattr(each, "class_names", None) for each in (network, task.network))
+    if own and scored and any(own[index] != scored[index] for index in range(outputs)):
+        raise CloBenchError("--source names other classes than --model, or orders them otherwise.")
