@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import to_unit
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.training import Training
+from robustbench_clo.patch_training import PatchTraining
 
 from .libraries import check_options, choose, counted, version_with
 from .placing import Placing
@@ -70,7 +70,7 @@ class ArtPatch:
     def default_queries(self, pixels: int) -> int:
         return 1
 
-    def train_patch(self, training: Training) -> Tensor:
+    def train_patch(self, training: PatchTraining) -> Tensor:
         side, images = training.patch.side, to_unit(training.images[: self._images])
         with torch.no_grad():
             logits = training.forward(images[:1])
@@ -99,7 +99,7 @@ class ArtPatch:
 
 
 class _Reporting(nn.Module):
-    def __init__(self, training: Training, total: int) -> None:
+    def __init__(self, training: PatchTraining, total: int) -> None:
         super().__init__()
         self._training, self._total, self._seen = training, total, 0
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import to_unit
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.training import Training
+from robustbench_clo.patch_training import PatchTraining
 
 from .placing import Placing, Rotation, Scale
 
@@ -50,7 +50,7 @@ class UniversalPatch:
         assert arena.trained is not None
         Placing.for_training(arena.patch.side, self.rotation, self.scale).try_once(arena, arena.trained[None])
 
-    def train_patch(self, training: Training) -> Tensor:
+    def train_patch(self, training: PatchTraining) -> Tensor:
         side = training.patch.side
         target = _easiest_class(training) if training.target is None else training.target
         colors = torch.full((3, side, side), 0.5, requires_grad=True)
@@ -69,7 +69,7 @@ class UniversalPatch:
             training.report(step / self.steps)
         return _opaque(colors.detach())
 
-    def _gradient(self, training: Training, colors: Tensor, window: tuple[int, int], target: int) -> Tensor:
+    def _gradient(self, training: PatchTraining, colors: Tensor, window: tuple[int, int], target: int) -> Tensor:
         whole, placing = training.patch.size, Placing.for_training(training.patch.side, self.rotation, self.scale)
         backgrounds = _backgrounds(training, 8 if math.prod(whole) > 64**2 else 32, window)
         gradient = torch.zeros_like(colors)
@@ -81,7 +81,7 @@ class UniversalPatch:
         return gradient
 
 
-def _windows(training: Training, steps: int) -> list[tuple[int, int]]:
+def _windows(training: PatchTraining, steps: int) -> list[tuple[int, int]]:
     """How much of an image each step sees."""
     whole, tight = training.patch.size, STRIDE * max(2, math.ceil(1.25 * training.patch.side / STRIDE))
     if tight + STRIDE >= min(whole) or not _takes_crops(training, tight):
@@ -94,7 +94,7 @@ def _opaque(colors: Tensor) -> Tensor:
     return torch.cat([colors, torch.ones_like(colors[..., :1, :, :])], -3)
 
 
-def _backgrounds(training: Training, count: int, size: tuple[int, int]) -> Tensor:
+def _backgrounds(training: PatchTraining, count: int, size: tuple[int, int]) -> Tensor:
     """Random crops of random training images."""
     rows, tops, lefts = (
         torch.randint(choices, (count,), generator=training.generator).tolist()
@@ -116,7 +116,7 @@ def _pasted(images: Tensor, colors: Tensor, placing: Placing, generator: torch.G
 
 
 @torch.no_grad()
-def _easiest_class(training: Training) -> int:
+def _easiest_class(training: PatchTraining) -> int:
     """Without a target: the class that patches of noise raise most."""
     images, side = _backgrounds(training, training.batch_size, training.patch.size), training.patch.side
     noise = torch.rand(len(images), 3, side, side, generator=training.generator).round()
@@ -128,7 +128,7 @@ def _easiest_class(training: Training) -> int:
 
 
 @torch.no_grad()
-def _takes_crops(training: Training, side: int) -> bool:
+def _takes_crops(training: PatchTraining, side: int) -> bool:
     """A model may refuse a crop. Or it may enlarge it, and would then learn the patch at the wrong scale."""
     crops = _backgrounds(training, max(2, min(4, training.batch_size)), (side, side))
     with suppress(CloBenchError):

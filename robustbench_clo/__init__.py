@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from robustbench_clo.errors import CloBenchError
     from robustbench_clo.evaluation import evaluate
     from robustbench_clo.models import load_model
+    from robustbench_clo.patch_training import PatchTraining
     from robustbench_clo.protocols import Attack, Defense
     from robustbench_clo.registry import available
-    from robustbench_clo.training import Training
     from robustbench_clo.verification import verify
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
     "CloBenchError",
     "Defense",
     "Edits",
-    "Training",
+    "PatchTraining",
     "available",
     "evaluate",
     "load_model",
@@ -34,7 +34,7 @@ _HOMES = {
     "CloBenchError": "errors",
     "Defense": "protocols",
     "Edits": "edits",
-    "Training": "training",
+    "PatchTraining": "patch_training",
     "available": "registry",
     "evaluate": "evaluation",
     "load_model": "models",

@@ -15,6 +15,7 @@ from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.examples import ExampleWriter
 from robustbench_clo.notes import notes_on
+from robustbench_clo.patch_training import Workshop
 from robustbench_clo.planning import Planner, Progress
 from robustbench_clo.protocols import Attack, Defense, Trainable, Traits
 from robustbench_clo.recipe import Recipe, locate, locate_dataset
@@ -26,7 +27,6 @@ from robustbench_clo.store import Store
 from robustbench_clo.sweep import Sweep
 from robustbench_clo.task import Task, open_task
 from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, Kind, kind_of, parse_budgets, threats_of
-from robustbench_clo.training import Workshop
 from robustbench_clo.transfer import with_source
 
 PathLike = str | os.PathLike[str]

@@ -10,6 +10,7 @@ from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.patch_training import Workshop
 from robustbench_clo.protocols import Attack, Trainable, Traits
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
@@ -19,7 +20,6 @@ from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.store import Store, key_of
 from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
-from robustbench_clo.training import Workshop
 from robustbench_clo.tuning import Plan, choose_plan
 
 Progress = Callable[[str, float], None]

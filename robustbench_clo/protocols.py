@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from robustbench_clo.arena import Arena
-    from robustbench_clo.training import Training
+    from robustbench_clo.patch_training import PatchTraining
 
 
 @runtime_checkable
@@ -34,7 +34,7 @@ class Attack(Protocol):
 class Trainable(Protocol):
     """An attack that learns one patch for all images."""
 
-    def train_patch(self, training: Training) -> Tensor:
+    def train_patch(self, training: PatchTraining) -> Tensor:
         """An RGBA picture [4, side, side] in [0, 1]. It is stored as a PNG, and comes back as `arena.trained`."""
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from robustbench_clo.examples import ExampleWriter
+from robustbench_clo.patch_training import Workshop
 from robustbench_clo.planning import Planner, Progress
 from robustbench_clo.protocols import Attack, Trainable
 from robustbench_clo.records import Manifest
@@ -12,7 +13,6 @@ from robustbench_clo.store import Store
 from robustbench_clo.sweep import Sweep
 from robustbench_clo.task import Task
 from robustbench_clo.threats import Patch
-from robustbench_clo.training import Workshop
 from robustbench_clo.tuning import build_engine
 
 

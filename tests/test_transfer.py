@@ -29,8 +29,8 @@ from robustbench_clo.attacks.placing import Placing
 from robustbench_clo.data.labels import Vocabulary
 from robustbench_clo.engine import Engine
 from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.patch_training import PatchTraining
 from robustbench_clo.threats import Patch
-from robustbench_clo.training import Training
 
 UNIVERSAL = {"attack": "patch-universal:steps=60", "budget": "6x6", "target": 2}
 
@@ -143,7 +143,7 @@ def same_images(first, second):
 
 
 def test_training_images_are_drawn_from_all_of_a_sorted_set(cnn, data, monkeypatch):
-    monkeypatch.setattr("robustbench_clo.training.MAX_IMAGES", 40)
+    monkeypatch.setattr("robustbench_clo.patch_training.MAX_IMAGES", 40)
     ramp = torch.arange(200, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 12, 12)
     drawn = training_images(cnn, data, train_data=(ramp, torch.arange(200) // 50))[:, 0, 0, 0]
     assert (len(drawn), set((drawn[:20] // 50).tolist())) == (40, {0, 1, 2, 3})
@@ -175,7 +175,9 @@ def test_crops_are_used_only_where_the_model_sees_them_at_their_own_scale():
     def windows(model):
         images = F.interpolate(noise(8, 16).float(), 128, mode="bilinear").byte()
         generator = torch.Generator().manual_seed(0)
-        return set(_windows(Training(images, Patch(20, (128, 128), ""), 0, generator, None, Engine(model, CPU, 8)), 40))
+        return set(
+            _windows(PatchTraining(images, Patch(20, (128, 128), ""), 0, generator, None, Engine(model, CPU, 8)), 40)
+        )
 
     edges = nn.Sequential(Function(lambda x: x.diff().abs()), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     assert windows(edges) == {(64, 64), (96, 96), (128, 128)}

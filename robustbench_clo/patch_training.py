@@ -27,7 +27,7 @@ MAX_IMAGES, MAX_PIXELS = 5000, 2**25
 
 
 @dataclass(frozen=True)
-class Training:
+class PatchTraining:
     images: Tensor
     """uint8 [n, 3, height, width], on the CPU."""
     patch: Patch
@@ -80,7 +80,9 @@ class Workshop:
         """Always as its PNG holds it, so that the file repeats the result."""
         if self._store.read_patch(key) is None:
             seed = seed_of("training", self._seed, threat.shape)
-            training = Training(self._images, threat, target, torch.Generator().manual_seed(seed), report, engine())
+            training = PatchTraining(
+                self._images, threat, target, torch.Generator().manual_seed(seed), report, engine()
+            )
             with seeded(seed_of(seed), engine().device), torch.enable_grad():
                 picture = attack.train_patch(training)
             if picture.shape != (4, threat.side, threat.side) or not picture.isfinite().all():
