@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from robustbench_clo.edits import Edits
     from robustbench_clo.errors import CloBenchError
     from robustbench_clo.evaluation import evaluate
+    from robustbench_clo.inspection import inspect
     from robustbench_clo.models import load_model
     from robustbench_clo.patch_training import PatchTraining
     from robustbench_clo.protocols import Attack, Defense
     from robustbench_clo.registry import available
+    from robustbench_clo.training.api import train
     from robustbench_clo.verification import verify
 
 __all__ = [
@@ -23,7 +25,9 @@ __all__ = [
     "PatchTraining",
     "available",
     "evaluate",
+    "inspect",
     "load_model",
+    "train",
     "verify",
 ]
 
@@ -37,7 +41,9 @@ _HOMES = {
     "PatchTraining": "patch_training",
     "available": "registry",
     "evaluate": "evaluation",
+    "inspect": "inspection",
     "load_model": "models",
+    "train": "training.api",
     "verify": "verification",
 }
 

@@ -1,7 +1,7 @@
 """Runs a classifier in batches on a device, and refuses outputs that are not scores."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -39,7 +39,7 @@ class Engine:
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}"),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
-            _exact_cuda() if self.device.type == "cuda" else nullcontext(),
+            exact_cuda(self.device),
         ):
             logits = run(images.to(self.device).contiguous(memory_format=layout))
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
@@ -79,8 +79,11 @@ class Engine:
 
 
 @contextmanager
-def _exact_cuda() -> Iterator[None]:
+def exact_cuda(device: torch.device) -> Iterator[None]:
     """Unless told otherwise, CUDA rounds fp32 to TF32 and may pick convolutions that vary from run to run."""
+    if device.type != "cuda":
+        yield
+        return
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     matmul.fp32_precision = "ieee"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class CloBenchError(ValueError):
@@ -32,3 +33,10 @@ def explained(what_failed: str, fix: str = "") -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:400].rstrip(".")
         raise CloBenchError(f"{what_failed}: {type(error).__name__}: {cause}. {fix}".strip()) from error
+
+
+def whole_number(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:
+    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
+        allowed = f"from {low} to {high:,}" if high < 2**63 else f"of at least {low}"
+        raise CloBenchError(f"--{name} {value!r} is out of range: give a whole number {allowed}.")
+    return None if value is None else int(value)

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,14 @@ from robustbench_clo.comparison import WORST_CASE, flag_beaten_gradients, worst_
 from robustbench_clo.data.catalog import SAMPLE
 from robustbench_clo.data.labels import LabelMap, read_label_map
 from robustbench_clo.engine import choose_device
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.examples import ExampleWriter
+from robustbench_clo.models.folder import is_model_folder, read_config
 from robustbench_clo.notes import notes_on
 from robustbench_clo.patch_training import Workshop
-from robustbench_clo.planning import Planner, Progress
-from robustbench_clo.protocols import Attack, Defense, Trainable, Traits
-from robustbench_clo.recipe import Recipe, locate, locate_dataset
+from robustbench_clo.planning import Planner
+from robustbench_clo.protocols import Attack, Defense, Progress, Trainable, Traits
+from robustbench_clo.recipe import HeldOut, Recipe, locate, locate_dataset
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.runner import Runner
@@ -86,24 +86,25 @@ def evaluate(
     With `out`, a second call resumes or reuses the first.
     """
     attacks, budgets = _attacks_and_budgets(attack, budget)
-    queries, seed = _whole("queries", queries, 1, MAX_QUERIES), _whole("seed", seed, 0) or 0
-    if checkpoint and not isinstance(model, str):
+    queries, seed = whole_number("queries", queries, 1, MAX_QUERIES), whole_number("seed", seed, 0) or 0
+    if checkpoint and (not isinstance(model, str) or is_model_folder(model)):
         raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
     trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
     if train_data is not None and not trains:
         raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
-    dataset = SAMPLE if dataset is None else dataset
+    dataset, held_out = _data_for(model, dataset, split)
     recipe = Recipe(
         model=locate(model),
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
         defense=locate(defense),
         dataset=locate_dataset(dataset),
         split=split,
-        size=_whole("size", size, 1),
+        size=whole_number("size", size, 1),
         label_map=None if label_map is None else read_label_map(label_map),
         restrict_classes=restrict_classes,
-        limit=_whole("limit", limit, 1),
+        limit=whole_number("limit", limit, 1),
         seed=seed,
+        held_out=held_out,
     )
     store = Store(out)
     progress("Loading", 0)
@@ -132,6 +133,21 @@ def evaluate(
                 runner.save_examples(manifests[-1], writer)
     rows = _rows(manifests, store)
     return Report(rows, notes_on(task, rows), store, manifests)
+
+
+def _data_for(model: Any, dataset: Any, split: str | None) -> tuple[Any, HeldOut | None]:
+    """A trained model defaults to its own data set. If that has no test split, to the rows that it has not seen."""
+    if not is_model_folder(model):
+        return SAMPLE if dataset is None else dataset, None
+    config = read_config(Path(model))
+    if dataset is None and config.dataset is None:
+        raise CloBenchError(f"{model} was trained on a Python object. Name the images to score with --dataset.")
+    dataset = config.dataset if dataset is None else dataset
+    if config.held_out is None or split or config.dataset is None or locate_dataset(dataset) != config.dataset:
+        return dataset, None
+    if not config.held_out:
+        raise CloBenchError(f"{model} was trained on all of {dataset}. Name other images with --dataset.")
+    return dataset, HeldOut(rows=config.held_out, of=config.dataset_size)
 
 
 def _attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:
@@ -177,13 +193,6 @@ def _rows(manifests: Sequence[Manifest], store: Store) -> list[Row]:
     if len(manifests) > 1:
         rows += worst_case(manifests, [store.records(manifest) for manifest in manifests], rows)
     return rows
-
-
-def _whole(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:
-    if value is not None and not (isinstance(value, Integral) and low <= value <= high):
-        allowed = f"from {low} to {high:,}" if high < 2**63 else f"of at least {low}"
-        raise CloBenchError(f"--{name} {value!r} is out of range: give a whole number {allowed}.")
-    return None if value is None else int(value)
 
 
 def _default_queries(attack: Attack, task: Task) -> int:

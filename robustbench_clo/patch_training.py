@@ -1,24 +1,21 @@
 """What a universal patch is trained on: the attacker's classifier, and images that are never scored."""
 
-import hashlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from robustbench_clo.data.catalog import open_source
-from robustbench_clo.data.folders import open_unlabelled
-from robustbench_clo.data.source import MissingSplit, Source
+from robustbench_clo.data.catalog import open_for_training
+from robustbench_clo.data.source import Source
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
+from robustbench_clo.files import digest_of, seed_of
 from robustbench_clo.protocols import Trainable
 from robustbench_clo.randomness import seeded
-from robustbench_clo.store import Store, seed_of
+from robustbench_clo.store import Store
 from robustbench_clo.task import Task
 from robustbench_clo.threats import Patch
 
@@ -54,11 +51,11 @@ class Workshop:
         self._store = store
         if not task.attacked.engine.gradients:
             raise CloBenchError("A universal patch needs gradients, and this model gives none. Train it on a --source.")
-        scored = {_fingerprint(image) for _, image in task.framing.read(task.source, list(task.labels))}
-        source = _training_source(dataset)
+        scored = {digest_of(image) for _, image in task.framing.read(task.source, list(task.labels))}
+        source = open_for_training(dataset)
         most = max(1, min(MAX_IMAGES, MAX_PIXELS // task.framing.pixels))
         kept = list(
-            islice((image for image in _shuffled(task, source, most, seed) if _fingerprint(image) not in scored), most)
+            islice((image for image in _shuffled(task, source, most, seed) if digest_of(image) not in scored), most)
         )
         if not kept:
             raise CloBenchError(
@@ -66,7 +63,7 @@ class Workshop:
                 "Name others with --train-data, or leave some over with --limit."
             )
         self._images, self._seed = torch.stack(kept), seed
-        self.digest = _fingerprint(self._images).hex()
+        self.digest = digest_of(self._images)
 
     def patch(
         self,
@@ -101,16 +98,3 @@ def _shuffled(task: Task, source: Source, chunk: int, seed: int) -> Iterator[Ten
         rows = sorted(part.tolist())
         images = {row: image for row, (_, image) in zip(rows, task.framing.read(source, rows), strict=True)}
         yield from (images[row] for row in part.tolist())
-
-
-def _fingerprint(images: Tensor) -> bytes:
-    return hashlib.blake2b(images.contiguous().numpy().data, digest_size=16).digest()
-
-
-def _training_source(dataset: Any) -> Source:
-    if isinstance(dataset, str | os.PathLike) and (flat := open_unlabelled(Path(dataset).expanduser())):
-        return flat
-    try:
-        return open_source(dataset, "train")
-    except MissingSplit:
-        return open_source(dataset)

@@ -1,6 +1,6 @@
 """Cuts a task into units, and names each by all that can change its records."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
@@ -9,21 +9,19 @@ from robustbench_clo.checks import View
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
+from robustbench_clo.files import key_of
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
 from robustbench_clo.patch_training import Workshop
-from robustbench_clo.protocols import Attack, Trainable, Traits
+from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit
 from robustbench_clo.referee import finite
 from robustbench_clo.registry import Plugin, load_attack
-from robustbench_clo.store import Store, key_of
+from robustbench_clo.store import Store
 from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
 from robustbench_clo.tuning import Plan, choose_plan
-
-Progress = Callable[[str, float], None]
-"""Hears what is being done, and the share of it that is finished."""
 
 KEPT_PIXELS = 2**23
 """Images up to this total, 25 MB, are read only once."""

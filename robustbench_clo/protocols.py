@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
     from robustbench_clo.arena import Arena
     from robustbench_clo.patch_training import PatchTraining
+
+
+Progress = Callable[[str, float], None]
+"""Hears what is being done, and the share of it that is finished."""
 
 
 @runtime_checkable

@@ -7,7 +7,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from robustbench_clo.data.catalog import catalog_name
+from robustbench_clo.models.folder import is_model_folder
 from robustbench_clo.usercode import names_file
+
+
+class HeldOut(BaseModel, frozen=True):
+    """The rows of a data set that a model was not trained on."""
+
+    rows: list[int]
+    of: int
 
 
 class Recipe(BaseModel, frozen=True):
@@ -23,6 +31,7 @@ class Recipe(BaseModel, frozen=True):
     restrict_classes: bool = False
     limit: int | None = None
     seed: int = 0
+    held_out: HeldOut | None = None
 
 
 def locate(spec: Any) -> str | None:
@@ -31,7 +40,7 @@ def locate(spec: Any) -> str | None:
         return None
     if isinstance(spec, str) and spec.startswith("local-dir:"):
         return f"local-dir:{Path(spec.removeprefix('local-dir:')).expanduser().resolve()}"
-    return str(Path(spec).expanduser().absolute()) if names_file(str(spec)) else str(spec)
+    return str(Path(spec).expanduser().absolute()) if names_file(str(spec)) or is_model_folder(spec) else str(spec)
 
 
 def locate_dataset(dataset: Any) -> str | None:

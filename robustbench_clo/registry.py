@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
+from robustbench_clo.measure_names import MEASURES
 from robustbench_clo.protocols import Attack, Defense
 from robustbench_clo.usercode import load_object, names_file, source_digest
 
@@ -28,18 +29,21 @@ class Plugin(Generic[T]):
     """All that can change its results."""
 
 
-def available(kind: Literal["attacks", "defenses", "models", "datasets"]) -> dict[str, str]:
+def available(kind: Literal["attacks", "defenses", "models", "datasets", "measures"]) -> dict[str, str]:
     """Names and one-line descriptions. Plugins are read, not imported."""
     if kind == "models":
+        from robustbench_clo.models.architectures import SUMMARIES
         from robustbench_clo.models.pretrained import pretrained_names
 
-        return dict.fromkeys(pretrained_names(), "")
+        return {**SUMMARIES, **dict.fromkeys(pretrained_names(), "")}
+    if kind == "measures":
+        return dict(MEASURES)
     if kind == "datasets":
         from robustbench_clo.data.catalog import CATALOG
 
         return {name: entry.summary for name, entry in CATALOG.items()}
     if kind not in ("attacks", "defenses"):
-        raise unknown_name("kind", kind, [], "Choose attacks, defenses, models or datasets.")
+        raise unknown_name("kind", kind, [], "Choose attacks, defenses, models, datasets or measures.")
     return {entry.name: _summary(entry.module) for entry in sorted(entry_points(group=f"robustbench_clo.{kind}"))}
 
 

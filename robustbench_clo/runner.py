@@ -5,8 +5,8 @@ from functools import cache, partial
 
 from robustbench_clo.examples import ExampleWriter
 from robustbench_clo.patch_training import Workshop
-from robustbench_clo.planning import Planner, Progress
-from robustbench_clo.protocols import Attack, Trainable
+from robustbench_clo.planning import Planner
+from robustbench_clo.protocols import Attack, Progress, Trainable
 from robustbench_clo.records import Manifest
 from robustbench_clo.registry import Plugin
 from robustbench_clo.store import Store

@@ -1,12 +1,10 @@
 """The results folder. Files appear whole or not at all, under a hash of what they depend on."""
 
-import hashlib
 import io
 import json
 import os
 import re
 import shutil
-import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,15 +19,8 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.files import key_of, write_whole
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, from_table, to_table
-
-
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def seed_of(*parts: object) -> int:
-    return int(key_of(*parts)[:15], 16)
 
 
 class Store:
@@ -116,14 +107,5 @@ class Store:
         return self.root / "records" / f"{key}.parquet"
 
     def _write(self, path: Path, content: bytes) -> None:
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
         with explained(f"Results cannot be written to {self.root}", "Free some space, or choose another --out."):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_whole(path, content)

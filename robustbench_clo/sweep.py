@@ -11,12 +11,12 @@ from robustbench_clo.arena import Arena
 from robustbench_clo.edits import UNUSED, to_bytes
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import NoGradients
+from robustbench_clo.files import seed_of
 from robustbench_clo.protocols import Attack
 from robustbench_clo.randomness import seeded
 from robustbench_clo.records import Record
 from robustbench_clo.referee import Referee, Rehearsal, referee_for
 from robustbench_clo.registry import load_attack
-from robustbench_clo.store import seed_of
 from robustbench_clo.task import Batch, Task
 from robustbench_clo.threats import Kind, Threat
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_clo.checks import View, examine
-from robustbench_clo.data.catalog import SAMPLE, open_source
+from robustbench_clo.data.catalog import SAMPLE, open_for_training, open_source
 from robustbench_clo.data.framing import Framing, choose_framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.source import Source
@@ -92,7 +92,7 @@ class Task:
 def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, defense: Any) -> Iterator[Task]:
     """Set up the recipe; the objects stand in where it has None. A user's module is handed back as it came."""
     plugin = load_defense(recipe.defense or defense) if recipe.defense or defense else None
-    source = open_source(recipe.dataset or dataset, recipe.split)
+    source = _open_data(recipe, dataset)
     rows = source.select(recipe.limit, recipe.seed)
     network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
     name = name_of(network, recipe.model)
@@ -120,6 +120,18 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         original = restricted(original, classes, outputs) if view.flags else view.engine
         labels = {row: mapping[source.label(row)] for row in rows}
         yield Task(name, network, plugin, original, view, vocabulary, classes, source, framing, labels)
+
+
+def _open_data(recipe: Recipe, dataset: Any) -> Source:
+    if recipe.held_out is None:
+        return open_source(recipe.dataset or dataset, recipe.split)
+    source = open_for_training(recipe.dataset or dataset)
+    if source.size != recipe.held_out.of:
+        raise CloBenchError(
+            f"{source.name} had {recipe.held_out.of} images when the model was trained on it, and now has "
+            f"{source.size}, so the unseen ones cannot be told apart. Name other images with --dataset."
+        )
+    return replace(source.subset(recipe.held_out.rows), name=f"{source.name} (rows not trained on)")
 
 
 def restricted(engine: Engine, classes: Sequence[int], outputs: int) -> Engine:

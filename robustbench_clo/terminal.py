@@ -14,7 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from robustbench_clo.inspection import Inspection
     from robustbench_clo.intervals import Interval
+    from robustbench_clo.models.folder import Config
     from robustbench_clo.scores import Row
     from robustbench_clo.verification import Verdict
 
@@ -57,16 +59,9 @@ def print_rows(rows: Sequence[Row]) -> None:
         setting = f"transferred from {first.source}" if first.source else first.setting
         say(f"{attack} ({setting}), up to {queries:,} passes per image and budget")
         aimed = [f"target {first.target}"] if first.target is not None else []
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        for title in (
-            "N" if first.threat == "pixels" else "patch",
-            "clean accuracy",
-            "attack accuracy",
-            "δ",
-            "β",
-            *aimed,
-        ):
-            table.add_column(title, justify="right")
+        table = _table(
+            "N" if first.threat == "pixels" else "patch", "clean accuracy", "attack accuracy", "δ", "β", *aimed
+        )
         for row in part:
             below, above = ("", "") if row.converged else ("≤", "≥")
             cells = [
@@ -80,9 +75,47 @@ def print_rows(rows: Sequence[Row]) -> None:
             ]
             share = str(row.budget).endswith("%")
             table.add_row(f"{row.budget} ({row.side}×{row.side})" if share else str(row.budget), *cells)
-        Console(width=max(110, Console().width)).print(table)  # a narrow window must not cut digits
+        _print(table)
         passes, seconds = sum(row.passes for row in part), sum(row.seconds for row in part)
         say(f"Percent, with 95% Wilson intervals. {passes:,} passes in {seconds:,.0f} s.")
+
+
+def print_training(config: Config) -> None:
+    table = _table("step", "loss", "accuracy", "validation loss", "validation accuracy")
+    for point in config.history[::-4][::-1]:
+        values = point.loss, point.accuracy, point.validation_loss, point.validation_accuracy
+        cells = (
+            "" if value is None else f"{value:{form}}" for value, form in zip(values, (".3f", ".1%") * 2, strict=True)
+        )
+        table.add_row(f"{point.step:,}", *cells)
+    _print(table)
+    for check in config.checks:
+        omegas = f"ω = {check.omega:.3f} ({check.omega_training:.3f} on its batches)"
+        say(f"Step {check.step:,}, {check.measure}: {omegas}, {check.verdict}.")
+    if config.checks and (last := config.checks[-1]).verdict == "terminate":
+        say(f"From step {last.step:,} on, the images were shuffled. checks=0 keeps a curriculum throughout.")
+    tested = "" if config.test_accuracy is None else f" Test accuracy: {config.test_accuracy:.2%}."
+    say(f"{config.architecture}, curriculum {config.curriculum['name']}, {config.seconds:,.0f} s.{tested}")
+
+
+def print_inspection(inspection: Inspection) -> None:
+    say(f"{inspection.measure} on {inspection.dataset}")
+    table = _table("class", "images", "mean", "std", "min", "25%", "median", "75%", "max")
+    for spread in inspection.spreads:
+        numbers = (f"{value:.4g}" for value in (spread.mean, spread.std, *spread.quantiles))
+        table.add_row(plain("(all)" if spread.name is None else spread.name), f"{spread.n:,}", *numbers)
+    _print(table)
+
+
+def _table(*titles: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for title in titles:
+        table.add_column(title, justify="right")
+    return table
+
+
+def _print(table: Table) -> None:
+    Console(width=max(110, Console().width)).print(table)  # a narrow window must not cut digits
 
 
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:

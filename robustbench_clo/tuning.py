@@ -126,8 +126,15 @@ def _compile(module: nn.Module) -> Callable[[Tensor], Tensor]:
 def _native_precision(device: torch.device) -> str | None:
     if device.type == "cuda":
         return "float16"  # as fast as bfloat16, with three more bits
-    native = device.type == "cpu" and torch.backends.mkldnn.is_available()
-    return "bfloat16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
+    return "bfloat16" if has_bfloat16(device) else None
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(
+        device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def _fold_batch_norm(engine: Engine, image: Tensor) -> None:

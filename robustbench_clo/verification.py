@@ -16,8 +16,7 @@ from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import resolve_model
 from robustbench_clo.models.identity import code_digest, weights_digest
-from robustbench_clo.planning import Progress
-from robustbench_clo.protocols import Defense
+from robustbench_clo.protocols import Defense, Progress
 from robustbench_clo.recipe import Recipe, locate, locate_dataset
 from robustbench_clo.records import Manifest, Record, edits_of
 from robustbench_clo.referee import referee_for

@@ -128,7 +128,7 @@ def test_mistakes_exit_with_2_and_one_message(arguments, message):
     assert message in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list", "attacks"], ["list", "datasets"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["list", "attacks"], ["list", "datasets"], ["list", "measures"]])
 def test_quick_commands_do_not_import_torch(arguments):
     result = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
     assert result.returncode == 0

@@ -9,7 +9,7 @@ from toys import CPU, Function, arena_for, linear, noise
 import robustbench_clo as clo
 from robustbench_clo import tuning
 from robustbench_clo.edits import Edits
-from robustbench_clo.engine import Engine, _exact_cuda
+from robustbench_clo.engine import Engine, exact_cuda
 from robustbench_clo.probing import tap_of
 from robustbench_clo.tuning import Plan, build_engine, choose_plan
 
@@ -138,6 +138,6 @@ def test_probes_survive_running_out_of_memory(cnn):
 
 
 def test_tf32_is_off_inside_and_restored_after():
-    with _exact_cuda():
+    with exact_cuda(torch.device("cuda")):
         assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.fp32_precision) == (False, "ieee")
     assert torch.backends.cudnn.allow_tf32

@@ -54,6 +54,19 @@ def open_source(dataset: Any, split: str | None = None) -> Source:
     raise CloBenchError(f"{path} is no data set. Give a folder, a .parquet file or a .csv file.")
 
 
+def open_for_training(dataset: Any) -> Source:
+    """Its training split, or else all of it. A plain folder of images counts as one class."""
+    from robustbench_clo.data.folders import open_unlabelled
+    from robustbench_clo.data.source import MissingSplit
+
+    if isinstance(dataset, str | os.PathLike) and (flat := open_unlabelled(Path(dataset).expanduser())):
+        return flat
+    try:
+        return open_source(dataset, "train")
+    except MissingSplit:
+        return open_source(dataset)
+
+
 def catalog_name(dataset: Any) -> str | None:
     """The known name that `dataset` spells. A folder of that name where the user stands comes first."""
     if not isinstance(dataset, str) or Path(dataset).exists():
@@ -83,14 +96,8 @@ _cifar100 = partial(_hub, "uoft-cs/cifar100", "test", "fine_label")
 def _superclass(members: tuple[str, ...], split: str | None) -> Source:
     whole = _cifar100(split)
     relabel = {CIFAR100.index(name): index for index, name in enumerate(members)}
-    kept = [row for row in range(whole.size) if whole.label(row) in relabel]
-    return replace(
-        whole,
-        size=len(kept),
-        label=lambda row: relabel[whole.label(kept[row])],
-        read=lambda rows: whole.read([kept[row] for row in rows]),
-        class_names=members,
-    )
+    kept = whole.subset([row for row in range(whole.size) if whole.label(row) in relabel])
+    return replace(kept, label=lambda row: relabel[kept.label(row)], class_names=members)
 
 
 def _imagenette(split: str | None) -> Source:
@@ -131,8 +138,15 @@ def _sample(split: str | None) -> Source:
     return Source(SAMPLE, len(files), labels.__getitem__, read, ImageNetInfo().label_names(), photo_size=PHOTO_SIZE)
 
 
+def _shapes(split: str | None) -> Source:
+    from robustbench_clo.data.shapes import open_shapes
+
+    return open_shapes(split)
+
+
 CATALOG = {
     SAMPLE: Entry("The 20 ImageNet photos that foolbox installs. The default.", _sample),
+    "shapes": Entry("Ellipses, rectangles and triangles of 32×32, generated on the spot", _shapes),
     "imagenet": Entry("ImageNet-1k validation, from $IMAGENET_DIR or the gated hub copy", _imagenet),
     "imagenette": Entry("Ten ImageNet classes, 3,925 validation photos", _imagenette),
     "cats-vs-dogs": Entry("Two classes, in one split", partial(_hub, "microsoft/cats_vs_dogs", "train", "labels")),

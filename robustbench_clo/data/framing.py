@@ -49,10 +49,14 @@ class Framing(BaseModel, frozen=True):
             yield name, image
 
 
+def first_shapes(source: Source) -> list[tuple[int, int]]:
+    """The source's first rows decide, so that --limit cannot change what a pixel means."""
+    return [(image.height, image.width) for _, image in islice(source.read(range(source.size)), 8)]
+
+
 def choose_framing(source: Source, preprocessing: dict[str, Any] | None, size: int | None) -> Framing:
     """`preprocessing` is the model's timm data config, if it has one; `size` overrides its input size."""
-    # The source's first rows decide, so that --limit cannot change what a pixel means.
-    shapes = [(image.height, image.width) for _, image in islice(source.read(range(source.size)), 8)]
+    shapes = first_shapes(source)
     uniform = len(set(shapes)) == 1
     side = size or (None if preprocessing else source.photo_size)
     wanted = (side, side) if side else tuple(preprocessing["input_size"][1:]) if preprocessing else None

@@ -1,7 +1,7 @@
 """The one shape that every data set takes, and the choice of rows to score."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -30,6 +30,15 @@ class Source:
     """The crop for a model that does not state its own."""
     cropped: bool = False
     """Whether images of the model's size count as cropped already, as tensors do."""
+
+    def subset(self, rows: Sequence[int]) -> "Source":
+        """Only these ascending rows, numbered anew."""
+        return replace(
+            self,
+            size=len(rows),
+            label=lambda row: self.label(rows[row]),
+            read=lambda chosen: self.read([rows[row] for row in chosen]),
+        )
 
     def select(self, limit: int | None, seed: int) -> list[int]:
         """The first rows, or a seeded spread over the classes where the rows are sorted by class."""

@@ -10,14 +10,25 @@ import torch
 from torch import nn
 
 from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.models.architectures import OWN
+from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, load_folder
 from robustbench_clo.models.foreign import as_module
 from robustbench_clo.models.pretrained import load_checkpoint, load_pretrained
 from robustbench_clo.models.wrappers import Normalized
 from robustbench_clo.usercode import load_object, names_file
 
 
-def load_model(name: str, checkpoint: str | os.PathLike[str] | None = None, size: int | None = None) -> nn.Module:
-    """A classifier from a timm name, `googlenet` or `file.py:factory`, or a timm architecture with a checkpoint."""
+def load_model(
+    name: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None, size: int | None = None
+) -> nn.Module:
+    """A classifier from a timm name, `googlenet`, a model folder or `file.py:factory`, or timm's with a checkpoint."""
+    if is_model_folder(name) and not checkpoint:
+        return load_folder(Path(name).expanduser()).eval()
+    name = str(name)
+    if (Path(name).expanduser() / CHECKPOINT).is_file():
+        raise CloBenchError(f"The training of {name} is unfinished. Run its `clo-bench train` command again.")
+    if name in OWN:
+        raise CloBenchError(f"{name} has no trained weights. Train it with `clo-bench train`, and give its folder.")
     if not names_file(name):
         return (
             load_checkpoint(name, Path(checkpoint).expanduser(), size) if checkpoint else load_pretrained(name)
@@ -37,7 +48,7 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
 
 
 def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None, size: int | None) -> nn.Module:
-    return load_model(model, checkpoint, size) if isinstance(model, str) else as_module(model)
+    return load_model(model, checkpoint, size) if isinstance(model, str | os.PathLike) else as_module(model)
 
 
 def name_of(network: nn.Module, spec: str | None) -> str:

@@ -1,12 +1,7 @@
-"""The command line: parses, calls the public API and prints."""
+"""`evaluate` and `verify`."""
 
 import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,25 +10,14 @@ from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
+from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, user_errors
 
-app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-MODEL_HELP = "A timm name (name.tag, hf-hub:, local-dir:), googlenet, or file.py:factory."
+MODEL_HELP = "A timm name (name.tag, hf-hub:, local-dir:), googlenet, a folder from `train`, or file.py:factory."
 Checkpoint = Annotated[Path | None, Option(help="Your weights for the timm architecture in --model.")]
-Dataset = Annotated[str | None, Option(help="A known name, a folder of class folders or parquet files, or a CSV.")]
+Dataset = Annotated[str | None, Option(help=DATASET_HELP)]
 Defense = Annotated[str | None, Option(help="A name or file.py:name, with options as name:a=1,b=2.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if present")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON list.")]
 
 
-class Kind(StrEnum):
-    models = "models"
-    attacks = "attacks"
-    defenses = "defenses"
-    datasets = "datasets"
-
-
-@app.command()
 def evaluate(
     model: Annotated[str, Option(help=MODEL_HELP)],
     dataset: Dataset = None,
@@ -73,7 +57,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Attack a model, and print the accuracy that it keeps."""
-    with _user_errors(), terminal.progress_bar() as progress:
+    with user_errors(), terminal.progress_bar() as progress:
         report = clo.evaluate(
             model,
             dataset,
@@ -105,7 +89,6 @@ def evaluate(
         terminal.say(note, stderr=as_json)
 
 
-@app.command()
 def verify(
     folder: Annotated[Path, Argument(help="A results folder that `evaluate` wrote.")],
     model: Annotated[str | None, Option(help=f"{MODEL_HELP} A file runs only when named here.")] = None,
@@ -116,7 +99,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Replay stored edits against the model. Exits with 1 if any record does not hold."""
-    with _user_errors(), terminal.progress_bar() as progress:
+    with user_errors(), terminal.progress_bar() as progress:
         verdicts = clo.verify(
             folder, model, dataset, defense=defense, checkpoint=checkpoint, device=device, progress=progress
         )
@@ -125,28 +108,3 @@ def verify(
     else:
         terminal.print_verdicts(verdicts)
     raise typer.Exit(any(verdict.problems for verdict in verdicts))
-
-
-@app.command("list")
-def list_names(kind: Annotated[Kind, Argument(help="What to list.")]) -> None:
-    """List the names that --model, --attack, --defense or --dataset take."""
-    names = clo.available(kind.value)
-    width = max(map(len, names), default=0)
-    for name, summary in names.items():
-        print(terminal.plain(f"{name:{width}}  {summary}".rstrip()))
-    if not names:
-        terminal.say(f"No {kind.value} are installed. docs/plugins.md shows how to write one.", stderr=True)
-
-
-@contextmanager
-def _user_errors() -> Iterator[None]:
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # or twenty lines of retries bury the cause
-    try:
-        with redirect_stdout(sys.stderr):  # whatever a user's model prints must not break --json
-            yield
-    except clo.CloBenchError as error:
-        terminal.say(f"Error: {error}", stderr=True)
-        raise typer.Exit(2) from error
-    except KeyboardInterrupt:
-        terminal.say("Interrupted. Finished work is kept: run the same command to resume.", stderr=True)
-        raise typer.Exit(130) from None

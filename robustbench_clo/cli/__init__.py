@@ -1,0 +1,33 @@
+"""The command line: parses, calls the public API and prints."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+import robustbench_clo as clo
+from robustbench_clo import terminal
+from robustbench_clo.cli import evaluating, training
+
+app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (evaluating.evaluate, evaluating.verify, training.train, training.inspect):
+    app.command()(command)
+
+
+class Kind(StrEnum):
+    models = "models"
+    attacks = "attacks"
+    defenses = "defenses"
+    datasets = "datasets"
+    measures = "measures"
+
+
+@app.command("list")
+def list_names(kind: Annotated[Kind, typer.Argument(help="What to list.")]) -> None:
+    """List the names that --model, --attack, --defense, --dataset or --curriculum take."""
+    names = clo.available(kind.value)
+    width = max(map(len, names), default=0)
+    for name, summary in names.items():
+        print(terminal.plain(f"{name:{width}}  {summary}".rstrip()))
+    if not names:
+        terminal.say(f"No {kind.value} are installed. docs/plugins.md shows how to write one.", stderr=True)

@@ -1,0 +1,147 @@
+"""The samplers. A batch depends on its step and the seed alone, so a run can resume, or go back, at any step."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.files import cached, digest_of, key_of, seed_of
+from robustbench_clo.measure_names import IMAGE_MEASURES, measure_named
+from robustbench_clo.measures import order
+
+Scope = Literal["batch", "window", "dataset"]
+
+MAX_CHAIN = 10_000
+"""A chain compares every pair of its images."""
+
+
+class Curriculum(Sampler[list[int]], ABC):
+    """Each pass over it is the next epoch: as many full batches as the images fill."""
+
+    def __init__(self, size: int, batch_size: int, seed: int) -> None:
+        if not 1 <= batch_size <= size:
+            raise CloBenchError(f"A batch of {batch_size} is out of range: give 1 to the {size} images that there are.")
+        self.size, self.batch_size, self.seed, self._epoch = size, batch_size, seed, 0
+
+    @abstractmethod
+    def batch(self, step: int) -> Tensor:
+        """The indices of this step's images. Steps count on through the epochs."""
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self.size // self.batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        first, self._epoch = self._epoch * len(self), self._epoch + 1
+        for step in range(first, first + len(self)):
+            yield self.batch(step).tolist()
+
+    def _generator(self, *when: object) -> torch.Generator:
+        return torch.Generator().manual_seed(seed_of(self.seed, *when))
+
+
+class Shuffled(Curriculum):
+    """No curriculum: a new random order in each epoch."""
+
+    def __init__(self, size: int, batch_size: int = 128, seed: int = 0) -> None:
+        super().__init__(size, batch_size, seed)
+        self._batches = lru_cache(1)(self._draw)
+
+    def batch(self, step: int) -> Tensor:
+        return self._batches(step // len(self))[step % len(self)]
+
+    def _draw(self, epoch: int) -> Tensor:
+        drawn = torch.randperm(self.size, generator=self._generator("epoch", epoch))
+        return drawn[: len(self) * self.batch_size].view(len(self), -1)
+
+
+class DeepCLO(Shuffled):
+    """Sorts the shuffled images by an image measure: within each batch, each window of batches, or the whole set."""
+
+    def __init__(
+        self,
+        images: Tensor,
+        measure: str = "mi",
+        batch_size: int = 128,
+        seed: int = 0,
+        *,
+        scope: Scope = "window",
+        window: int = 8,
+        chain: bool = False,
+        reverse: bool = False,
+        bins: int | None = None,
+    ) -> None:
+        super().__init__(len(images), batch_size, seed)
+        if scope not in get_args(Scope) or window < 1:
+            raise CloBenchError(f"The scope is one of {', '.join(get_args(Scope))}, and a window is 1 batch or more.")
+        self._images, self._window = images, min(len(self), {"batch": 1, "window": window, "dataset": len(self)}[scope])
+        if chain and self._window * batch_size > MAX_CHAIN:
+            raise CloBenchError(f"A chain takes up to {MAX_CHAIN:,} images. Use star order, or a smaller scope.")
+        self.measure = measure_named(measure, IMAGE_MEASURES)
+        self._order = partial(order, self.measure, chain=chain, reverse=reverse, bins=bins)
+        self._order(images[:2])  # bad images or bins fail now
+        self._ranks = None
+        if scope == "dataset":
+            key = key_of("order", self.measure, chain, reverse, bins, digest_of(images))
+            self._ranks = cached(key, lambda: self._order(images)).argsort()
+        self._syllabus = lru_cache(1)(self._sort)
+
+    def batch(self, step: int) -> Tensor:
+        epoch, within = divmod(step, len(self))
+        return self._syllabus(epoch, within // self._window)[within % self._window]
+
+    def _sort(self, epoch: int, window: int) -> Tensor:
+        rows = self._batches(epoch)[window * self._window :][: self._window].flatten()
+        ranked = self._order(self._images[rows]).cpu() if self._ranks is None else self._ranks[rows].argsort()
+        return rows[ranked].view(-1, self.batch_size)
+
+
+class Paced(Curriculum):
+    """Fixed exponential pacing: batches come from the easiest share of each class, which grows every so many steps."""
+
+    def __init__(
+        self,
+        hardness: Any,
+        labels: Any,
+        batch_size: int = 100,
+        seed: int = 0,
+        *,
+        start: float = 0.04,
+        growth: float = 1.9,
+        every: int = 100,
+        reverse: bool = False,
+    ) -> None:
+        """`hardness` is one number per image, or None for the control with a random order."""
+        labels = torch.as_tensor(labels).unique(return_inverse=True)[1]
+        super().__init__(len(labels), batch_size, seed)
+        if not (0 < start <= 1 and growth > 1 and every >= 1):
+            raise CloBenchError("Pacing needs a start above 0 and up to 1, a growth above 1, and every ≥ 1.")
+        values = torch.zeros(self.size) if hardness is None else torch.as_tensor(hardness)
+        if values.shape != labels.shape or not values.isfinite().all():
+            raise CloBenchError("Pacing needs one finite hardness value for each label.")
+        self._start, self._growth, self._every = start, growth, every
+        ranked = torch.randperm(self.size, generator=self._generator("ties"))  # many measures are coarse
+        ranked = ranked[values[ranked].argsort(descending=reverse, stable=True)]
+        # By the place within the class, as a share, so that every prefix has the classes' own proportions.
+        grouped = ranked[labels[ranked].argsort(stable=True)]
+        places = torch.cat([torch.arange(size, dtype=torch.float64) / size for size in labels.bincount().tolist()])
+        self.ranked = grouped[places.argsort(stable=True)]
+
+    def available(self, step: int) -> int:
+        """How many of the easiest images a step draws from."""
+        stages = min(step // self._every, math.ceil(-math.log(self._start, self._growth)))
+        return min(self.size, math.ceil(round(self.size * self._start * self._growth**stages, 6)))
+
+    def batch(self, step: int) -> Tensor:
+        """Without repeats, unless there are fewer images than a batch holds."""
+        pool = self.ranked[: self.available(step)]
+        drawn = pool[torch.randperm(len(pool), generator=self._generator("step", step))[: self.batch_size]]
+        return drawn.repeat(-(-self.batch_size // len(drawn)))[: self.batch_size]

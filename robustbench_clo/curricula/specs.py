@@ -1,0 +1,86 @@
+"""From `--curriculum mi:scope=dataset` to a sampler."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from robustbench_clo.curricula.samplers import Curriculum, DeepCLO, Paced, Scope, Shuffled
+from robustbench_clo.hardness.images import INCEPTION, image_hardness
+from robustbench_clo.measure_names import IMAGE_MEASURES, MEASURES, measure_named
+from robustbench_clo.options import typed_options
+
+CONTROLS = dict.fromkeys(("none", "vanilla", "random"), "")
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """Deep-CLO's options."""
+
+    order: Literal["star", "chain"] = "star"
+    scope: Scope = "window"
+    window: Annotated[int, Field(ge=1)] = 8
+    reverse: bool = False
+    bins: Annotated[int, Field(ge=2, le=256)] | None = None
+    checks: Annotated[int, Field(ge=0, le=100)] = 3
+    span: Annotated[int, Field(ge=1)] | None = None
+    tolerance: Annotated[float, Field(gt=-1)] = 0.05
+    backups: str = "entropy+ssim"
+
+
+@dataclass(frozen=True)
+class Pacing:
+    reverse: bool = False
+    start: Annotated[float, Field(gt=0, le=1)] = 0.04
+    growth: Annotated[float, Field(gt=1)] = 1.9
+    every: Annotated[int, Field(ge=1)] = 100
+    features: str = INCEPTION
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    options: Ordering | Pacing | NoOptions
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Spec":
+        name, _, rest = [*re.split(r"([:,])", text or "none", maxsplit=1), "", ""][:3]
+        name = measure_named(name, MEASURES | CONTROLS).replace("vanilla", "none")
+        kind: Any = NoOptions if name == "none" else Ordering if name in IMAGE_MEASURES else Pacing
+        spec = cls(name, kind(**typed_options(name, kind, rest)))
+        spec.backups()  # a misspelt one fails now
+        return spec
+
+    def backups(self) -> list["Spec"]:
+        """What the controller tries in turn when this one is unfit."""
+        if not isinstance(self.options, Ordering):
+            return []
+        names = [measure_named(name, IMAGE_MEASURES) for name in self.options.backups.split("+") if name]
+        return [replace(self, name=name) for name in dict.fromkeys(names) if name != self.name]
+
+    def stored(self) -> dict[str, Any]:
+        return {"name": self.name, **asdict(self.options)}
+
+    def sampler(
+        self, images: Tensor, labels: Tensor, batch_size: int, seed: int, device: str, report: Callable[[float], None]
+    ) -> Curriculum:
+        match self.options:
+            case Ordering(order, scope, window, reverse, bins):
+                options: Any = {"scope": scope, "window": window, "reverse": reverse, "bins": bins}
+                return DeepCLO(images, self.name, batch_size, seed, chain=order == "chain", **options)
+            case Pacing(reverse, start, growth, every, features):
+                values = (
+                    None
+                    if self.name == "random"
+                    else image_hardness(self.name, images, labels, features, device, report)
+                )
+                return Paced(values, labels, batch_size, seed, start=start, growth=growth, every=every, reverse=reverse)
+        return Shuffled(len(labels), batch_size, seed)

@@ -1,0 +1,37 @@
+"""Hardness by a simple classifier's doubt."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.naive_bayes import GaussianNB
+from sklearn.svm import SVC
+
+SVM_ITEMS = 8000
+"""An SVM's kernel grows with the square of its items, so it is fitted on about so many, and scores all."""
+
+
+def likelihoods(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    classes = labels.max() + 1
+    bayes = CalibratedClassifierCV(GaussianNB(priors=np.full(classes, 1 / classes)), cv=3, ensemble=False)
+    features = features.astype(np.float64)  # sums of thousands of log-likelihoods
+    probabilities = bayes.fit(features, labels).predict_proba(features)
+    is_own = labels[:, None] == np.arange(classes)
+    own, rival = probabilities[is_own], np.where(is_own, 0, probabilities).max(1)
+    return {"CL": 1 - own, "CLD": (1 - own + rival) / 2}
+
+
+def transfer_score(features: NDArray[Any], labels: NDArray[Any], seed: int) -> NDArray[Any]:
+    """Hacohen and Weinshall's score, turned so that higher is harder."""
+    random, share = np.random.default_rng(seed), SVM_ITEMS / len(labels)
+    members = (random.permutation(np.flatnonzero(labels == label)) for label in range(labels.max() + 1))
+    fitted = np.sort(np.concatenate([rows[: max(5, round(share * len(rows)))] for rows in members]))
+    basis = features[fitted]
+    gamma = 1 / (basis.shape[1] * (basis.var() or 1))
+    svm = CalibratedClassifierCV(SVC(kernel="precomputed"), ensemble=False)
+    svm.fit(rbf_kernel(basis, gamma=gamma), labels[fitted])
+    blocks = np.array_split(features, -(-len(features) // 2000))
+    probabilities = np.concatenate([svm.predict_proba(rbf_kernel(block, basis, gamma=gamma)) for block in blocks])
+    return np.asarray(1 - probabilities[np.arange(len(labels)), labels])

@@ -1,0 +1,70 @@
+"""Hardness of images, from a pretrained network's penultimate activations. Both steps are cached."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.edits import to_unit
+from robustbench_clo.engine import Engine, batch_size_for, choose_device
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.files import cached, digest_of, key_of
+from robustbench_clo.hardness import check_labels, hardness
+from robustbench_clo.measure_names import HARDNESS_MEASURES, measure_named
+from robustbench_clo.models.pretrained import load_pretrained
+from robustbench_clo.models.wrappers import resizing
+from robustbench_clo.tuning import Plan, build_engine
+
+INCEPTION = "inception_v3.tv_in1k"
+VERSION = 1
+"""Part of the cache's keys. It rises when a value changes."""
+IMAGES_PER_FILE = 500
+
+
+def image_hardness(
+    measure: str,
+    images: Tensor,
+    labels: Tensor,
+    network: str = INCEPTION,
+    device: str | None = None,
+    report: Callable[[float], None] = lambda share: None,
+) -> Tensor:
+    """One value for each uint8 image [n, 3, height, width]."""
+    measure = measure_named(measure, HARDNESS_MEASURES)
+    check_labels(labels)
+
+    def compute() -> Tensor:
+        by_class_size = measure in ("MV", "CB")
+        features = torch.zeros(len(images), 1) if by_class_size else image_features(images, network, device, report)
+        return torch.from_numpy(hardness(features, labels, [measure])[measure])
+
+    return cached(key_of("hardness", VERSION, measure, network, digest_of(images), digest_of(labels)), compute)
+
+
+def image_features(
+    images: Tensor,
+    network: str = INCEPTION,
+    device: str | None = None,
+    report: Callable[[float], None] = lambda share: None,
+) -> Tensor:
+    """Stored in pieces, so that an interrupted run keeps what it has done."""
+    engine = cache(partial(_extractor, network, choose_device(device), images))
+    parts: list[Tensor] = []
+    for part in images.split(IMAGES_PER_FILE):
+        report(len(parts) * IMAGES_PER_FILE / len(images))
+        key = key_of("features", VERSION, network, digest_of(part))
+        parts.append(cached(key, partial(lambda part: engine().logits(to_unit(part)), part)))
+    return torch.cat(parts)
+
+
+def _extractor(name: str, device: torch.device, images: Tensor) -> Engine:
+    model = load_pretrained(name)
+    network: Any = model.network
+    if not hasattr(network, "reset_classifier"):
+        raise CloBenchError(f"Features come from a timm model, and {name} is none.")
+    network.reset_classifier(0)
+    height, width = model.preprocessing["input_size"][1:]
+    plain = Engine(resizing(model, (height, width)).eval().to(device), device, batch_size_for(device, height * width))
+    return build_engine(plain, Plan(batch_size=plain.batch_size, channels_last=True), to_unit(images[:1]))

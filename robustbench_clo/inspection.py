@@ -1,0 +1,102 @@
+"""`inspect`: how a measure is spread over a data set and its classes."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from robustbench_clo import measures
+from robustbench_clo.curricula.specs import Ordering, Pacing, Spec
+from robustbench_clo.data.catalog import PHOTO_SIZE, open_for_training, open_source
+from robustbench_clo.data.framing import SMALL_SIDE, choose_framing, first_shapes
+from robustbench_clo.errors import CloBenchError, explained, whole_number
+from robustbench_clo.files import write_whole
+from robustbench_clo.hardness.images import image_hardness
+from robustbench_clo.measure_names import MEASURES
+from robustbench_clo.plots import distribution_figure, sheet_figure
+from robustbench_clo.protocols import Progress
+from robustbench_clo.training.data import read
+
+SHOWN = 16
+
+
+@dataclass(frozen=True)
+class Spread:
+    name: str | None
+    """The class, or None for all images."""
+    n: int
+    mean: float
+    std: float
+    quantiles: tuple[float, ...]
+    """The minimum, the three quartiles and the maximum."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    dataset: str
+    measure: str
+    spreads: list[Spread]
+    rows: list[int]
+    values: NDArray[np.float64]
+    """One for each of `rows`."""
+
+
+def inspect(
+    dataset: Any,
+    measure: str = "entropy",
+    *,
+    out: str | os.PathLike[str] | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    size: int | None = None,
+    device: str | None = None,
+    progress: Progress = lambda stage, share: None,
+) -> Inspection:
+    """Measure each image of the training split. With `out`, draw the distribution and the two extremes."""
+    spec = Spec.parse(measure)
+    if spec.name not in MEASURES:
+        raise CloBenchError(f"{spec.name} measures nothing. See `clo-bench list measures`.")
+    source = open_source(dataset, split) if split else open_for_training(dataset)
+    rows, shapes = source.select(whole_number("limit", limit, 1), 0), set(first_shapes(source))
+    small = len(shapes) == 1 and max(min(shapes)) <= SMALL_SIDE
+    framing = choose_framing(source, None, whole_number("size", size, 1) or (None if small else PHOTO_SIZE))
+    data = read(source, rows, framing, partial(progress, "Reading images"))
+    if isinstance(spec.options, Pacing):
+        report = partial(progress, "Measuring images")
+        values = hard = image_hardness(spec.name, data.images, data.labels, spec.options.features, device, report)
+    else:
+        assert isinstance(spec.options, Ordering)
+        values = measures.measure(spec.name, data.images, bins=spec.options.bins)
+        hard = -values if measures.BY_NAME[spec.name].high_is_similar else values
+
+    def name_of(label: int) -> str:
+        return source.class_names[label] if source.class_names else str(label)
+
+    by_class = {name_of(label): values[data.labels == label].numpy() for label in data.labels.unique().tolist()}
+    if out is not None:
+        ranked = hard.argsort(stable=True).tolist()
+
+        def shown(places: list[int]) -> list[tuple[Tensor, str]]:
+            return [
+                (data.images[at], f"{name_of(int(data.labels[at]))[:18]}\n#{rows[at]}: {values[at]:.3g}")
+                for at in places[:SHOWN]
+            ]
+
+        sheet = {f"Easiest by {spec.name}": shown(ranked), f"Hardest by {spec.name}": shown(ranked[::-1])}
+        with explained(f"Figures cannot be written to {out}", "Choose another --out."):
+            write_whole(
+                Path(out).expanduser() / f"{spec.name}-distribution.png", distribution_figure(spec.name, by_class)
+            )
+            write_whole(Path(out).expanduser() / f"{spec.name}-sheet.png", sheet_figure(sheet))
+    spreads = [_spread(name, part) for name, part in [(None, values.numpy()), *by_class.items()]]
+    return Inspection(source.name, spec.name, spreads, rows, values.numpy())
+
+
+def _spread(name: str | None, values: NDArray[Any]) -> Spread:
+    quantiles = tuple(np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist())
+    return Spread(name, len(values), float(values.mean()), float(values.std()), quantiles)

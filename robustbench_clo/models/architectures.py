@@ -1,0 +1,129 @@
+"""Untrained networks: three small ones of our own, and timm's with a stem for small images.
+
+Model folders name these, so a change here must leave the stored ones as they are.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_clo.errors import explained, unknown_name
+
+
+class Whiten(nn.Module):
+    """Decorrelates 2×2 patches with fixed filters, which speeds up short runs severalfold (Page 2019)."""
+
+    filters: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("filters", torch.zeros(24, 3, 2, 2))
+
+    def fit(self, images: Tensor) -> None:
+        variances, directions = torch.linalg.eigh(F.unfold(images, 2).transpose(0, 1).flatten(1).cov())
+        filters = (directions / (variances + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+        self.filters.copy_(torch.cat([filters, -filters]))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.conv2d(images, self.filters)
+
+
+class Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.factor * values
+
+
+def _small_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
+    """After Jordan's airbench (2024), narrowed for a CPU: pooling comes early, and filters start as the identity."""
+
+    def convolution(inputs: int, outputs: int) -> nn.Module:
+        layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        nn.init.dirac_(layer.weight.data[:inputs])
+        return layer
+
+    layers: list[nn.Module] = [Whiten(), nn.GELU()]
+    for inputs, outputs in WIDTHS:
+        layers += [convolution(inputs, outputs), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.GELU()]
+        layers += [convolution(outputs, outputs), nn.BatchNorm2d(outputs), nn.GELU()]
+    return nn.Sequential(
+        *layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(WIDTHS[-1][1], classes), Scale(1 / 6)
+    )
+
+
+WIDTHS = ((24, 48), (48, 128), (128, 192))
+
+
+def _hardness_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs, kernel in ((3, 32, 3), (32, 64, 3), (64, 128, 3), (128, 256, 2)):
+        for width in (inputs, outputs):
+            # "Same" padding, which for an even kernel goes after the image.
+            layers += [nn.ZeroPad2d((0, 1, 0, 1))] if kernel == 2 else []
+            layers += [nn.Conv2d(width, outputs, kernel, padding=(kernel - 1) // 2), nn.ELU()]
+        layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
+    flat = 256 * (size[0] // 16) * (size[1] // 16)
+    network = nn.Sequential(
+        *layers, nn.Flatten(), nn.Linear(flat, 512), nn.ELU(), nn.Dropout(0.5), nn.Linear(512, classes)
+    )
+    for layer in network:
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:  # as Keras starts them
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return network
+
+
+def _mlp(classes: int, size: tuple[int, int]) -> nn.Module:
+    hidden = [layer for inputs in (3 * size[0] * size[1], 512, 512) for layer in (nn.Linear(inputs, 512), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(512, classes))
+
+
+OWN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
+    "small-cnn": _small_cnn,
+    "hardness-cnn": _hardness_cnn,
+    "mlp": _mlp,
+}
+
+
+SUMMARIES = {
+    "small-cnn": "For `train`: a fast network for small images on a CPU",
+    "hardness-cnn": "For `train`: the eight-layer CNN of the instance-hardness studies",
+    "mlp": "For `train`: three hidden layers of 512 units",
+}
+
+
+def require_trainable(name: str) -> None:
+    if name not in OWN and name not in timm.list_models() and name not in timm.list_pretrained():
+        hint = f"`train` takes {', '.join(OWN)} or a timm name. For your own module, use a curriculum in your own loop."
+        raise unknown_name("model", name, [*OWN, *timm.list_models()], hint)
+
+
+def build(name: str, classes: int, size: tuple[int, int], small_stem: bool, pretrained: bool = False) -> nn.Module:
+    require_trainable(name)
+    if name in OWN:
+        return OWN[name](classes, size)
+    config: Any = timm.get_pretrained_cfg(name)
+    options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
+    if small_stem and options:
+        options["patch_size"] = max(2, min(size) // 8)
+    with explained(f"{name} could not be built", "Check --size, and for pretrained weights the network."):
+        network: nn.Module = timm.create_model(name, pretrained, num_classes=classes, **options)
+    if small_stem and not options:
+        _shrink_stem(network)
+    return network
+
+
+def _shrink_stem(network: nn.Module) -> None:
+    """The first convolution keeps the resolution, with a 3×3 kernel, and the pooling after it goes."""
+    name, first = next((name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d))
+    if first.stride != (1, 1):
+        network.set_submodule(name, nn.Conv2d(3, first.out_channels, 3, padding=1, bias=first.bias is not None))
+    for name in {"maxpool", "stem.pool"} & dict(network.named_modules()).keys():
+        network.set_submodule(name, nn.Identity())

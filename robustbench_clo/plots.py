@@ -1,0 +1,86 @@
+"""Figures, as PNG bytes. Users' names are drawn as text, never as mathematics."""
+
+import io
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, rc_context
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from torch import Tensor
+
+from robustbench_clo.models.folder import Check, Point
+
+STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+CLASSES_SHOWN = 40
+SHEET_COLUMNS = 8
+
+
+@rc_context(STYLE)
+def history_figure(history: Sequence[Point], checks: Sequence[Check]) -> bytes:
+    figure = Figure((10, 7), layout="constrained")
+    loss, accuracy, regularization, sparsity = panels = figure.subplots(2, 2).flatten()
+    steps = [point.step for point in history]
+    for panel, name in ((loss, "loss"), (accuracy, "accuracy")):
+        panel.plot(steps, [getattr(point, name) for point in history], ".-", label="training")
+        if history[0].validation_loss is not None:
+            panel.plot(steps, [getattr(point, f"validation_{name}") for point in history], ".-", label="validation")
+    for verdict, style in (("rerun", ":"), ("terminate", "--")):
+        if at := sorted({check.step for check in checks if check.verdict == verdict}):
+            loss.vlines(at, 0, 1, "grey", style, f"controller: {verdict}", transform=loss.get_xaxis_transform())
+    regularization.plot(steps, [point.regularization_loss for point in history], ".-")
+    layers = list(history[0].sparsity)
+    for depth, layer in enumerate(layers):
+        color = colormaps["viridis"](depth / max(1, len(layers) - 1))
+        label = {0: "first layer", len(layers) - 1: "last layer"}.get(depth)
+        sparsity.plot(steps, [point.sparsity[layer] for point in history], color=color, linewidth=0.8, label=label)
+    if layers:
+        sparsity.plot(steps, [fmean(point.sparsity.values()) for point in history], "k.-", label="mean")
+        sparsity.legend()
+    for panel, title in zip(
+        panels, ("Cross-entropy", "Accuracy", "Regularisation loss", "Activation sparsity"), strict=True
+    ):
+        panel.set(title=title, xlabel="step")
+    loss.legend()
+    accuracy.legend()
+    return _png(figure)
+
+
+@rc_context(STYLE)
+def distribution_figure(measure: str, by_class: Mapping[str, NDArray[Any]]) -> bytes:
+    """With many classes, those with the lowest and the highest medians."""
+    names = sorted(by_class, key=lambda name: float(np.median(by_class[name])))
+    if len(names) > CLASSES_SHOWN:
+        names = names[: CLASSES_SHOWN // 2] + names[-CLASSES_SHOWN // 2 :]
+    figure = Figure((11, max(4, 1 + len(names) / 4)), layout="constrained")
+    whole, classes = figure.subplots(1, 2)
+    whole.hist(np.concatenate(list(by_class.values())), bins=50)
+    whole.set(title="All images", xlabel=measure, ylabel="images")
+    ticks = [name[:30] for name in names]
+    classes.boxplot([by_class[name] for name in names], orientation="horizontal", tick_labels=ticks, sym="")
+    classes.set(title="By class" if len(names) == len(by_class) else "The lowest and highest classes", xlabel=measure)
+    return _png(figure)
+
+
+@rc_context(STYLE)
+def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
+    """Titled groups of uint8 images with captions."""
+    rows = -(-max(map(len, groups.values())) // SHEET_COLUMNS)
+    figure = Figure((12, len(groups) * (1.9 * rows + 0.4)), layout="constrained")
+    for part, (title, items) in zip(figure.subfigures(len(groups), squeeze=False).flat, groups.items(), strict=True):
+        part.suptitle(title)
+        panels = part.subplots(rows, SHEET_COLUMNS, squeeze=False).flatten()
+        for panel in panels:
+            panel.set_axis_off()
+        for panel, (image, caption) in zip(panels, items, strict=False):
+            panel.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest")
+            panel.set_title(caption, fontsize=8)
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""Training: from a data set and a curriculum to a model folder."""

@@ -1,0 +1,75 @@
+"""Deep-CLO's fitness test: is the syllabus doing better than shuffling would from here?"""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Literal
+
+import torch
+
+from robustbench_clo.curricula import Curriculum
+from robustbench_clo.curricula.specs import NoOptions, Ordering, Spec
+from robustbench_clo.models.folder import Check
+from robustbench_clo.training.data import Labelled
+from robustbench_clo.training.loop import Diverged, Trainer
+
+PROBE_IMAGES, PROBES_PER_TRIAL = 256, 4
+MAX_SPAN = 50
+UNFIT = 1e6
+"""The ω of a trial that diverged."""
+
+
+class Controller:
+    def __init__(self, spec: Spec, trainer: Trainer, sampler_of: Callable[[Spec], Curriculum]) -> None:
+        self._trainer, self._sampler_of = trainer, sampler_of
+        self._candidates = [spec, *spec.backups(), Spec("none", NoOptions())]
+        self._options = spec.options if isinstance(spec.options, Ordering) else Ordering(checks=0)
+        steps, checks = trainer.settings.steps, self._options.checks
+        self._due = {steps * check // checks for check in range(checks)}
+        self._span = self._options.span or max(self._options.window, min(MAX_SPAN, steps // 40))
+
+    def sampler(self, checks: Sequence[Check]) -> Curriculum:
+        """What these verdicts leave: each one against a measure moves on to the next."""
+        return self._sampler_of(self._candidates[_rejected(checks)])
+
+    def check(self, step: int, earlier: Sequence[Check]) -> list[Check]:
+        """At a due step, try the remaining measures in turn. Every trial is rolled back."""
+        remaining = self._candidates[_rejected(earlier) : -1]
+        if step not in self._due or not remaining:
+            return []
+        shuffled = self._trial(step, self._candidates[-1])
+        checks = []
+        for spec in remaining:
+            try:
+                probe, training = (
+                    own / max(twin, 1e-12) for own, twin in zip(self._trial(step, spec), shuffled, strict=True)
+                )
+            except Diverged:
+                probe = training = UNFIT
+            verdict: Literal["continue", "rerun", "terminate"] = "terminate" if spec is remaining[-1] else "rerun"
+            if probe <= 1 + self._options.tolerance:
+                verdict = "continue"
+            checks.append(Check(step=step, measure=spec.name, omega=probe, omega_training=training, verdict=verdict))
+            if verdict == "continue":
+                break
+        return checks
+
+    def _trial(self, first: int, spec: Spec) -> tuple[float, float]:
+        """The mean loss on fixed probe images, and that on the batches, which easy images would flatter."""
+        trainer, sampler, before = self._trainer, self._sampler_of(spec), self._trainer.state()
+        rows = torch.randperm(len(trainer.data), generator=torch.Generator().manual_seed(0))[:PROBE_IMAGES]
+        probe = Labelled(trainer.data.images[rows], trainer.data.labels[rows])
+        steps = range(first, min(first + self._span, trainer.settings.steps))
+        probed = steps[:: -max(1, len(steps) // PROBES_PER_TRIAL)]
+        on_probe, on_batches = [], []
+        try:
+            for step in steps:
+                on_batches.append(trainer.step(step, sampler.batch(step))[0])
+                if step in probed:
+                    on_probe.append(trainer.score(probe)[0])
+        finally:
+            trainer.restore(before)
+        return fmean(on_probe), fmean(on_batches)
+
+
+def _rejected(checks: Sequence[Check]) -> int:
+    return sum(check.verdict != "continue" for check in checks)

@@ -1,0 +1,152 @@
+"""The one training step that every variant shares, and the state that it changes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_clo.edits import to_unit
+from robustbench_clo.engine import batch_size_for, exact_cuda
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.files import seed_of
+from robustbench_clo.randomness import seeded
+from robustbench_clo.training.data import Labelled
+from robustbench_clo.training.settings import Settings
+
+ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Hardswish", "Mish")
+SPARSITY_IMAGES = 64
+RUNAWAY = 1000
+"""Times the loss of guessing."""
+
+
+class Diverged(CloBenchError):
+    pass
+
+
+class Trainer:
+    def __init__(
+        self, model: nn.Module, data: Labelled, settings: Settings, seed: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.data, self.settings, self._seed, self._device = data, settings, seed, device
+        self._autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+        self._kernels = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+        others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+        groups = [
+            {"params": self._kernels, "weight_decay": settings.weight_decay},
+            {"params": others, "weight_decay": 0},
+        ]
+        self._optimizer: torch.optim.Optimizer
+        if settings.optimizer == "sgd":
+            self._optimizer = torch.optim.SGD(
+                groups, momentum=settings.momentum, nesterov=settings.nesterov, foreach=True
+            )
+        else:
+            self._optimizer = {"adam": torch.optim.AdamW, "adagrad": torch.optim.Adagrad}[settings.optimizer](
+                groups, foreach=True
+            )
+
+    def step(self, step: int, rows: Tensor) -> tuple[float, float]:
+        """One update on these images; its loss and accuracy. All that is random follows from the step's number."""
+        settings, labels = self.settings, self.data.labels[rows].to(self._device)
+        with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
+            images = self.data.images[rows].to(self._device)
+            with self._autocast():
+                logits = self.model(to_unit(_augmented(images, rows) if settings.augment else images)).float()
+            loss = F.cross_entropy(logits, labels, label_smoothing=settings.label_smoothing)
+            if not loss.item() < RUNAWAY * math.log(logits.shape[1]):
+                raise Diverged(
+                    f"Training diverged at step {step}: the loss is {loss.item():.3g}. "
+                    f"Lower --learning-rate from {settings.learning_rate:g}, or try --optimizer adam."
+                )
+            self._optimizer.zero_grad()
+            loss.backward()
+        for group in self._optimizer.param_groups:
+            group["lr"] = settings.rate(step)
+        self._optimizer.step()
+        return _scores(logits.detach(), labels)
+
+    @torch.no_grad()
+    def score(self, data: Labelled) -> tuple[float, float]:
+        """Loss and accuracy in eval mode and fp32, as `evaluate` will run the model."""
+        batches = data.images.split(batch_size_for(self._device, data.images[0, 0].numel()))
+        with self._running(training=False):
+            logits = torch.cat([self.model(to_unit(batch.to(self._device))).cpu() for batch in batches])
+        if not logits.isfinite().all():
+            raise Diverged(
+                f"Training diverged: the model returns NaN. Lower --learning-rate from {self.settings.learning_rate:g}."
+            )
+        return _scores(logits, data.labels)
+
+    @torch.no_grad()
+    def regularization_loss(self) -> float:
+        return self.settings.weight_decay / 2 * sum(float(kernel.square().sum()) for kernel in self._kernels)
+
+    def sparsity(self) -> dict[str, float]:
+        """Of each activation layer, on fixed training images."""
+        shares: dict[str, list[float]] = {}
+
+        def watch(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+            shares.setdefault(name, []).append(float((output <= 0).float().mean()))
+
+        rows = torch.arange(0, len(self.data), -(-len(self.data) // SPARSITY_IMAGES))
+        with ExitStack() as hooks:
+            for name, layer in self.model.named_modules():
+                if type(layer).__name__ in ACTIVATIONS:
+                    hooks.enter_context(layer.register_forward_hook(partial(watch, name.rpartition("network.")[2])))
+            self.score(Labelled(self.data.images[rows], self.data.labels[rows]))
+        return {name: round(sum(values) / len(values), 4) for name, values in shares.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy of the weights and the optimiser's state, as plain named tensors."""
+        state = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for index, values in self._optimizer.state_dict()["state"].items():
+            state |= {f"{index}/{name}": tensor for name, tensor in values.items() if tensor is not None}
+        return {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in state.items():
+            owner, _, name = key.partition("/")
+            layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+            parts.setdefault(owner, {})[name] = tensor.clone(memory_format=layout)
+        self.model.load_state_dict(parts.pop("model"))
+        groups = self._optimizer.state_dict()["param_groups"]
+        self._optimizer.load_state_dict(
+            {"state": {int(index): parts[index] for index in parts}, "param_groups": groups}
+        )
+
+    @contextmanager
+    def _running(self, training: bool) -> Iterator[None]:
+        if self.model.training != training:
+            self.model.train(training)
+        with explained("Training failed", "If memory ran out, lower --batch-size or --size."), exact_cuda(self._device):
+            yield
+
+
+def _scores(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+    return F.cross_entropy(logits, labels).item(), int((logits.argmax(1) == labels).sum()) / len(labels)
+
+
+def _augmented(images: Tensor, rows: Tensor) -> Tensor:
+    """Mirror half the images, and shift each by up to a sixteenth of its side, reflecting at the edges."""
+    count, _, height, width = images.shape
+    # Draws go to images by their rank, so that the order within a batch changes nothing.
+    draws = torch.rand(count, 3)[rows.argsort(stable=True).argsort()].to(images.device)
+
+    def shifted(side: int, draw: Tensor) -> Tensor:
+        most = max(1, side // 16)
+        places = torch.arange(side, device=images.device) + (draw * (2 * most + 1)).long() - most
+        return side - 1 - (side - 1 - places.abs()).abs()
+
+    y, x = shifted(height, draws[:, :1]), shifted(width, draws[:, 1:2])
+    x = torch.where(draws[:, 2:] < 0.5, x.flip(1), x)
+    everyone = torch.arange(count, device=images.device)
+    return images.permute(0, 2, 3, 1)[everyone[:, None, None], y[:, :, None], x[:, None]].permute(0, 3, 1, 2)

@@ -1,0 +1,328 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from toys import DEVICES, noise, write_folders, write_parquet
+from typer.testing import CliRunner
+
+import robustbench_clo as clo
+from robustbench_clo.cli import app
+from robustbench_clo.data.catalog import open_source
+from robustbench_clo.measures import measure
+from robustbench_clo.training import course
+from robustbench_clo.training.loop import _augmented
+from robustbench_clo.training.model import design_for
+from robustbench_clo.training.settings import choose_settings
+
+TESTS = Path(__file__).parent
+
+
+def tinted(count, seed=0, side=16):
+    """Noise whose brightest channel is the label."""
+    images, labels = noise(count, side, seed) // 2, torch.arange(count) % 3
+    images[torch.arange(count), labels] += 60
+    return images, labels
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    for split, count in (("train", 120), ("test", 30)):
+        images, labels = tinted(count, seed=count)
+        write_parquet(tmp_path / f"data/{split}.parquet", images, labels.tolist(), ["red", "green", "blue"], group=200)
+
+
+@pytest.fixture
+def _no_plot(monkeypatch):
+    monkeypatch.setattr("robustbench_clo.training.api.history_figure", lambda *_: b"")
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(arguments))
+
+
+def test_a_trained_folder_is_evaluated_with_no_other_option():
+    result = run(
+        "train",
+        "--model",
+        "small-cnn",
+        "--dataset",
+        "data",
+        "--curriculum",
+        "mi",
+        "--out",
+        "m",
+        "--steps",
+        "12",
+        "--batch-size",
+        "16",
+    )
+    config = json.loads(Path("m/config.json").read_text())
+    assert (result.exit_code, config["class_names"], config["curriculum"]["name"]) == (
+        0,
+        ["red", "green", "blue"],
+        "mi",
+    )
+    assert config["history"][-1]["loss"] < config["history"][0]["loss"]
+    assert 0 < min(config["history"][-1]["sparsity"].values()) < 1
+    assert {file.name for file in Path("m").iterdir()} == {"config.json", "model.safetensors", "history.png"}
+    assert Image.open("m/history.png").size == (1000, 700)
+    row = json.loads(run("evaluate", "--model", "m", "--queries", "3", "--json").stdout)[0]
+    assert (row["model"], row["n"], row["clean_acc"]) == ("m", 30, config["test_accuracy"])
+    assert run("verify", "runs").exit_code == 0
+
+
+@pytest.mark.usefixtures("_no_plot")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("mlp", {"optimizer": "sgd", "epochs": 8}),
+        ("mlp", {"optimizer": "adagrad", "epochs": 8}),
+        ("mlp", {"precision": "bfloat16", "steps": 12}),
+        ("mlp", {"recipe": "dissertation", "epochs": 3}),
+        ("mlp", {"curriculum": "random:every=2", "steps": 24}),
+        ("hardness-cnn", {"steps": 20}),
+    ],
+)
+def test_every_variant_learns(model, options, device):
+    assert clo.train(model, "data", "m", device=device, batch_size=16, **options).test_accuracy > 0.9
+
+
+@pytest.mark.usefixtures("_no_plot")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "small-cnn", "curriculum": "mi:tolerance=-0.9,span=2,backups=l1"},
+        {"model": "hardness-cnn", "curriculum": "kl:span=2,tolerance=9"},
+        {"model": "mlp", "optimizer": "adagrad", "curriculum": "mv"},
+    ],
+)
+def test_an_interrupted_run_resumes_to_the_same_weights(options, device, monkeypatch):
+    options = {**options, "dataset": "data", "steps": 9, "batch_size": 16, "device": device}
+    whole, shares = clo.train(out="whole", **options), []
+    monkeypatch.setattr(course, "CHECKPOINT_SECONDS", 0)
+
+    def interrupt(stage, share):
+        if stage == "Training":
+            shares.append(share)
+            if len(shares) in (3, 7):
+                raise KeyboardInterrupt
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            clo.train(out="broken", **options, progress=interrupt)
+    with pytest.raises(clo.CloBenchError, match="unfinished run with other"):
+        clo.train(out="broken", **options, seed=1)
+    with pytest.raises(clo.CloBenchError, match="unfinished"):
+        clo.evaluate("broken")
+    resumed = clo.train(out="broken", **options, progress=interrupt)
+    assert (len(shares), resumed.history, resumed.checks) == (9, whole.history, whole.checks)
+    assert weights("broken") == weights("whole")
+
+
+def test_a_killed_process_resumes_to_the_same_weights(tmp_path):
+    script = (
+        "import robustbench_clo as clo, robustbench_clo.training.course as course\n"
+        "course.CHECKPOINT_SECONDS = 0\n"
+        "clo.train('mlp', 'data', 'killed', steps=60, batch_size=16, device='cpu')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as job:
+        while not (tmp_path / "killed/checkpoint.safetensors").exists() and job.poll() is None:
+            time.sleep(0.01)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    for out in ("killed", "whole"):
+        clo.train("mlp", "data", out, steps=60, batch_size=16, device="cpu")
+    assert weights("killed") == weights("whole")
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_the_controllers_verdicts_and_its_rollback():
+    def trained(curriculum):
+        config = clo.train("small-cnn", "data", curriculum, curriculum=curriculum, steps=6, batch_size=16)
+        return [(check.step, check.measure, check.verdict) for check in config.checks], weights(curriculum), config
+
+    content = trained("mi:checks=2,span=2,tolerance=99")
+    assert content[:2] == ([(0, "mi", "continue"), (3, "mi", "continue")], trained("mi:checks=0")[1])
+    unfit = trained("mi:span=2,tolerance=-0.99,backups=l1+kl")
+    assert unfit[:2] == ([(0, "mi", "rerun"), (0, "l1", "rerun"), (0, "kl", "terminate")], trained("none")[1])
+    worse, _, better = sorted(unfit[2].checks, key=lambda check: -check.omega)
+    between = (worse.omega + better.omega) / 2 - 1
+    saved = trained(f"{worse.measure}:checks=1,span=2,tolerance={between:.9f},backups={better.measure}")
+    assert saved[0] == [(0, worse.measure, "rerun"), (0, better.measure, "continue")]
+    assert saved[1] == trained(f"{better.measure}:checks=0")[1] != trained("none")[1]
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_a_finished_folder_is_reused_and_never_overwritten():
+    first, stored = clo.train("mlp", "data", "m", steps=2), weights("m")
+    assert clo.train("mlp", "data", "m", steps=2) == first
+    with pytest.raises(clo.CloBenchError, match="other settings"):
+        clo.train("mlp", "data", "m", steps=3)
+    assert weights("m") == stored
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_a_diverging_run_stops_and_a_lower_rate_may_follow(monkeypatch):
+    monkeypatch.setattr(course, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(clo.CloBenchError, match=r"diverged.*--learning-rate"):
+        clo.train("mlp", "data", "m", optimizer="sgd", learning_rate=1e3, steps=30)
+    assert clo.train("mlp", "data", "m", steps=2).history
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_without_a_test_split_only_unseen_images_are_scored(tmp_path, monkeypatch):
+    images, labels = tinted(60)
+    write_folders(tmp_path / "all", images, [f"class {label}" for label in labels.tolist()])
+    seen, real = [], course.run
+    monkeypatch.setattr(
+        course, "run", lambda log, trainer, *rest: seen.append(trainer.data.images) or real(log, trainer, *rest)
+    )
+    clo.train("mlp", "all", "m", steps=2)
+    for dataset in (None, "all"):
+        scored = images[
+            [int(Path(record.image).stem) for record in clo.evaluate("m", dataset, budget=1, queries=1).records()]
+        ]
+        assert (len(seen[0]), len(scored), len(torch.cat([seen[0], scored]).unique(dim=0))) == (54, 6, 60)
+    next((tmp_path / "all").rglob("*.png")).unlink()
+    with pytest.raises(clo.CloBenchError, match="now has 59"):
+        clo.evaluate("m")
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_the_test_split_changes_no_weight(tmp_path):
+    clo.train("mlp", "data", "first", steps=3)
+    write_parquet(tmp_path / "data/test.parquet", noise(9, 16), [0] * 9, ["red", "green", "blue"])
+    clo.train("mlp", "data", "second", steps=3)
+    assert weights("first") == weights("second")
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_fine_tuning_starts_from_the_weights_and_keeps_their_size(monkeypatch):
+    import timm
+
+    create, published = timm.create_model, timm.create_model("test_resnet")
+
+    def offline(name, pretrained, **options):
+        network = create(name, **options)
+        if pretrained:
+            network.conv1.load_state_dict(published.conv1.state_dict())
+        return network
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    config = clo.train("test_resnet", "data", "m", pretrained=True, steps=2, batch_size=4)
+    assert (config.architecture, config.small_stem, config.settings["optimizer"]) == (
+        "test_resnet.r160_in1k",
+        False,
+        "adam",
+    )
+    assert config.preprocessing["input_size"] == [3, 160, 160]
+    assert torch.allclose(clo.load_model("m").network.conv1[0].weight, published.conv1[0].weight, atol=1e-3)
+    assert clo.evaluate("m", budget=1, queries=1).rows[0].clean_acc == config.test_accuracy
+
+
+@pytest.mark.parametrize(("name", "cells"), [("resnet18", 16), ("efficientnet_b0", 4), ("vit_tiny_patch16_224", 65)])
+def test_the_stem_suits_small_images(name, cells):
+    design = design_for(name, False, None, open_source("shapes"))
+    features = design.start(["a", "b"], noise(2, 32)).network.forward_features(torch.zeros(2, 3, 32, 32))
+    assert (design.size, features[0, 0].numel() if features.ndim == 4 else features.shape[1]) == ((32, 32), cells)
+
+
+def test_the_published_recipes():
+    def settings(recipe, shuffled=False):
+        return choose_settings(
+            recipe, {}, images=800, pixels=1024, batch_norm=False, pretrained=False, shuffled=shuffled
+        )
+
+    assert [settings("dissertation").rate(step) for step in (0, 99, 200)] == pytest.approx([0.01, 0.01, 0.01 * 0.94**2])
+    assert (settings("hardness").steps, settings("hardness").rate(250)) == (3500, pytest.approx(0.03 / 1.1**2))
+    assert settings("hardness", shuffled=True).rate(700) == pytest.approx(0.035 / 1.8)
+
+
+def test_augmentation_gives_reflected_shifts_and_mirror_images():
+    image = noise(1, 32)
+    padded = F.pad(image, (2, 2, 2, 2), "reflect")[0]
+    crops = torch.stack([padded[:, y : y + 32, x : x + 32] for y in range(5) for x in range(5)])
+    torch.manual_seed(0)
+    found = _augmented(image.expand(800, -1, -1, -1), torch.arange(800))
+    assert torch.equal(found.unique(dim=0), torch.cat([crops, crops.flip(3)]).unique(dim=0))
+
+
+def test_shapes_are_fixed_and_the_splits_differ():
+    def first(split):
+        return [image.tobytes() for _, image in open_source("shapes", split).read(range(30))]
+
+    assert first("train") == first("train")
+    assert len({*first("train"), *first(None)}) == 60
+
+
+def test_model_format_1_still_opens():
+    """The fixture is never regenerated: it stands for what users have stored."""
+    logits = clo.load_model(TESTS / "model_format_1")(torch.linspace(0, 1, 3 * 256).view(1, 3, 16, 16))
+    assert logits[0].tolist() == pytest.approx([0.0325, -0.16486, 0.14627], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "newer"),
+        ({"architecture": "evil.py:run"}, "Unknown model"),
+        ({"format": None}, "local-dir:"),
+    ],
+)
+def test_a_folder_that_is_not_ours_is_refused(change, message, tmp_path):
+    config = json.loads((TESTS / "model_format_1/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(clo.CloBenchError, match=message):
+        clo.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "smal-cnn"], "Did you mean small-cnn"),
+        (["--curriculum", "entrpy"], "Did you mean entropy"),
+        (["--curriculum", "mi:scope=all"], "'batch', 'window' or 'dataset'"),
+        (["--curriculum", "mi:backups=kdn"], "Unknown measure"),
+        (["--steps", "3", "--epochs", "1"], "not both"),
+        (["--lr", "nan"], "--learning-rate"),
+        (["--optimizer", "lion"], "--optimizer"),
+        (["--pretrained"], "no pretrained weights"),
+        (["--model", "small-cnn", "--size", "4"], "larger --size"),
+        (["--out", "data/test.parquet"], "cannot be written"),
+    ],
+)
+def test_mistakes_exit_with_2_and_one_message(arguments, message):
+    result = run("train", "--model", "mlp", "--dataset", "data", "--out", "m", *arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_inspect_gives_the_spread_by_class_and_draws_it(tmp_path):
+    images, labels = tinted(30)
+    write_folders(tmp_path / "odd", images, [["$\\frac{$", "[red]b", "c"][label] for label in labels])
+    spreads = json.loads(run("inspect", "--dataset", "odd", "--measure", "Entropy", "--out", "shown", "--json").stdout)
+    assert [spread["name"] for spread in spreads] == [None, "$\\frac{$", "[red]b", "c"]
+    assert spreads[3]["mean"] == pytest.approx(measure("entropy", images[2::3]).mean().item())
+    assert {file.name for file in Path("shown").iterdir()} == {"entropy-distribution.png", "entropy-sheet.png"}
+
+
+def test_the_documented_loop_runs():
+    images, labels = tinted(256)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 3))
+    names = {"images": images, "labels": labels, "model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.02)}
+    exec(re.search(r"```python\n(.*?)```", (TESTS.parent / "docs/curricula.md").read_text(), re.DOTALL)[1], names)
+    assert (model(images / 255).argmax(1) == labels).float().mean() > 0.9
