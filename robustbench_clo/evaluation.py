@@ -18,7 +18,7 @@ from robustbench_clo.notes import notes_on
 from robustbench_clo.patch_training import Workshop
 from robustbench_clo.planning import Planner
 from robustbench_clo.protocols import Attack, Defense, Progress, Trainable, Traits
-from robustbench_clo.recipe import HeldOut, Recipe, locate, locate_dataset
+from robustbench_clo.recipe import Recipe, locate, locate_dataset
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.runner import Runner
@@ -92,7 +92,8 @@ def evaluate(
     trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
     if train_data is not None and not trains:
         raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
-    dataset, held_out = _data_for(model, dataset, split)
+    keep_trained_on = (split or "").casefold() == "train"
+    dataset, split = _data_for(model, dataset, split)
     recipe = Recipe(
         model=locate(model),
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
@@ -104,7 +105,7 @@ def evaluate(
         restrict_classes=restrict_classes,
         limit=whole_number("limit", limit, 1),
         seed=seed,
-        held_out=held_out,
+        keep_trained_on=keep_trained_on,
     )
     store = Store(out)
     progress("Loading", 0)
@@ -135,19 +136,15 @@ def evaluate(
     return Report(rows, notes_on(task, rows), store, manifests)
 
 
-def _data_for(model: Any, dataset: Any, split: str | None) -> tuple[Any, HeldOut | None]:
-    """A trained model defaults to its own data set. If that has no test split, to the rows that it has not seen."""
+def _data_for(model: Any, dataset: Any, split: str | None) -> tuple[Any, str | None]:
+    """A trained model defaults to its own data set and held-out split."""
     if not is_model_folder(model):
-        return SAMPLE if dataset is None else dataset, None
+        return SAMPLE if dataset is None else dataset, split
     config = read_config(Path(model))
     if dataset is None and config.dataset is None:
         raise CloBenchError(f"{model} was trained on a Python object. Name the images to score with --dataset.")
     dataset = config.dataset if dataset is None else dataset
-    if config.held_out is None or split or config.dataset is None or locate_dataset(dataset) != config.dataset:
-        return dataset, None
-    if not config.held_out:
-        raise CloBenchError(f"{model} was trained on all of {dataset}. Name other images with --dataset.")
-    return dataset, HeldOut(rows=config.held_out, of=config.dataset_size)
+    return dataset, split or (config.split if config.dataset and locate_dataset(dataset) == config.dataset else None)
 
 
 def _attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:

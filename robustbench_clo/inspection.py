@@ -1,6 +1,7 @@
 """`inspect`: how a measure is spread over a data set and its classes."""
 
 import os
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,14 +14,14 @@ from torch import Tensor
 from robustbench_clo import measures
 from robustbench_clo.curricula.specs import Ordering, Pacing, Spec
 from robustbench_clo.data.catalog import PHOTO_SIZE, open_for_training, open_source
-from robustbench_clo.data.framing import SMALL_SIDE, choose_framing, first_shapes
+from robustbench_clo.data.framing import choose_framing, small_size
 from robustbench_clo.errors import CloBenchError, explained, whole_number
 from robustbench_clo.files import write_whole
 from robustbench_clo.hardness.images import image_hardness
 from robustbench_clo.measure_names import MEASURES
 from robustbench_clo.plots import distribution_figure, sheet_figure
 from robustbench_clo.protocols import Progress
-from robustbench_clo.training.data import read
+from robustbench_clo.training.data import read, refuse_inside
 
 SHOWN = 16
 
@@ -61,9 +62,12 @@ def inspect(
     spec = Spec.parse(measure)
     if spec.name not in MEASURES:
         raise CloBenchError(f"{spec.name} measures nothing. See `clo-bench list measures`.")
+    if set(re.findall(r"(\w+)\s*=", measure)) - {"bins", "features"}:
+        raise CloBenchError("`inspect` takes only the options bins and features. The others are for training.")
+    if out is not None:
+        refuse_inside(Path(out), dataset)
     source = open_source(dataset, split) if split else open_for_training(dataset)
-    rows, shapes = source.select(whole_number("limit", limit, 1), 0), set(first_shapes(source))
-    small = len(shapes) == 1 and max(min(shapes)) <= SMALL_SIDE
+    rows, small = source.select(whole_number("limit", limit, 1), 0), small_size(source)
     framing = choose_framing(source, None, whole_number("size", size, 1) or (None if small else PHOTO_SIZE))
     data = read(source, rows, framing, partial(progress, "Reading images"))
     if isinstance(spec.options, Pacing):

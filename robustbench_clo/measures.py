@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import to_bytes
+from robustbench_clo.data.images import checked_bytes
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.measure_names import IMAGE_MEASURES, measure_named
 
@@ -33,12 +33,15 @@ def measure(name: str, images: Tensor, reference: Tensor | None = None, bins: in
     """
     how, images, bins = _checked(name, images, bins)
     if reference is None:
-        reference = images[..., 0, :, :, :] if how is BY_NAME["entropy"] else _pick(images, _plainest(images, bins))
+        reference = (
+            images[..., 0, :, :, :] if how is BY_NAME["entropy"] else _pick(images, _plainest(how, images, bins))
+        )
+    reference = checked_bytes(reference, "The reference").to(images.device)
     if reference.shape[-3:] != images.shape[-3:]:
         raise CloBenchError(
             f"The reference is {tuple(reference.shape[-3:])} and the images {tuple(images.shape[-3:])}."
         )
-    prepared = how.prepare(_as_bytes(reference), bins).unsqueeze(-2)
+    prepared = how.prepare(reference, bins).unsqueeze(-2)
     parts = images.split(max(1, VALUES_AT_ONCE * images.shape[-4] // images.numel()), -4)
     return torch.cat([how.compare(how.prepare(part, bins), prepared, bins) for part in parts], -1)
 
@@ -63,7 +66,7 @@ def order(
     rest = how.prepare(images, bins)
     left = torch.arange(images.shape[-4], device=images.device).expand(images.shape[:-3])
     if reference is None:
-        best = _plainest(images, bins)
+        best = _plainest(how, images, bins)
     else:
         best = _keys(measure(name, images, reference, bins), sign).argmin(-1)
     chosen = []
@@ -84,19 +87,18 @@ def _checked(name: str, images: Tensor, bins: int | None) -> tuple[Measure, Tens
     if bins is not None and not 2 <= bins <= 256:
         raise CloBenchError(f"bins={bins} is out of range: give 2 to 256.")
     default = min(256, max(2, round(math.sqrt(images.shape[-2] * images.shape[-1]))))
-    return BY_NAME[measure_named(name, IMAGE_MEASURES)], _as_bytes(images), bins or default
-
-
-def _as_bytes(images: Tensor) -> Tensor:
-    return images if images.dtype == torch.uint8 else to_bytes(images)
+    return BY_NAME[measure_named(name, IMAGE_MEASURES)], checked_bytes(images), bins or default
 
 
 def _keys(values: Tensor, sign: int) -> Tensor:
     return (sign * values).round(decimals=9)  # equal values may differ in their last bits, by the order of a sum
 
 
-def _plainest(images: Tensor, bins: int) -> Tensor:
-    return _keys(measure("entropy", images, bins=bins), 1).argmin(-1)
+def _plainest(how: Measure, images: Tensor, bins: int) -> Tensor:
+    entropies = _keys(measure("entropy", images, bins=bins), 1)
+    if how is BY_NAME["mi"]:  # an image of one level shares nothing with any other, and would give no order
+        entropies[entropies == 0] = torch.inf
+    return entropies.argmin(-1)
 
 
 def _pick(images: Tensor, indices: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
             "Where a row has not converged (≤), the effort ran out before successes had stopped arriving: "
             "accuracy and β are upper bounds. Raise --queries."
         )
+    if task.trained_on:
+        notes.append(f"The model was trained on {task.trained_on:,} of these images, which flatters it.")
     if task.source.name == SAMPLE:
         notes.append(
             "These 20 photos are a small sample, and its default effort is cut to keep the run short. For figures "

@@ -11,13 +11,6 @@ from robustbench_clo.models.folder import is_model_folder
 from robustbench_clo.usercode import names_file
 
 
-class HeldOut(BaseModel, frozen=True):
-    """The rows of a data set that a model was not trained on."""
-
-    rows: list[int]
-    of: int
-
-
 class Recipe(BaseModel, frozen=True):
     """How to set a task up. None stands where the Python API was handed an object."""
 
@@ -31,7 +24,7 @@ class Recipe(BaseModel, frozen=True):
     restrict_classes: bool = False
     limit: int | None = None
     seed: int = 0
-    held_out: HeldOut | None = None
+    keep_trained_on: bool = False
 
 
 def locate(spec: Any) -> str | None:

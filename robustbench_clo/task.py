@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_clo.checks import View, examine
-from robustbench_clo.data.catalog import SAMPLE, open_for_training, open_source
+from robustbench_clo.data.catalog import SAMPLE, open_source
 from robustbench_clo.data.framing import Framing, choose_framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
+from robustbench_clo.data.seen import select_unseen, unseen_rows
 from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
@@ -66,6 +67,8 @@ class Task:
     framing: Framing
     labels: dict[int, int]
     """The model's index for each chosen row of the source."""
+    trained_on: int
+    """How many of these images the model is known to have been trained on."""
     surrogate: Surrogate | None = None
 
     @property
@@ -92,9 +95,14 @@ class Task:
 def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, defense: Any) -> Iterator[Task]:
     """Set up the recipe; the objects stand in where it has None. A user's module is handed back as it came."""
     plugin = load_defense(recipe.defense or defense) if recipe.defense or defense else None
-    source = _open_data(recipe, dataset)
+    source = open_source(recipe.dataset or dataset, recipe.split)
     rows = source.select(recipe.limit, recipe.seed)
     network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
+    trained_on = network.trained_on if isinstance(network, Normalized) else frozenset()
+    overlap = len(rows) - len(unseen_rows(source, rows, trained_on)) if trained_on else 0
+    if overlap and not recipe.keep_trained_on:
+        rows, overlap = select_unseen(source, trained_on, recipe.limit, recipe.seed), 0
+        source = replace(source, name=f"{source.name} (images not trained on)")
     name = name_of(network, recipe.model)
     framing = choose_framing(source, network.preprocessing if isinstance(network, Normalized) else None, recipe.size)
 
@@ -119,19 +127,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         view = replace(view, engine=restricted(view.engine, classes, outputs))
         original = restricted(original, classes, outputs) if view.flags else view.engine
         labels = {row: mapping[source.label(row)] for row in rows}
-        yield Task(name, network, plugin, original, view, vocabulary, classes, source, framing, labels)
-
-
-def _open_data(recipe: Recipe, dataset: Any) -> Source:
-    if recipe.held_out is None:
-        return open_source(recipe.dataset or dataset, recipe.split)
-    source = open_for_training(recipe.dataset or dataset)
-    if source.size != recipe.held_out.of:
-        raise CloBenchError(
-            f"{source.name} had {recipe.held_out.of} images when the model was trained on it, and now has "
-            f"{source.size}, so the unseen ones cannot be told apart. Name other images with --dataset."
-        )
-    return replace(source.subset(recipe.held_out.rows), name=f"{source.name} (rows not trained on)")
+        yield Task(name, network, plugin, original, view, vocabulary, classes, source, framing, labels, overlap)
 
 
 def restricted(engine: Engine, classes: Sequence[int], outputs: int) -> Engine:

@@ -94,8 +94,13 @@ def print_training(config: Config) -> None:
         say(f"Step {check.step:,}, {check.measure}: {omegas}, {check.verdict}.")
     if config.checks and (last := config.checks[-1]).verdict == "terminate":
         say(f"From step {last.step:,} on, the images were shuffled. checks=0 keeps a curriculum throughout.")
-    tested = "" if config.test_accuracy is None else f" Test accuracy: {config.test_accuracy:.2%}."
-    say(f"{config.architecture}, curriculum {config.curriculum['name']}, {config.seconds:,.0f} s.{tested}")
+    names, (_, height, width) = config.class_names, config.preprocessing["input_size"]
+    say(f"{len(names):,} classes: {', '.join(names[:10])}{', …' * (len(names) > 10)}")
+    say("Images: " + ", ".join(f"{count:,} for {use}" for use, count in config.images.items()) + ".")
+    network = f"{config.architecture} at {height}×{width}{' with a small stem' * config.small_stem}"
+    say(f"{network}, curriculum {config.curriculum['name']}, trained in {config.seconds:,.0f} s.")
+    if config.test_accuracy is not None:
+        say(f"Accuracy on the {config.split or 'held-out'} split: {config.test_accuracy:.2%}.")
 
 
 def print_inspection(inspection: Inspection) -> None:

@@ -25,8 +25,8 @@ def test_the_batch_scope_leaves_the_gradient_unchanged_and_the_window_does_not()
 
     shuffled, within = Shuffled(103, 10), DeepCLO(IMAGES, "l2", 10, scope="batch")
     assert shuffled.batch(0).tolist() != within.batch(0).tolist()
-    assert torch.allclose(gradient(within), gradient(shuffled), atol=1e-4)
-    assert not torch.allclose(gradient(DeepCLO(IMAGES, "l2", 10)), gradient(shuffled), atol=1e-2)
+    assert (gradient(within) - gradient(shuffled)).norm() < 1e-4 * gradient(shuffled).norm()
+    assert (gradient(DeepCLO(IMAGES, "l2", 10)) - gradient(shuffled)).norm() > 0.1 * gradient(shuffled).norm()
 
 
 @pytest.mark.parametrize("chain", [False, True])

@@ -83,6 +83,11 @@ def test_ties_keep_their_order_and_the_reference_is_the_plainest():
     assert order("entropy", images, reverse=True).tolist() == [0, 1, 3, 2]
 
 
+def test_mi_never_takes_a_blank_reference():
+    images = torch.cat([torch.zeros(1, 3, 8, 8, dtype=torch.uint8), noise(5, 8)])
+    assert order("mi", images).tolist() == [*(order("mi", images[1:]) + 1).tolist(), 0]
+
+
 def test_equivalent_measures_order_alike():
     images = noise(600, 32)  # more than one piece
     assert torch.equal(order("conditional-entropy", images), order("joint-entropy", images))
@@ -92,5 +97,7 @@ def test_equivalent_measures_order_alike():
 def test_bad_measures():
     with pytest.raises(clo.CloBenchError, match="Did you mean ssim"):
         measure("ssm", noise(2))
+    with pytest.raises(clo.CloBenchError, match="normalisation"):
+        measure("mi", noise(2).float())
     with pytest.raises(clo.CloBenchError, match="cannot be measured"):
         measure("mi", noise(2).permute(0, 2, 3, 1))

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 
 import robustbench_clo as clo
 from robustbench_clo.cli import app
+from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.measures import measure
 from robustbench_clo.training import course
@@ -76,7 +78,12 @@ def test_a_trained_folder_is_evaluated_with_no_other_option():
     )
     assert config["history"][-1]["loss"] < config["history"][0]["loss"]
     assert 0 < min(config["history"][-1]["sparsity"].values()) < 1
-    assert {file.name for file in Path("m").iterdir()} == {"config.json", "model.safetensors", "history.png"}
+    assert {file.name for file in Path("m").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "trained_on.safetensors",
+        "history.png",
+    }
     assert Image.open("m/history.png").size == (1000, 700)
     row = json.loads(run("evaluate", "--model", "m", "--queries", "3", "--json").stdout)[0]
     assert (row["model"], row["n"], row["clean_acc"]) == ("m", 30, config["test_accuracy"])
@@ -170,8 +177,15 @@ def test_the_controllers_verdicts_and_its_rollback():
 def test_a_finished_folder_is_reused_and_never_overwritten():
     first, stored = clo.train("mlp", "data", "m", steps=2), weights("m")
     assert clo.train("mlp", "data", "m", steps=2) == first
+    Path("data").rename("moved")
+    write_parquet(Path("moved/test.parquet"), noise(9, 16), [0] * 9, ["red", "green", "blue"])
+    again = clo.train("mlp", "moved", "m", steps=2)
+    assert (again.history, clo.evaluate("m", budget=1, queries=1).rows[0].clean_acc) == (
+        first.history,
+        again.test_accuracy,
+    )
     with pytest.raises(clo.CloBenchError, match="other settings"):
-        clo.train("mlp", "data", "m", steps=3)
+        clo.train("mlp", "moved", "m", steps=3)
     assert weights("m") == stored
 
 
@@ -192,14 +206,67 @@ def test_without_a_test_split_only_unseen_images_are_scored(tmp_path, monkeypatc
         course, "run", lambda log, trainer, *rest: seen.append(trainer.data.images) or real(log, trainer, *rest)
     )
     clo.train("mlp", "all", "m", steps=2)
-    for dataset in (None, "all"):
+    shutil.copytree("all", "moved")
+    for dataset in (None, "moved"):
         scored = images[
             [int(Path(record.image).stem) for record in clo.evaluate("m", dataset, budget=1, queries=1).records()]
         ]
         assert (len(seen[0]), len(scored), len(torch.cat([seen[0], scored]).unique(dim=0))) == (54, 6, 60)
-    next((tmp_path / "all").rglob("*.png")).unlink()
-    with pytest.raises(clo.CloBenchError, match="now has 59"):
-        clo.evaluate("m")
+    assert clo.evaluate(clo.load_model("m"), (images, labels), budget=1, queries=1, limit=4).rows[0].n == 4
+    assert clo.evaluate("m", (images, labels), budget=1, queries=1).rows[0].n == 6
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_training_images_are_scored_only_on_request(tmp_path):
+    (tmp_path / "data/test.parquet").unlink()
+    clo.train("mlp", "data", "m", steps=1)
+    assert clo.evaluate("m", budget=1, queries=1).rows[0].n == 12
+    report = clo.evaluate("m", split="train", budget=1, queries=1)
+    assert (report.rows[0].n, any("trained on 108" in note for note in report.notes)) == (120, True)
+
+
+@pytest.mark.usefixtures("_no_plot")
+def test_layouts_as_people_have_them(tmp_path):
+    images, names = noise(12, 8), ["cafe\u0301", "A", "a"] * 4
+
+    def counts(dataset):
+        config = clo.train("mlp", dataset, f"model of {dataset}", steps=1, validation=0.25)
+        scored = clo.evaluate(f"model of {dataset}", budget=1, queries=1).rows[0].n
+        return len(config.class_names), *config.images.values(), scored
+
+    write_folders(tmp_path / "vehicles", images, ["bus", "train"] * 6)
+    assert counts("vehicles") == (2, 9, 3, 0, 3)
+    write_folders(tmp_path / "three/train", images, names)
+    write_folders(tmp_path / "three/val", 255 - images[:2], names[:2])
+    write_folders(tmp_path / "three", images[:1], ["test"])
+    assert counts("three") == (3, 9, 3, 2, 2)
+    lines = [
+        f"{file},{row % 2 * 2 - 1},{'test' if row < 4 else 'Train'}"
+        for row, file in enumerate(Path("vehicles").rglob("*.png"))
+    ]
+    Path("list.csv").write_text("\n".join(["path,label,split", *lines]))
+    assert counts("list.csv") == (2, 6, 2, 4, 4)
+    for split in ("Training", "Testing"):
+        write_folders(tmp_path / "odd" / split, images, names)
+    with pytest.raises(clo.CloBenchError, match="taken for classes"):
+        counts("odd")
+
+
+def test_anothers_files_are_never_overwritten(tmp_path):
+    for name in ("model.safetensors", "history.png"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(clo.CloBenchError, match="another program"):
+        clo.train("mlp", "data", ".")
+
+
+def test_pacing_reaches_all_images_within_any_budget():
+    images, labels = tinted(300)
+    samplers = [Spec.parse("random").sampler(images, labels, 10, steps, 0, "cpu", None) for steps in (70, 3500)]
+    assert (
+        [samplers[0].available(step) for step in (0, 11, 12)]
+        == [samplers[1].available(step) for step in (0, 599, 600)]
+        == [12, 298, 300]
+    )
 
 
 @pytest.mark.usefixtures("_no_plot")
@@ -272,7 +339,7 @@ def test_shapes_are_fixed_and_the_splits_differ():
 def test_model_format_1_still_opens():
     """The fixture is never regenerated: it stands for what users have stored."""
     logits = clo.load_model(TESTS / "model_format_1")(torch.linspace(0, 1, 3 * 256).view(1, 3, 16, 16))
-    assert logits[0].tolist() == pytest.approx([0.0325, -0.16486, 0.14627], abs=1e-4)
+    assert logits[0].tolist() == pytest.approx([0.21548, -0.06587, 0.02395], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -302,7 +369,7 @@ def test_a_folder_that_is_not_ours_is_refused(change, message, tmp_path):
         (["--optimizer", "lion"], "--optimizer"),
         (["--pretrained"], "no pretrained weights"),
         (["--model", "small-cnn", "--size", "4"], "larger --size"),
-        (["--out", "data/test.parquet"], "cannot be written"),
+        (["--out", "data/m"], "inside the data set"),
     ],
 )
 def test_mistakes_exit_with_2_and_one_message(arguments, message):

@@ -27,5 +27,5 @@ def user_errors() -> Iterator[None]:
         terminal.say(f"Error: {error}", stderr=True)
         raise typer.Exit(2) from error
     except KeyboardInterrupt:
-        terminal.say("Interrupted. Finished work is kept: run the same command to resume.", stderr=True)
+        terminal.say("Interrupted. Run the same command to go on from the work that was last saved.", stderr=True)
         raise typer.Exit(130) from None

@@ -6,17 +6,22 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
+from robustbench_clo.classes import interleave
+from robustbench_clo.data.images import checked_bytes
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import cached, digest_of, key_of, seed_of
+from robustbench_clo.hardness import as_array
 from robustbench_clo.measure_names import IMAGE_MEASURES, measure_named
 from robustbench_clo.measures import order
 
 Scope = Literal["batch", "window", "dataset"]
 
+WINDOW, START, GROWTH, EVERY = 8, 0.04, 1.9, 100
 MAX_CHAIN = 10_000
 """A chain compares every pair of its images."""
 
@@ -74,12 +79,13 @@ class DeepCLO(Shuffled):
         seed: int = 0,
         *,
         scope: Scope = "window",
-        window: int = 8,
+        window: int = WINDOW,
         chain: bool = False,
         reverse: bool = False,
         bins: int | None = None,
     ) -> None:
         super().__init__(len(images), batch_size, seed)
+        images = checked_bytes(images)
         if scope not in get_args(Scope) or window < 1:
             raise CloBenchError(f"The scope is one of {', '.join(get_args(Scope))}, and a window is 1 batch or more.")
         self._images, self._window = images, min(len(self), {"batch": 1, "window": window, "dataset": len(self)}[scope])
@@ -114,31 +120,28 @@ class Paced(Curriculum):
         batch_size: int = 100,
         seed: int = 0,
         *,
-        start: float = 0.04,
-        growth: float = 1.9,
-        every: int = 100,
+        start: float = START,
+        growth: float = GROWTH,
+        every: int = EVERY,
         reverse: bool = False,
     ) -> None:
         """`hardness` is one number per image, or None for the control with a random order."""
-        labels = torch.as_tensor(labels).unique(return_inverse=True)[1]
+        labels = torch.from_numpy(np.unique(as_array(labels), return_inverse=True)[1])
         super().__init__(len(labels), batch_size, seed)
         if not (0 < start <= 1 and growth > 1 and every >= 1):
             raise CloBenchError("Pacing needs a start above 0 and up to 1, a growth above 1, and every ≥ 1.")
-        values = torch.zeros(self.size) if hardness is None else torch.as_tensor(hardness)
+        values = torch.zeros(self.size) if hardness is None else torch.as_tensor(as_array(hardness))
         if values.shape != labels.shape or not values.isfinite().all():
             raise CloBenchError("Pacing needs one finite hardness value for each label.")
         self._start, self._growth, self._every = start, growth, every
         ranked = torch.randperm(self.size, generator=self._generator("ties"))  # many measures are coarse
         ranked = ranked[values[ranked].argsort(descending=reverse, stable=True)]
-        # By the place within the class, as a share, so that every prefix has the classes' own proportions.
-        grouped = ranked[labels[ranked].argsort(stable=True)]
-        places = torch.cat([torch.arange(size, dtype=torch.float64) / size for size in labels.bincount().tolist()])
-        self.ranked = grouped[places.argsort(stable=True)]
+        self.ranked, self._classes = interleave(ranked, labels), int(labels.max()) + 1
 
     def available(self, step: int) -> int:
-        """How many of the easiest images a step draws from."""
+        """How many of the easiest images a step draws from: at least one of each class."""
         stages = min(step // self._every, math.ceil(-math.log(self._start, self._growth)))
-        return min(self.size, math.ceil(round(self.size * self._start * self._growth**stages, 6)))
+        return min(self.size, max(self._classes, math.ceil(round(self.size * self._start * self._growth**stages, 6))))
 
     def batch(self, step: int) -> Tensor:
         """Without repeats, unless there are fewer images than a batch holds."""

@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from torch import Tensor
 
-from robustbench_clo.curricula.samplers import Curriculum, DeepCLO, Paced, Scope, Shuffled
+from robustbench_clo.curricula.samplers import GROWTH, START, WINDOW, Curriculum, DeepCLO, Paced, Scope, Shuffled
 from robustbench_clo.hardness.images import INCEPTION, image_hardness
 from robustbench_clo.measure_names import IMAGE_MEASURES, MEASURES, measure_named
 from robustbench_clo.options import typed_options
 
 CONTROLS = dict.fromkeys(("none", "vanilla", "random"), "")
+STAGES = 35
+"""Of pacing in a run, as 3,500 steps have with one every 100."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Ordering:
 
     order: Literal["star", "chain"] = "star"
     scope: Scope = "window"
-    window: Annotated[int, Field(ge=1)] = 8
+    window: Annotated[int, Field(ge=1)] = WINDOW
     reverse: bool = False
     bins: Annotated[int, Field(ge=2, le=256)] | None = None
     checks: Annotated[int, Field(ge=0, le=100)] = 3
@@ -34,9 +36,9 @@ class Ordering:
 @dataclass(frozen=True)
 class Pacing:
     reverse: bool = False
-    start: Annotated[float, Field(gt=0, le=1)] = 0.04
-    growth: Annotated[float, Field(gt=1)] = 1.9
-    every: Annotated[int, Field(ge=1)] = 100
+    start: Annotated[float, Field(gt=0, le=1)] = START
+    growth: Annotated[float, Field(gt=1)] = GROWTH
+    every: Annotated[int, Field(ge=1)] | None = None
     features: str = INCEPTION
 
 
@@ -70,13 +72,21 @@ class Spec:
         return {"name": self.name, **asdict(self.options)}
 
     def sampler(
-        self, images: Tensor, labels: Tensor, batch_size: int, seed: int, device: str, report: Callable[[float], None]
+        self,
+        images: Tensor,
+        labels: Tensor,
+        batch_size: int,
+        steps: int,
+        seed: int,
+        device: str,
+        report: Callable[[float], None],
     ) -> Curriculum:
         match self.options:
             case Ordering(order, scope, window, reverse, bins):
                 options: Any = {"scope": scope, "window": window, "reverse": reverse, "bins": bins}
                 return DeepCLO(images, self.name, batch_size, seed, chain=order == "chain", **options)
             case Pacing(reverse, start, growth, every, features):
+                every = every or max(1, round(steps / STAGES))
                 values = (
                     None
                     if self.name == "random"

@@ -42,15 +42,15 @@ def open_source(dataset: Any, split: str | None = None) -> Source:
         return replace(source, name=f"{path.name}/{split}" if split else path.name)
     if path and not path.exists():
         raise unknown_name("dataset", str(dataset), CATALOG, "It is no path either. See `clo-bench list datasets`.")
+    if path and path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return tables.open_csv(path, split)
     if split:
-        raise MissingSplit("--split applies to named data sets and folders only.")
+        raise MissingSplit("--split applies to named data sets, folders and CSV files only.")
     if path is None:
         pair = isinstance(dataset, tuple) and len(dataset) == 2
         return memory.open_tensors(*dataset) if pair else memory.open_dataset(dataset)
     if path.suffix.lower() == ".parquet":
         return parquet.open_parquet(path.name, [path])
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return tables.open_csv(path)
     raise CloBenchError(f"{path} is no data set. Give a folder, a .parquet file or a .csv file.")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from robustbench_clo.data.images import read_files
-from robustbench_clo.data.source import HELD_OUT_SPLITS, Source, choose_split, from_names
+from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, choose_split, from_names
 from robustbench_clo.errors import CloBenchError
 
 # Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
@@ -22,7 +22,8 @@ def open_folders(root: Path, split: str | None) -> Source:
     # "train" may also be a class, but then it holds images, not class folders.
     if split or (folders and only_splits) or any(_is_split(folder) for folder in folders):
         root = root / choose_split(splits, split, root)
-        folders = _subfolders(root)
+        if not (folders := _subfolders(root)):
+            raise MissingSplit(f"{root} has no class folders, so it is no labelled split. Choose another --split.")
     files = _images(file.relative_to(root) for folder in folders for file in folder.rglob("*"))
     if not files:
         raise CloBenchError(f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg.")

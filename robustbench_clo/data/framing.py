@@ -44,7 +44,7 @@ class Framing(BaseModel, frozen=True):
             if image.shape[1:] != torch.Size(self.size):
                 raise CloBenchError(
                     f"The image {name} is {picture.height}×{picture.width} and others are "
-                    f"{self.size[0]}×{self.size[1]}. Give small images one size. For photos, give --size."
+                    f"{self.size[0]}×{self.size[1]}. Give small images one size, or photos a larger --size."
                 )
             yield name, image
 
@@ -52,6 +52,12 @@ class Framing(BaseModel, frozen=True):
 def first_shapes(source: Source) -> list[tuple[int, int]]:
     """The source's first rows decide, so that --limit cannot change what a pixel means."""
     return [(image.height, image.width) for _, image in islice(source.read(range(source.size)), 8)]
+
+
+def small_size(source: Source) -> tuple[int, int] | None:
+    """The size of the source's images, if they are small and all alike."""
+    shape, *others = set(first_shapes(source))
+    return shape if not others and max(shape) <= SMALL_SIDE else None
 
 
 def choose_framing(source: Source, preprocessing: dict[str, Any] | None, size: int | None) -> Framing:

@@ -2,12 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
+from torch import Tensor
 
+from robustbench_clo.edits import to_bytes
 from robustbench_clo.errors import CloBenchError, explained
+
+ROUNDING = 1e-3  # undoing a normalisation leaves values a hair outside [0, 1]
+
+
+def checked_bytes(images: Any, what: str = "A batch of images") -> Tensor:
+    values = torch.as_tensor(images)
+    if values.dtype == torch.uint8:
+        return values
+    low, high = map(float, values.detach().aminmax())
+    if not -ROUNDING <= low <= high <= 1 + ROUNDING:
+        raise CloBenchError(
+            f"{what} has values from {low:.3g} to {high:.3g}. Give floats in [0, 1] or uint8, "
+            "and put any normalisation inside the model."
+        )
+    return to_bytes(values)
 
 
 def decode(file: Path | IO[bytes], name: str) -> Image.Image:

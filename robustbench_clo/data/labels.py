@@ -4,7 +4,7 @@ import json
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class Vocabulary:
         with explained("The model's class_names must hold a name for each index"):
             listed = [str(names[index]) for index in range(len(names))]
         lemmas = ImageNetInfo() if any(map(SYNSET.fullmatch, listed)) else None
+        counts = Counter(listed)
+        self._exact = {_composed(name): index for index, name in enumerate(listed) if counts[name] == 1}
         self._descriptions: dict[int, str] = {}
         self._indices: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(listed):
@@ -46,6 +48,8 @@ class Vocabulary:
                 self._indices[_plain(alias)].add(index)
 
     def find(self, name: str) -> int | None:
+        if self.declared and _composed(name) in self._exact:
+            return self._exact[_composed(name)]
         synset = SYNSET.match(name)
         indices = self._indices.get(_plain(synset[0] if synset else name), ())
         return next(iter(indices)) if len(indices) == 1 else None

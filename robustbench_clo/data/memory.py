@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from robustbench_clo.data.images import to_rgb
+from robustbench_clo.data.images import checked_bytes, to_rgb
 from robustbench_clo.data.source import Source
-from robustbench_clo.edits import to_bytes
 from robustbench_clo.errors import CloBenchError, explained
-
-ROUNDING = 1e-3  # undoing a normalisation leaves values a hair outside [0, 1]
 
 
 def open_tensors(images: Any, labels: Any) -> Source:
@@ -71,12 +68,4 @@ def _picture(image: Any, row: int) -> Image.Image:
         values = torch.as_tensor(image).cpu()
     if values.ndim != 3 or len(values) != 3:
         raise CloBenchError(f"Image {row} has shape {tuple(values.shape)}. Images are RGB, [3, height, width].")
-    if values.dtype != torch.uint8:
-        low, high = map(float, values.detach().aminmax())
-        if not -ROUNDING <= low <= high <= 1 + ROUNDING:
-            raise CloBenchError(
-                f"Image {row} has values from {low:.3g} to {high:.3g}. Give floats in [0, 1] or uint8, "
-                "and put any normalisation inside the model."
-            )
-        values = to_bytes(values)
-    return Image.fromarray(values.permute(1, 2, 0).numpy())
+    return Image.fromarray(checked_bytes(values, f"Image {row}").permute(1, 2, 0).numpy())

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from robustbench_clo.data.images import decode
-from robustbench_clo.data.source import HELD_OUT_SPLITS, Source, choose_split, from_names
+from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, choose_split, from_names
 from robustbench_clo.errors import CloBenchError, explained
 
 IMAGE_COLUMNS = ("image", "img")
@@ -54,7 +54,7 @@ def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] 
         classes, labels = from_names(labels)
     for row, label in enumerate(labels):
         if not isinstance(label, int) or label < 0 or (classes and label >= len(classes)):
-            raise CloBenchError(f"Row {row} of {name} has the label {label!r}. Choose a labelled split with --split.")
+            raise MissingSplit(f"Row {row} of {name} has the label {label!r}. Choose a labelled split with --split.")
     return Source(name, len(labels), labels.__getitem__, partial(_read, files, image_column), classes, not named)
 
 

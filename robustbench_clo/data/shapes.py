@@ -30,7 +30,7 @@ def _draw(shape: str, draws: random.Random) -> Image.Image:
         return tuple(int(256 * draws.random()) for _ in range(3))
 
     ground, figure = color(), color()
-    while abs(sum(ground) - sum(figure)) < 150:
+    while abs(0.3 * (ground[0] - figure[0]) + 0.59 * (ground[1] - figure[1]) + 0.11 * (ground[2] - figure[2])) < 40:
         figure = color()
     if shape == "triangle":
         angles = [(corner + draws.uniform(-0.15, 0.15)) / 3 for corner in range(3)]

@@ -6,40 +6,56 @@ from functools import partial
 from pathlib import Path
 
 from robustbench_clo.data.images import read_files
-from robustbench_clo.data.source import Source, from_names
+from robustbench_clo.data.source import Source, choose_split, from_names
 from robustbench_clo.errors import CloBenchError, explained
 
 PATH_COLUMNS = ("path", "filepath", "imagepath", "filename", "file", "image", "img")
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "target", "category", "synset")
 
 
-def open_csv(file: Path) -> Source:
+def open_csv(file: Path, split: str | None) -> Source:
+    rows = read_pairs(file, PATH_COLUMNS, LABEL_COLUMNS)
+    splits = {line: name for line, _, name in _titled_pairs(file, PATH_COLUMNS, ("split",)) or []}
+    if split or len(set(splits.values())) > 1:
+        split = choose_split(sorted(set(splits.values())), split, file)
+        rows = [row for row in rows if splits[row[0]].casefold() == split.casefold()]
     paths, names = [], []
-    for line, path, label in read_pairs(file, PATH_COLUMNS, LABEL_COLUMNS):
+    for line, path, label in rows:
         paths.append(path.replace("\\", "/"))
         names.append(re.sub(r"^(\d+)[.,]0+$", r"\1", label))  # spreadsheets write 3 as 3.0
         if not (file.parent / paths[-1]).is_file():
             raise CloBenchError(f"{file}, line {line}: there is no image {path!r}. Paths start from the CSV's folder.")
     classes, labels = from_names(names)
     read = partial(read_files, file.parent, paths)
-    return Source(file.name, len(paths), labels.__getitem__, read, classes, numbered=False)
+    return Source(
+        f"{file.name}/{split}" if split else file.name, len(paths), labels.__getitem__, read, classes, numbered=False
+    )
 
 
 def read_pairs(file: Path, first: tuple[str, ...], second: tuple[str, ...]) -> list[tuple[int, str, str]]:
     """Line numbers and the cells of two columns, found by any of their titles. Two bare columns need no header."""
-    with explained(f"{file} cannot be read", "Save it as CSV in UTF-8."):
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-        readings = [_rows(lines, delimiter) for delimiter in ",;\t"]
-    for rows in readings:
+    if (pairs := _titled_pairs(file, first, second)) is not None:
+        return pairs
+    for rows in _readings(file):
+        if rows and all(len(cells) == 2 for _, cells in rows):
+            return _pairs(file, rows, 0, 1, 2)
+    raise CloBenchError(f"{file} needs a header row with the columns {first[0]} and {second[0]}.")
+
+
+def _titled_pairs(file: Path, first: tuple[str, ...], second: tuple[str, ...]) -> list[tuple[int, str, str]] | None:
+    for rows in _readings(file):
         for position, (_, cells) in enumerate(rows[:20]):
             titles = [re.sub(r"[\W_]", "", cell).casefold() for cell in cells]
             columns = [[titles.index(name) for name in names if name in titles] for names in (first, second)]
             if all(columns):
                 return _pairs(file, rows[position + 1 :], columns[0][0], columns[1][0], len(cells))
-    for rows in readings:
-        if rows and all(len(cells) == 2 for _, cells in rows):
-            return _pairs(file, rows, 0, 1, 2)
-    raise CloBenchError(f"{file} needs a header row with the columns {first[0]} and {second[0]}.")
+    return None
+
+
+def _readings(file: Path) -> list[list[tuple[int, list[str]]]]:
+    with explained(f"{file} cannot be read", "Save it as CSV in UTF-8."):
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+        return [_rows(lines, delimiter) for delimiter in ",;\t"]
 
 
 def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.hardness import classifiers, neighbours, overlap, trees
@@ -21,11 +22,11 @@ def hardness(
     wanted = [
         measure_named(name, HARDNESS_MEASURES) for name in ([measures] if isinstance(measures, str) else measures)
     ]
-    features = np.asarray(features, dtype=np.float32)
-    _, labels, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
+    features = as_array(features).astype(np.float32, copy=False)
+    check_labels(labels)
+    _, labels, sizes = np.unique(as_array(labels), return_inverse=True, return_counts=True)
     if features.ndim != 2 or labels.shape != features.shape[:1] or not np.isfinite(features).all():
         raise CloBenchError("Hardness needs finite features [items, d], and one label per item.")
-    check_labels(labels)
     classes, share = len(sizes), sizes[labels] / len(labels)
     found = {"MV": 1 - sizes[labels] / sizes.max(), "CB": (1 - share + 1 / classes) * classes / (classes + 1)}
     if set(wanted) & set(neighbours.NAMES):
@@ -41,7 +42,16 @@ def hardness(
     return {name: np.asarray(found[name], dtype=np.float64) for name in wanted}
 
 
+def as_array(values: Any) -> NDArray[Any]:
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+
+
 def check_labels(labels: Any) -> None:
-    sizes = np.unique(np.asarray(labels), return_counts=True)[1]
-    if len(sizes) < 2 or sizes.min() < MIN_PER_CLASS:
-        raise CloBenchError(f"Hardness needs two classes or more, with at least {MIN_PER_CLASS} items each.")
+    classes, sizes = np.unique(as_array(labels), return_counts=True)
+    if len(sizes) < 2:
+        raise CloBenchError("Hardness needs two classes or more.")
+    if sizes.min() < MIN_PER_CLASS:
+        raise CloBenchError(
+            f"Hardness needs at least {MIN_PER_CLASS} items of each class, and class {classes[sizes.argmin()]} has "
+            f"{sizes.min()}. In training, --validation 0 sets none apart."
+        )

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from robustbench_clo.data.images import checked_bytes
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for, choose_device
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import cached, digest_of, key_of
-from robustbench_clo.hardness import check_labels, hardness
+from robustbench_clo.hardness import as_array, check_labels, hardness
 from robustbench_clo.measure_names import HARDNESS_MEASURES, measure_named
 from robustbench_clo.models.pretrained import load_pretrained
 from robustbench_clo.models.wrappers import resizing
@@ -26,14 +28,15 @@ IMAGES_PER_FILE = 500
 def image_hardness(
     measure: str,
     images: Tensor,
-    labels: Tensor,
+    labels: Any,
     network: str = INCEPTION,
     device: str | None = None,
     report: Callable[[float], None] = lambda share: None,
 ) -> Tensor:
-    """One value for each uint8 image [n, 3, height, width]."""
+    """One value for each of the images [n, 3, height, width], uint8 or in [0, 1]."""
     measure = measure_named(measure, HARDNESS_MEASURES)
     check_labels(labels)
+    images, labels = checked_bytes(images), torch.from_numpy(np.unique(as_array(labels), return_inverse=True)[1])
 
     def compute() -> Tensor:
         by_class_size = measure in ("MV", "CB")
@@ -50,6 +53,7 @@ def image_features(
     report: Callable[[float], None] = lambda share: None,
 ) -> Tensor:
     """Stored in pieces, so that an interrupted run keeps what it has done."""
+    images = checked_bytes(images)
     engine = cache(partial(_extractor, network, choose_device(device), images))
     parts: list[Tensor] = []
     for part in images.split(IMAGES_PER_FILE):

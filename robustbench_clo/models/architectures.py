@@ -125,5 +125,5 @@ def _shrink_stem(network: nn.Module) -> None:
     name, first = next((name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d))
     if first.stride != (1, 1):
         network.set_submodule(name, nn.Conv2d(3, first.out_channels, 3, padding=1, bias=first.bias is not None))
-    for name in {"maxpool", "stem.pool"} & dict(network.named_modules()).keys():
+    for name in {"maxpool", "stem.pool", "features.pool0"} & dict(network.named_modules()).keys():
         network.set_submodule(name, nn.Identity())

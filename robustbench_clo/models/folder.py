@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import safetensors.torch
+import torch
 from pydantic import BaseModel, Field
 
 from robustbench_clo.errors import CloBenchError, explained
@@ -15,6 +16,7 @@ from robustbench_clo.models.wrappers import Normalized
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
+TRAINED_ON = "trained_on.safetensors"
 
 
 class Point(BaseModel, frozen=True):
@@ -54,9 +56,10 @@ class Config(BaseModel, frozen=True):
     settings: dict[str, Any]
     dataset: str | None
     """Where the data was. None for a Python object."""
-    dataset_size: int
-    held_out: list[int] | None
-    """For data without splits: the rows that were not trained on."""
+    split: str | None
+    """Where `evaluate` looks for images that were not trained on."""
+    images: dict[str, int]
+    """How many were for training, validation and test."""
     key: str
     """A hash of all that decides the weights."""
     history: list[Point] = []
@@ -74,7 +77,10 @@ def read_config(folder: Path) -> Config:
     with explained(f"{path} cannot be read"):
         content = json.loads(path.read_bytes())
         if content.get("format") != Config.model_fields["format"].default:
-            raise CloBenchError(f"{folder} was not written by `clo-bench train`. For timm's, give local-dir:{folder}.")
+            raise CloBenchError(
+                f"{folder} was not written by `clo-bench train`. Load a timm folder as local-dir:PATH, "
+                "and train into another --out."
+            )
         if content["format_version"] > FORMAT_VERSION:
             raise CloBenchError(f"{path} was written by a newer release. Upgrade robustbench-clo.")
         return Config.model_validate(content)
@@ -86,11 +92,15 @@ def load_folder(folder: Path) -> Normalized:
         _, height, width = config.preprocessing["input_size"]
         network = build(config.architecture, len(config.class_names), (height, width), config.small_stem)
         network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-        return Normalized(network, folder.resolve().name, config.preprocessing, config.class_names)
+        model = Normalized(network, folder.resolve().name, config.preprocessing, config.class_names)
+        if (folder / TRAINED_ON).exists():
+            model.trained_on = frozenset(safetensors.torch.load_file(folder / TRAINED_ON)["fingerprints"].tolist())
+    return model
 
 
 def save_folder(folder: Path, model: Normalized, config: Config) -> None:
     """The config comes last: a folder that has one is complete."""
     weights = {name: tensor.cpu().contiguous().clone() for name, tensor in model.network.state_dict().items()}
     write_whole(folder / WEIGHTS, safetensors.torch.save(weights))
+    write_whole(folder / TRAINED_ON, safetensors.torch.save({"fingerprints": torch.tensor(sorted(model.trained_on))}))
     write_whole(folder / CONFIG, config.model_dump_json(indent=1).encode())

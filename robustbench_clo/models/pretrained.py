@@ -35,8 +35,12 @@ def load_pretrained(name: str) -> Normalized:
     class_names = config.get("label_names") or (ImageNetInfo(subset).label_names() if subset else None)
     if isinstance(class_names, dict):
         class_names = [class_names.get(str(index), str(index)) for index in range(network.num_classes)]
-    tag = name if "." in name or ":" in name or not config.get("tag") else f"{name}.{config['tag']}"
-    return Normalized(network, tag, resolve_model_data_config(network), class_names)
+    return Normalized(network, with_tag(name, config), resolve_model_data_config(network), class_names)
+
+
+def with_tag(name: str, config: dict[str, Any]) -> str:
+    """Which of an architecture's weights a bare name stands for may change between releases of timm."""
+    return name if "." in name or ":" in name or not config.get("tag") else f"{name}.{config['tag']}"
 
 
 def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:

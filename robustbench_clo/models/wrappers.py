@@ -13,6 +13,8 @@ class Normalized(nn.Module):
 
     mean: Tensor
     std: Tensor
+    trained_on: frozenset[int] = frozenset()
+    """Fingerprints of its training images, where they are known."""
 
     def __init__(
         self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None

@@ -8,12 +8,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from robustbench_clo.curricula import Curriculum
 from robustbench_clo.curricula.specs import Spec
+from robustbench_clo.data.seen import recording
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained, whole_number
 from robustbench_clo.files import digest_of, key_of, seed_of, write_whole
 from robustbench_clo.models.architectures import require_trainable
-from robustbench_clo.models.folder import CHECKPOINT, CONFIG, WEIGHTS, Config, is_model_folder, read_config, save_folder
+from robustbench_clo.models.folder import (
+    CHECKPOINT,
+    WEIGHTS,
+    Config,
+    is_model_folder,
+    load_folder,
+    read_config,
+    save_folder,
+)
 from robustbench_clo.models.wrappers import resizing
 from robustbench_clo.plots import history_figure
 from robustbench_clo.protocols import Progress
@@ -63,19 +73,24 @@ def train(
     if validation is not None and not 0 <= validation <= 0.5:
         raise CloBenchError(f"--validation {validation} is out of range: give a share from 0 to 0.5.")
     require_trainable(model)
+    data.refuse_inside(folder, dataset)
     _claim(folder)
 
-    source, test_source = data.open_splits(dataset)
-    rows = source.select(whole_number("limit", limit, 2), 0)
-    names = data.class_names_of(source)
+    source, split, test_source = data.open_splits(dataset)
+    limit = whole_number("limit", limit, 2)
+    rows, names = source.select(limit, 0), data.class_names_of(source)
     with seeded(0, where):
         design = design_for(model, pretrained, whole_number("size", size, 1), source)
     framing, reading = design.framing(source), partial(progress, "Reading images")
     # Without a test split, the validation images are also the ones that `evaluate` scores.
     most = data.MAX_VALIDATION if validation is None and test_source else len(rows)
-    split = data.set_apart(source, rows, 0.1 if validation is None else validation, most)
-    training, held_out = (data.read(source, part, framing, reading) for part in split)
-    test = data.read_test(test_source, names, framing, reading) if test_source else None
+    kept, apart = data.set_apart(source, rows, 0.1 if validation is None else validation, most)
+    seen: set[int] = set()
+    training, held_out = (
+        data.read(recording(source, seen), kept, framing, reading),
+        data.read(source, apart, framing, reading),
+    )
+    test = data.read_test(test_source, limit, names, framing, reading) if test_source else None
 
     with seeded(seed_of(seed, "weights"), where), torch.inference_mode(False), torch.enable_grad():
         start = design.start(names, training.images)
@@ -96,32 +111,41 @@ def train(
             "seed": seed,
             "settings": settings.model_dump(mode="json") | {"recipe": recipe, "pretrained": design.pretrained},
         }
-        # The bytes as they lie in memory. The device and precision are left out, so that a run can move.
-        key = key_of(run, design.size, digest_of(training.images.permute(0, 2, 3, 1)), digest_of(training.labels))
-        if is_model_folder(folder):
-            return _finished(folder, key)
+        # The bytes as they lie in memory. The device and its precision are left out, so that a run can move.
+        key = key_of(
+            run, design.size, precision, digest_of(training.images.permute(0, 2, 3, 1)), digest_of(training.labels)
+        )
         trainer = Trainer(resizing(start, framing.upscale), training, settings, seed, where, dtype)
-        log = course.resume(folder, key, trainer)
 
         @cache
-        def sampler_of(spec: Spec) -> Any:
-            report = partial(progress, "Measuring images")
-            return spec.sampler(training.images, training.labels, settings.batch_size, seed, str(where), report)
+        def sampler_of(spec: Spec) -> Curriculum:
+            sizes, report = (settings.batch_size, settings.steps), partial(progress, "Measuring images")
+            return spec.sampler(training.images, training.labels, *sizes, seed, str(where), report)
 
-        sampler_of(spec)
-        course.run(log, trainer, Controller(spec, trainer, sampler_of), held_out, folder, partial(progress, "Training"))
-        config = Config(
-            **run,
-            preprocessing=start.preprocessing,
-            dataset=locate_dataset(dataset),
-            dataset_size=source.size,
-            held_out=None if test else sorted(set(range(source.size)) - set(split[0])),
-            key=key,
-            history=log.history,
-            checks=log.checks,
-            test_accuracy=trainer.score(test)[1] if test else None,
-            seconds=round(log.seconds, 1),
-        )
+        if is_model_folder(folder):
+            run = _finished(folder, key).model_dump()
+            start.load_state_dict(load_folder(folder).state_dict())
+        else:
+            log = course.resume(folder, key, trainer)
+            sampler_of(spec)
+            course.run(
+                log, trainer, Controller(spec, trainer, sampler_of), held_out, folder, partial(progress, "Training")
+            )
+            run["settings"] |= {"precision": str(dtype).removeprefix("torch."), "device": where.type}
+            run |= {
+                "preprocessing": start.preprocessing,
+                "key": key,
+                **log.model_dump(include={"history", "checks", "seconds"}),
+            }
+        progress("Testing", 0)
+        # Also for a finished folder, since the data may have moved or gained other test images.
+        run |= {
+            "dataset": locate_dataset(dataset),
+            "split": split,
+            "images": {"training": len(training), "validation": len(held_out), "test": len(test or ())},
+            "test_accuracy": trainer.score(test)[1] if test else None,
+        }
+    config, start.trained_on = Config(**run), frozenset(seen)
     with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
         write_whole(folder / PLOT, history_figure(config.history, config.checks))
         save_folder(folder, start, config)
@@ -140,8 +164,9 @@ def _claim(folder: Path) -> None:
     if is_model_folder(folder):
         read_config(folder)
         return
-    if (folder / WEIGHTS).exists() and not (folder / PLOT).exists():
-        raise CloBenchError(f"{folder} already holds a {WEIGHTS} without our {CONFIG}. Choose another --out.")
+    for name in () if (folder / CHECKPOINT).exists() else (WEIGHTS, PLOT):
+        if (folder / name).exists():
+            raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
     with explained(f"The model cannot be written to {folder}", "Choose another --out."):
         write_whole(folder / ".writable", b"")
         (folder / ".writable").unlink()

@@ -65,16 +65,18 @@ def run(
                 log.recent = []
             now = time.perf_counter()
             log.seconds, ticked = log.seconds + now - ticked, now
-            if now - saved >= CHECKPOINT_SECONDS:
-                with explained(f"A checkpoint cannot be written to {folder}", "Free some space, and run again."):
-                    write_whole(
-                        folder / CHECKPOINT, safetensors.torch.save(trainer.state(), {"log": log.model_dump_json()})
-                    )
+            if now - saved >= CHECKPOINT_SECONDS or log.step == steps:
+                _save(log, trainer, folder)
                 saved = time.perf_counter()
             report(log.step / steps)
     except Diverged:
         (folder / CHECKPOINT).unlink(missing_ok=True)  # it leads only here, and would block a run with a lower rate
         raise
+
+
+def _save(log: Log, trainer: Trainer, folder: Path) -> None:
+    with explained(f"A checkpoint cannot be written to {folder}", "Free some space, and run again."):
+        write_whole(folder / CHECKPOINT, safetensors.torch.save(trainer.state(), {"log": log.model_dump_json()}))
 
 
 def _point(log: Log, trainer: Trainer, validation: Labelled) -> Point:

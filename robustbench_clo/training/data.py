@@ -1,14 +1,18 @@
 """A data set's training images in memory, with a validation share set apart from them, and its test split."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from robustbench_clo.data.catalog import open_source
+from robustbench_clo.classes import interleave
+from robustbench_clo.data.catalog import catalog_name, open_source
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source
@@ -17,6 +21,7 @@ from robustbench_clo.errors import CloBenchError
 MAX_BYTES = 8 * 2**30
 MAX_CLASSES = 100_000
 MAX_VALIDATION = 1000
+SPLIT_LIKE = re.compile(r"(train|test|val|valid)(ing|ation)?([ _-]?(set|data|images))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,34 @@ class Labelled:
         return len(self.labels)
 
 
-def open_splits(dataset: Any) -> tuple[Source, Source | None]:
-    """The training split and the held-out one. Data without a training split is taken whole, and has no other."""
-    training = _split(dataset, "train")
-    held_out = next(filter(None, (_split(dataset, name) for name in HELD_OUT_SPLITS)), None)
-    if training is None and held_out:
-        raise CloBenchError(f"The data set has {held_out.name} but no train split. Test images are not trained on.")
-    return training or open_source(dataset), held_out
+def open_splits(dataset: Any) -> tuple[Source, str | None, Source | None]:
+    """The training images, the split that `evaluate` should open, and the held-out split if there is a labelled one."""
+    if (training := _split(dataset, "train")) is None:
+        whole = open_source(dataset)
+        if named := next(filter(None, (_split(dataset, name) for name in HELD_OUT_SPLITS)), None):
+            raise CloBenchError(f"The data set has {named.name} but no train split. Test images are not trained on.")
+        if len(odd := [name for name in whole.class_names or () if SPLIT_LIKE.fullmatch(name)]) > 1:
+            raise CloBenchError(f"{odd[0]} and {odd[1]} would be taken for classes. Name the splits train and test.")
+        return whole, None, None
+    for name in (None,) if catalog_name(dataset) else HELD_OUT_SPLITS:
+        held_out = _split(dataset, name)
+        if held_out and (name or held_out.size != training.size):  # a known set's only split may be its default
+            return training, name, held_out
+    return training, "train", None
 
 
-def _split(dataset: Any, name: str) -> Source | None:
+def refuse_inside(out: Path, dataset: Any) -> None:
+    if (
+        isinstance(dataset, str | os.PathLike)
+        and out.expanduser().resolve().is_relative_to(Path(dataset).expanduser().resolve())
+        and not catalog_name(dataset)
+    ):
+        raise CloBenchError(
+            f"{out} lies inside the data set, where its figures would count as images. Choose another --out."
+        )
+
+
+def _split(dataset: Any, name: str | None) -> Source | None:
     with suppress(MissingSplit):
         return open_source(dataset, name)
     return None
@@ -55,11 +78,9 @@ def class_names_of(source: Source) -> list[str]:
 def set_apart(source: Source, rows: Sequence[int], share: float, most: int) -> tuple[list[int], list[int]]:
     """Training and validation rows. The choice is the same for every seed, and each class keeps a training image."""
     labels = torch.tensor([source.label(row) for row in rows])
-    shuffled = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-    grouped = shuffled[labels[shuffled].argsort(stable=True)]
-    places = torch.cat([torch.arange(size) / size for size in labels.bincount().tolist() if size])
-    count = min(most, round(share * len(rows)), int((places > 0).sum()))
-    apart = set(grouped[places.argsort(descending=True, stable=True)[:count]].tolist())
+    order = interleave(torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)), labels)
+    count = min(most, round(share * len(rows)), len(rows) - len(labels.unique()))
+    apart = set(order[len(rows) - count :].tolist())
     return [row for at, row in enumerate(rows) if at not in apart], [rows[at] for at in sorted(apart)]
 
 
@@ -74,15 +95,18 @@ def read(source: Source, rows: Sequence[int], framing: Framing, report: Callable
         images[at] = image
         if at % 256 == 0:
             report(at / len(rows))
+    if rows and not all(map(torch.equal, images, (image for _, image in framing.read(source, rows[:16])))):
+        raise CloBenchError("The images differ each time they are read. Remove random transforms: `train` augments.")
     return Labelled(images, torch.tensor([source.label(row) for row in rows], dtype=torch.long))
 
 
-def read_test(source: Source, names: Sequence[str], framing: Framing, report: Callable[[float], None]) -> Labelled:
+def read_test(
+    source: Source, limit: int | None, names: Sequence[str], framing: Framing, report: Callable[[float], None]
+) -> Labelled:
     """With the training split's numbering, which differs if a class has no folder here."""
-    used = {source.label(row) for row in range(source.size)}
-    by_name = {name: index for index, name in enumerate(names)} if source.class_names and not source.numbered else None
-    if by_name and source.class_names and (new := set(source.class_names) - set(names)):
-        raise CloBenchError(f"The test split has the class {min(new)!r}, and the training split does not.")
-    mapping = map_labels(source, used, Vocabulary(names, len(names)), by_name)
-    test = read(source, range(source.size), framing, report)
+    if source.class_names and not source.numbered and (new := set(source.class_names) - set(names)):
+        raise CloBenchError(f"{source.name} has the class {min(new)!r}, and the training split does not.")
+    rows = source.select(limit, 0)
+    mapping = map_labels(source, set(map(source.label, rows)), Vocabulary(names, len(names)), None)
+    test = read(source, rows, framing, report)
     return Labelled(test.images, torch.tensor([mapping[label] for label in test.labels.tolist()]))

@@ -7,11 +7,12 @@ import timm
 import torch
 from torch import Tensor
 
-from robustbench_clo.data.framing import SMALL_SIDE, Framing, choose_framing, first_shapes
+from robustbench_clo.data.framing import Framing, choose_framing, small_size
 from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models.architectures import OWN, Whiten, build, require_trainable
+from robustbench_clo.models.pretrained import with_tag
 from robustbench_clo.models.wrappers import Normalized
 
 SMALL_STEM_UP_TO = 64
@@ -59,11 +60,9 @@ def design_for(name: str, pretrained: bool, size: int | None, source: Source) ->
         raise CloBenchError(f"There are no pretrained weights for {name}. Leave out --pretrained.")
     config = None if name in OWN else timm.get_pretrained_cfg(name)
     published = config.to_dict() if config else {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
-    if pretrained and "." not in name and published.get("tag"):
-        name = f"{name}.{published['tag']}"
-    shapes = set(first_shapes(source))
+    name = with_tag(name, published) if pretrained else name
     sizes: list[Any] = [(size, size)] if size else [tuple(published["input_size"][1:])]
-    if not size and not pretrained and len(shapes) == 1 and max(own := shapes.pop()) <= SMALL_SIDE:
+    if not size and not pretrained and (own := small_size(source)):
         sizes.insert(0, own)
     for each in sizes:
         small = not pretrained and name not in OWN and max(each) <= SMALL_STEM_UP_TO
