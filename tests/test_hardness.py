@@ -68,6 +68,11 @@ def test_a_mislabelled_item_is_the_hardest(name):
     assert hardness(features, labels, name)[name].argmax() == 3
 
 
+def test_two_classes_are_enough():
+    features, labels = blobs(apart=3)
+    assert hardness(features[:60], labels[:60], "CL")["CL"].mean() < 0.2
+
+
 def test_too_few_items_of_a_class():
     with pytest.raises(clo.CloBenchError, match="at least 5"):
         hardness(np.eye(8), [0] * 6 + [1] * 2)

@@ -297,7 +297,7 @@ def test_fine_tuning_starts_from_the_weights_and_keeps_their_size(monkeypatch):
         "adam",
     )
     assert config.preprocessing["input_size"] == [3, 160, 160]
-    assert torch.allclose(clo.load_model("m").network.conv1[0].weight, published.conv1[0].weight, atol=1e-3)
+    assert torch.allclose(clo.load_model("m").network.conv1[0].weight, published.conv1[0].weight, atol=3e-3)
     assert clo.evaluate("m", budget=1, queries=1).rows[0].clean_acc == config.test_accuracy
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.naive_bayes import GaussianNB
@@ -13,9 +14,25 @@ SVM_ITEMS = 8000
 """An SVM's kernel grows with the square of its items, so it is fitted on about so many, and scores all."""
 
 
+class _Bayes(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Offers probabilities as plain scores. From 1.10 on, scikit-learn would calibrate their logits instead."""
+
+    def fit(self, features: NDArray[Any], labels: NDArray[Any]) -> "_Bayes":
+        self.classes_ = np.unique(labels)
+        self.model_ = GaussianNB(priors=np.full(len(self.classes_), 1 / len(self.classes_))).fit(features, labels)
+        return self
+
+    def predict(self, features: NDArray[Any]) -> Any:
+        return self.model_.predict(features)
+
+    def decision_function(self, features: NDArray[Any]) -> Any:
+        probabilities = self.model_.predict_proba(features)
+        return probabilities[:, 1] if len(self.classes_) == 2 else probabilities
+
+
 def likelihoods(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
     classes = labels.max() + 1
-    bayes = CalibratedClassifierCV(GaussianNB(priors=np.full(classes, 1 / classes)), cv=3, ensemble=False)
+    bayes = CalibratedClassifierCV(_Bayes(), cv=3, ensemble=False)
     features = features.astype(np.float64)  # sums of thousands of log-likelihoods
     probabilities = bayes.fit(features, labels).predict_proba(features)
     is_own = labels[:, None] == np.arange(classes)

@@ -80,7 +80,7 @@ def choose_settings(
     # Without batch norm, or near good weights, SGD needs a rate found by trial. Adam does not.
     optimizer = chosen.setdefault("optimizer", "sgd" if batch_norm and not pretrained else "adam")
     batch = chosen["batch_size"] = min(images, chosen.get("batch_size", 128 if pixels <= 64**2 else 32))
-    rate = RATES[optimizer] * (0.2 if pretrained else 1)
+    rate = RATES[optimizer] * (0.2 if pretrained and not (optimizer == "adam" and batch_norm) else 1)
     if optimizer == "sgd":
         rate *= min(batch, 512) / 128 * (1 if batch_norm else 0.1)
     chosen.setdefault("learning_rate", rate)
