@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from robustbench_clo.arena import Arena
+    from robustbench_clo.drawing import draw
     from robustbench_clo.edits import Edits
     from robustbench_clo.errors import CloBenchError
     from robustbench_clo.evaluation import evaluate
     from robustbench_clo.inspection import inspect
     from robustbench_clo.models import load_model
+    from robustbench_clo.models.volumetric import to_3d
     from robustbench_clo.patch_training import PatchTraining
+    from robustbench_clo.prosis import Prosis
     from robustbench_clo.protocols import Attack, Defense
     from robustbench_clo.registry import available
     from robustbench_clo.training.api import train
@@ -23,10 +26,13 @@ __all__ = [
     "Defense",
     "Edits",
     "PatchTraining",
+    "Prosis",
     "available",
+    "draw",
     "evaluate",
     "inspect",
     "load_model",
+    "to_3d",
     "train",
     "verify",
 ]
@@ -39,10 +45,13 @@ _HOMES = {
     "Defense": "protocols",
     "Edits": "edits",
     "PatchTraining": "patch_training",
+    "Prosis": "prosis",
     "available": "registry",
+    "draw": "drawing",
     "evaluate": "evaluation",
     "inspect": "inspection",
     "load_model": "models",
+    "to_3d": "models.volumetric",
     "train": "training.api",
     "verify": "verification",
 }

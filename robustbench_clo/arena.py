@@ -10,7 +10,9 @@ from torch import Tensor
 from robustbench_clo.edits import Edits
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError, NoGradients
+from robustbench_clo.offers import ranking_of
 from robustbench_clo.probing import Tap, tap_of
+from robustbench_clo.recall import Recall
 from robustbench_clo.referee import Outcome, Referee
 from robustbench_clo.standings import Standings
 from robustbench_clo.threats import Patch, Threat
@@ -45,6 +47,12 @@ class Arena:
         self.clean_logits, self.target = referee.clean_logits.clone(), referee.target
         self.pixels: int = self.images.shape[2] * self.images.shape[3]
         self.batch_size, self.has_gradients = engine.batch_size, engine.gradients
+
+        self._recall, self._ranking = Recall(), ranking_of(engine.module)
+        self.tiles: Tensor | None = None
+        """[patches, pixels] of the positions in each patch, if the classifier ranks patches by their content."""
+        if self._ranking:
+            self.tiles = self._ranking.positions((self.images.shape[2], self.images.shape[3]))
 
         inherited = previous._standings if previous else None
         self._standings: Standings = Standings(referee, threat, engine.margin_error, inherited)
@@ -86,6 +94,10 @@ class Arena:
     def _undecided(self) -> Tensor:
         return self._playing & (self._standings.outcomes != Outcome.WON)
 
+    def leave_out(self, images: Tensor) -> None:
+        """The images under this mask are not attacked."""
+        self._playing &= ~images
+
     @contextmanager
     def stage(self, name: str, queries: int) -> Iterator[None]:
         """Inside, the arena looks new to an attack: `queries` passes for each image, and the best edits so far."""
@@ -108,6 +120,14 @@ class Arena:
         """The clean colours [rows, slots, 3] at positions [rows, slots]."""
         return self.images.flatten(2).mT[rows[:, None], positions]
 
+    def ranks(self, rows: Tensor, edits: Edits) -> Tensor:
+        """[rows, patches] of indices into `tiles`, as the classifier orders them under the edits. It costs no pass."""
+        if self._ranking is None:
+            raise CloBenchError("An attack asked for the ranks of a model that ranks nothing. Check `arena.tiles`.")
+        ranking, edits = self._ranking, self._referee.admit(edits)
+        painted = (edits[part].paint(self._referee.images, rows[part]) for part in self._engine.batches(len(rows)))
+        return torch.cat([ranking.rank(images) for images in painted]).cpu()
+
     def margins_of(self, rows: Tensor, logits: Tensor) -> Tensor:
         """How far logits are from the goal: lower is better, and below zero wins. It costs no pass."""
         return self._referee.margins(rows, logits).nan_to_num(torch.inf, torch.inf)
@@ -122,11 +142,16 @@ class Arena:
         paid = self._charge(rows, 1)
         if len(paid):
             rows, edits = rows[paid], self._referee.admit(edits[paid])
-            logits[paid] = self._watch(rows, edits, self._engine.logits(self._referee.images, rows, edits))
+            with self._recall.active():
+                found = self._engine.logits(self._referee.images, rows, edits)
+            logits[paid] = self._watch(rows, edits, found)
         return logits
 
-    def gradients(self, rows: Tensor, edits: Edits, loss: Loss) -> tuple[Tensor, Tensor]:
-        """As `logits`, with the loss's gradients [rows, 3, height, width] at the edited images. Two passes each."""
+    def gradients(self, rows: Tensor, edits: Edits, loss: Loss, edited_only: bool = False) -> tuple[Tensor, Tensor]:
+        """As `logits`, with the loss's gradients [rows, 3, height, width] at the edited images. Two passes each.
+
+        `edited_only` promises to read them at the edits' positions alone, which spares a voting model most slices.
+        """
         if not self.has_gradients:
             raise NoGradients
         logits = torch.full((len(rows), self.clean_logits.shape[1]), torch.nan)
@@ -136,7 +161,9 @@ class Arena:
             rows, edits = rows[paid], self._referee.admit(edits[paid])
             for part in self._engine.batches(len(rows)):
                 images = edits[part].paint(self._referee.images, rows[part])
-                logits[paid[part]], gradients[paid[part]] = self._engine.gradients_of(images, partial(loss, rows[part]))
+                with self._recall.active((images, edits[part]) if edited_only else None):
+                    found = self._engine.gradients_of(images, partial(loss, rows[part]))
+                logits[paid[part]], gradients[paid[part]] = found
             logits[paid] = self._watch(rows, edits, logits[paid])
         return logits, gradients
 
@@ -152,7 +179,7 @@ class Arena:
         if not len(paid):
             return logits
         rows, images = rows[paid], images[paid]
-        with torch.set_grad_enabled(images.requires_grad):
+        with torch.set_grad_enabled(images.requires_grad), self._recall.active():
             ran = torch.cat([self._engine.averaged(images[part].clone()) for part in self._engine.batches(len(rows))])
             ran = ran.cpu()
         sparse, edits = Edits.between(self.images[rows], images, self.threat.count)

@@ -11,6 +11,7 @@ from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.intervals import wilson
 from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.offers import for_search
 from robustbench_clo.randomness import generator_states, seeded
 from robustbench_clo.referee import finite
 from robustbench_clo.unmasking import Log, bridge_gradients, gives_gradients, read_inner_logits
@@ -39,6 +40,7 @@ def at_chance(correct: int, n: int, chance: float) -> bool:
 
 
 def examine(original: Engine, image: Tensor) -> View:
+    original = replace(original, module=for_search(original.module))
     images = torch.cat([image.cpu(), fixed_images(image.shape[2:])]).to(original.device)
     with seeded(0, original.device):
         state = generator_states(original.device)

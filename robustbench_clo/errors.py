@@ -17,6 +17,10 @@ class NoGradients(CloBenchError):
         super().__init__("The model gives no gradients.")
 
 
+class PassEnded(BaseException):
+    """Raised by a hook to end a pass at its layer. Not an Exception, so that nothing mistakes it for a failure."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> CloBenchError:
     near = get_close_matches(name, list(known), n=3)
     suggestion = f" Did you mean {' or '.join(near)}?" if near else ""

@@ -73,6 +73,7 @@ def evaluate(
     size: int | None = None,
     label_map: LabelMap | None = None,
     restrict_classes: bool = False,
+    skip_certified: bool = False,
     device: str | None = None,
     tuned: bool = True,
     out: PathLike | None = None,
@@ -116,7 +117,12 @@ def evaluate(
         threats = threats_of(budgets, task.framing.size)
         sweeps = [
             Sweep(
-                each.instance, threats, queries or _default_queries(each.instance, task), seed, _aim(each, target, task)
+                each.instance,
+                threats,
+                queries or _default_queries(each.instance, task),
+                seed,
+                _aim(each, target, task),
+                skip_certified=skip_certified,
             )
             for each in attacks
         ]

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from robustbench_clo import measures
 from robustbench_clo.curricula.specs import Ordering, Pacing, Spec
-from robustbench_clo.data.catalog import PHOTO_SIZE, open_for_training, open_source
-from robustbench_clo.data.framing import choose_framing, small_size
+from robustbench_clo.data.catalog import open_for_training, open_source
+from robustbench_clo.data.framing import plain_framing
 from robustbench_clo.errors import CloBenchError, explained, whole_number
 from robustbench_clo.files import write_whole
 from robustbench_clo.hardness.images import image_hardness
@@ -67,8 +67,7 @@ def inspect(
     if out is not None:
         refuse_inside(Path(out), dataset)
     source = open_source(dataset, split) if split else open_for_training(dataset)
-    rows, small = source.select(whole_number("limit", limit, 1), 0), small_size(source)
-    framing = choose_framing(source, None, whole_number("size", size, 1) or (None if small else PHOTO_SIZE))
+    rows, framing = source.select(whole_number("limit", limit, 1), 0), plain_framing(source, size)
     data = read(source, rows, framing, partial(progress, "Reading images"))
     if isinstance(spec.options, Pacing):
         report = partial(progress, "Measuring images")

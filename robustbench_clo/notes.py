@@ -42,6 +42,8 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
             "Where a row has not converged (≤), the effort ran out before successes had stopped arriving: "
             "accuracy and β are upper bounds. Raise --queries."
         )
+    if task.uncertified:
+        notes.append(f"The model has no certificate: {task.uncertified}.")
     if task.trained_on:
         notes.append(f"The model was trained on {task.trained_on:,} of these images, which flatters it.")
     if task.source.name == SAMPLE:

@@ -6,11 +6,13 @@ from functools import cache
 import torch
 
 from robustbench_clo.checks import View
+from robustbench_clo.data.framing import UNREPEATABLE
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import key_of
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.models.wrappers import Described
 from robustbench_clo.patch_training import Workshop
 from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
 from robustbench_clo.randomness import seeded
@@ -24,14 +26,14 @@ from robustbench_clo.task import Batch, Task
 from robustbench_clo.tuning import Plan, choose_plan
 
 KEPT_PIXELS = 2**23
-"""Images up to this total, 25 MB, are read only once."""
+"""Images up to this total, 25 MB, stay in memory."""
 
 
 class Planner:
     def __init__(self, task: Task, recipe: Recipe, store: Store, tuned: bool, progress: Progress) -> None:
         self._task, self._recipe, self._store, self._tuned, self._progress = task, recipe, store, tuned, progress
         rows = list(task.labels)
-        per_unit = unit_size_for(task.original.device, task.framing.network_pixels)
+        per_unit = unit_size_for(task.original.device, task.network_pixels)
         self._groups = [rows[start : start + per_unit] for start in range(0, len(rows), per_unit)]
         # Reading everything first finds an unreadable image before any long work.
         self._digests: list[str] = []
@@ -43,17 +45,17 @@ class Planner:
                 self.sample = to_unit(batch.images).to(task.original.device)
             self._digests.append(batch.digest())
             progress("Reading images", len(self._digests) / len(self._groups))
-        if self._kept:  # random transforms show only on a second reading
-            _check_unchanged(next(task.batches([rows[:32]])), next(task.batches([rows[:32]])).digest())
+        if self._kept:
+            images = (image for batch in self._kept.values() for image in batch.images)
+            task.framing.require_repeatable(task.source, rows, images)
         # The manifest names the model as it was given; records depend on all that wraps it too.
         digests = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
         self._weights, self._code = digests(task.network, recipe.model)
 
         def model_key(engine: Engine, spec: str | None, view: View) -> str:
-            # Saturated outputs would be the same for many models, so the logits behind them sign too.
-            signers, content = (
-                ([engine, view.engine], [attributes_digest(engine.module)]) if view.flags else ([engine], [])
-            )
+            # Votes or saturated outputs would be the same for many models, so the scores behind them sign too.
+            hides = view.flags or view.engine is not engine
+            signers, content = ([engine, view.engine], [attributes_digest(engine.module)]) if hides else ([engine], [])
             with seeded(0, engine.device):
                 signature = torch.cat([finite(each.logits(fixed_images(task.framing.size))) for each in signers])
             return store.model_key(key_of(*digests(engine.module, spec), *content), signature)
@@ -67,7 +69,8 @@ class Planner:
             yield from (self._kept[unit.indices[0]] for unit in units)
             return
         for unit, batch in zip(units, self._task.batches([unit.indices for unit in units]), strict=True):
-            _check_unchanged(batch, unit.images_digest)
+            if batch.digest() != unit.images_digest:
+                raise CloBenchError(UNREPEATABLE)
             yield batch
 
     def manifest(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> Manifest:
@@ -95,7 +98,13 @@ class Planner:
             load_attack(SCORE_BASED[sweep.threats[0].kind]).identity if not task.attacked.engine.gradients else None
         )
         # Only where they apply, so that a plain run keeps its keys and its stored records.
-        further = {"source": self._surrogate_key, "flags": task.flags, "patches": patches, "fallback": fallback}
+        further: dict[str, object] = {
+            "source": self._surrogate_key,
+            "flags": task.flags,
+            "patches": patches,
+            "fallback": fallback,
+        }
+        further |= {"certified": task.certifier is not None, "skip_certified": task.certifier and sweep.skip_certified}
         identity |= {key: value for key, value in further.items() if value}
         units = [
             Unit(key=key_of(identity, digest), images_digest=digest, indices=group)
@@ -113,6 +122,7 @@ class Planner:
         manifest = Manifest(
             model=task.model_name,
             defense=task.defense.name if task.defense else None,
+            trained_with=task.network.defense if isinstance(task.network, Described) else None,
             dataset=task.source.name,
             attack=plugin.name,
             searches=sweep.adapts(task),
@@ -137,8 +147,3 @@ class Planner:
         )
         self._store.write_manifest(key, manifest)
         return manifest
-
-
-def _check_unchanged(batch: Batch, digest: str) -> None:
-    if batch.digest() != digest:
-        raise CloBenchError("The images differ each time they are read. Remove random transforms.")

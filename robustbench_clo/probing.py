@@ -16,15 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_clo.engine import Engine
+from robustbench_clo.errors import PassEnded
 from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.offers import rearranges
 from robustbench_clo.randomness import fresh_seed, seeded
 
 MAX_REACH = 0.75
 """Times the square root of the image's side. Deeper layers predict better, but blur neighbouring probes."""
-
-
-class _Reached(BaseException):
-    """Ends a pass at the tapped layer. Not an Exception, so that nothing mistakes it for a failure."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +66,9 @@ class Tap:
 
         def stop(output: Tensor) -> Tensor:
             features.append(output)
-            raise _Reached
+            raise PassEnded
 
-        with suppress(_Reached), seeded(seed, self.engine.device):
+        with suppress(PassEnded), seeded(seed, self.engine.device):
             self._run(images, stop)
         return features[0]
 
@@ -101,7 +99,8 @@ def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
         eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None)
         # A made-up image, so that the choice does not depend on which unit runs first.
         image = fixed_images(size)[:1].to(engine.device)
-        local = (tap for tap in reversed(_candidates(eager, image)) if tap.reach <= MAX_REACH * math.sqrt(min(size)))
+        candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
+        local = (tap for tap in reversed(candidates) if tap.reach <= MAX_REACH * math.sqrt(min(size)))
         with seeded(0, engine.device):  # a resumed run looks for the tap in another unit, whose draws must not shift
             _TAPS[engine] = next((tap for tap in local if tap.works_on(image)), None)
     return _TAPS[engine]

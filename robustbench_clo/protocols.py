@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from robustbench_clo.arena import Arena
     from robustbench_clo.patch_training import PatchTraining
+    from robustbench_clo.threats import Threat
 
 
 Progress = Callable[[str, float], None]
@@ -70,5 +71,45 @@ class Defense(Protocol):
     def version(self) -> int:
         """Raise it when results change, so that old records are not reused."""
 
-    def wrap(self, classifier: nn.Module) -> nn.Module:
-        """The defended classifier, again from RGB images in [0, 1] to logits."""
+    @property
+    def wrap(self) -> Callable[..., nn.Module]:
+        """From a classifier to the defended one, again from RGB images in [0, 1] to logits.
+
+        If it has a parameter `size`, it is told the images' height and width.
+        """
+
+
+@runtime_checkable
+class Slicing(Protocol):
+    """A defense that shows the network parts of the image, which are not upscaled."""
+
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The height and width of those parts. `train` builds the network for them."""
+
+
+# The rest are hooks of the module that `wrap` returns.
+
+
+@runtime_checkable
+class InParts(Protocol):
+    """Training takes the mean cross-entropy over the parts: the patch-wise loss, PAL."""
+
+    def parts(self, images: Tensor) -> Tensor:
+        """Logits [images, parts, classes]."""
+
+    def join(self, parts: Tensor) -> Tensor:
+        """In eval mode, `join(parts(images))` is the module's output."""
+
+
+@runtime_checkable
+class Smooth(Protocol):
+    def search_scores(self, images: Tensor) -> Tensor:
+        """Scores with the output's argmax that change gradually. Attacks see these, and the referee does not."""
+
+
+@runtime_checkable
+class Certifies(Protocol):
+    """An attribute `uncertified`, if it is there and not None, says why this module has no certificate after all."""
+
+    def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        """For each image, whether it is proven to get its label under every edit that fits the threat."""

@@ -42,6 +42,8 @@ class Record:
     """The image's share, by passes, of the time that its work unit took at this budget."""
     stage: str = ""
     """The stage of a cascade that broke the image at this budget."""
+    certified: bool | None = None
+    """Whether the label is proven to withstand this budget. None if the model has no certificate."""
 
     def paint(self, image: Tensor) -> Tensor:
         """The clean image [3, height, width], uint8 or in [0, 1], with this record's edit."""
@@ -77,6 +79,7 @@ SCHEMA = pa.schema(
         "late_gain": pa.float64(),
         "seconds": pa.float64(),
         "stage": pa.string(),
+        "certified": pa.bool_(),
     },
     metadata={"format_version": str(FORMAT_VERSION)},
 )
@@ -146,3 +149,5 @@ class Manifest(BaseModel, frozen=True):
     """For each budget, the key of the universal patch that was trained."""
     chance: float = 0.0
     """The accuracy of guessing."""
+    trained_with: str | None = None
+    """The defense inside a trained model."""

@@ -27,15 +27,19 @@ class Plugin(Generic[T]):
     """As the user wrote it, options included."""
     identity: dict[str, str]
     """All that can change its results."""
+    spelt_out: str = ""
+    """Its name with every option's value."""
 
 
 def available(kind: Literal["attacks", "defenses", "models", "datasets", "measures"]) -> dict[str, str]:
     """Names and one-line descriptions. Plugins are read, not imported."""
     if kind == "models":
         from robustbench_clo.models.architectures import SUMMARIES
+        from robustbench_clo.models.counterparts import summaries
         from robustbench_clo.models.pretrained import pretrained_names
 
-        return {**SUMMARIES, **dict.fromkeys(pretrained_names(), "")}
+        described = SUMMARIES | summaries()
+        return described | {name: "" for name in pretrained_names() if name not in described}
     if kind == "measures":
         return dict(MEASURES)
     if kind == "datasets":
@@ -53,6 +57,16 @@ def load_attack(spec: str | Attack) -> Plugin[Attack]:
 
 def load_defense(spec: str | Defense) -> Plugin[Defense]:
     return _load("defense", spec, Defense)
+
+
+def load_installed_defense(spec: str) -> Plugin[Defense]:
+    """For model folders, which must never name code to run."""
+    if not isinstance(spec, str) or ".py" in spec:
+        raise CloBenchError(
+            "A model folder runs no code, so its defense cannot be a file or an object. "
+            "Install the defense under a name, as docs/plugins.md shows."
+        )
+    return load_defense(spec)
 
 
 def _summary(module: str) -> str:
@@ -102,4 +116,6 @@ def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
         identity = {"name": name}
     with explained(f"The {kind} {name} cannot be set up"):
         options = typed_options(name, factory, parts[2])
-        return Plugin(factory(**options), spec, {**identity, "options": options_identity(options)})
+        spelt_out = f"{name}:" + ",".join(f"{key}={value}" for key, value in options.items() if value is not None)
+        identity["options"] = options_identity(options)
+        return Plugin(factory(**options), spec, identity, spelt_out.rstrip(":"))

@@ -40,6 +40,7 @@ class Row:
     beta: float | None
     beta_ci: Interval | None
     certified_acc: float | None
+    certified_acc_ci: Interval | None
     target: int | None
     target_success: float | None
     target_success_ci: Interval | None
@@ -70,8 +71,10 @@ def summarise(manifest: Manifest, records: Iterable[Record]) -> list[Row]:
             arriving=int(_arriving(record, manifest.queries)),
             # Before a tenth of the default effort, a lull means nothing. The target's own images are not attacked.
             hardly_tried=int(
-                record.robust and record.label != manifest.target and 10 * record.passes < manifest.default_queries
+                _in_doubt(record) and record.label != manifest.target and 10 * record.passes < manifest.default_queries
             ),
+            provable=int(record.certified is not None),
+            certified=int(bool(record.certified)),
             aimed=int(aimed),
             hit=int(aimed and record.attacked_scores.argmax() == manifest.target),
             passes=record.passes,
@@ -85,6 +88,10 @@ def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int)
     return followed_gradients and by_scores_only >= max(SUSPECT_COUNT, SUSPECT_SHARE * correct)
 
 
+def _in_doubt(record: Record) -> bool:
+    return record.robust and not record.certified
+
+
 def _arriving(record: Record, queries: int) -> bool:
     """Whether the image broke in the second half of the effort, or is on course to break.
 
@@ -92,7 +99,7 @@ def _arriving(record: Record, queries: int) -> bool:
     """
     if record.found_at is not None:
         return 2 * record.found_at > queries
-    if not record.robust:
+    if not _in_doubt(record):
         return False
     runner_up, top = np.partition(record.attacked_scores, -2)[-2:]
     return bool(top - runner_up < 3 * record.late_gain)
@@ -109,7 +116,7 @@ def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -
     attack = manifest.identity.get("attack")
     return Row(
         model=manifest.model,
-        defense=manifest.defense,
+        defense=" + ".join(filter(None, (manifest.defense, manifest.trained_with))) or None,
         dataset=manifest.dataset,
         attack=manifest.attack,
         budget=budget if isinstance(threat, Patch) else threat.count,
@@ -124,7 +131,8 @@ def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -
         delta_ci=wilson(correct - robust, n),
         beta=robust / correct if correct else None,
         beta_ci=wilson(robust, correct) if correct else None,
-        certified_acc=None,
+        certified_acc=count["certified"] / n if count["provable"] else None,
+        certified_acc_ci=wilson(count["certified"], n) if count["provable"] else None,
         target=manifest.target,
         target_success=count["hit"] / aimed if aimed else None,
         target_success_ci=wilson(count["hit"], aimed) if aimed else None,

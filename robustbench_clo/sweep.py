@@ -10,8 +10,9 @@ from torch import Tensor
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import UNUSED, to_bytes
 from robustbench_clo.engine import Engine
-from robustbench_clo.errors import NoGradients
+from robustbench_clo.errors import CloBenchError, NoGradients
 from robustbench_clo.files import seed_of
+from robustbench_clo.offers import certificates
 from robustbench_clo.protocols import Attack
 from robustbench_clo.randomness import seeded
 from robustbench_clo.records import Record
@@ -33,6 +34,7 @@ class Sweep:
     seed: int
     target: int | None
     trained: Mapping[Threat, Tensor] = field(default_factory=dict)
+    skip_certified: bool = False
 
     def adapts(self, task: Task) -> bool:
         """Whether the attack searches on the very classifier that is scored."""
@@ -52,12 +54,14 @@ class Sweep:
         def on_passes(arena: Arena) -> None:
             report((len(stages) + arena.share_done) / len(self.threats))
 
-        arena = None
+        arena, proofs = None, certificates(task.certifier, task.original, referee, self.threats)
         for threat in self.threats:
             # Not seeded by the model, so that two models meet the same random edits.
             seed = seed_of(self.seed, batch.indices[0], threat.shape)
             generator, previous = torch.Generator().manual_seed(seed), arena if self.adapts(task) else None
             arena = Arena(judge, tuned, threat, self.queries, generator, previous, on_passes, self.trained.get(threat))
+            if self.skip_certified and proofs:
+                arena.leave_out(proofs[threat])
             with seeded(seed_of(seed), tuned.device):
                 self._attack(arena)
             # Judged afresh, so that nothing an attack did to its arena can reach the records.
@@ -67,6 +71,8 @@ class Sweep:
             started = now
         if self.adapts(task):
             self._share_successes(stages)
+        if proofs:
+            stages = [_with_proofs(stage, proofs[threat]) for stage, threat in zip(stages, self.threats, strict=True)]
         return [record for stage in stages for record in stage]
 
     def _judge_of_the_search(self, batch: Batch, task: Task, referee: Referee) -> Referee:
@@ -101,6 +107,16 @@ class Sweep:
                         colors=success.colors,
                         found_at=self.queries if found_with > number else 0,
                     )
+
+
+def _with_proofs(records: Sequence[Record], proven: Tensor) -> list[Record]:
+    for record, certified in zip(records, proven, strict=True):
+        if certified and not record.robust:
+            raise CloBenchError(
+                f"Image {record.index} is certified at budget {record.budget}, yet it gets another label. "
+                "The certificate is wrong, so the run stops. Please report this to the defense's authors."
+            )
+    return [replace(record, certified=certified) for record, certified in zip(records, proven.tolist(), strict=True)]
 
 
 def _records(

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,10 +20,14 @@ from robustbench_clo.data.seen import select_unseen, unseen_rows
 from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
-from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models import borrowed, in_eval_mode, name_of, resolve_model
-from robustbench_clo.models.wrappers import Normalized, Restrict, resizing
-from robustbench_clo.protocols import Defense
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.models import name_of, resolve_model
+from robustbench_clo.models.defended import defend
+from robustbench_clo.models.modes import borrowed, in_eval_mode
+from robustbench_clo.models.sliced import Sliced
+from robustbench_clo.models.wrappers import Described, Restrict, Upscale, resizing
+from robustbench_clo.offers import certifier_of, voting_among
+from robustbench_clo.protocols import Certifies, Defense
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.registry import Plugin, load_defense
@@ -69,6 +74,11 @@ class Task:
     """The model's index for each chosen row of the source."""
     trained_on: int
     """How many of these images the model is known to have been trained on."""
+    network_pixels: int
+    """How many the network runs on for each image."""
+    certifier: Certifies | None
+    uncertified: str | None
+    """Why a certificate inside the classifier does not hold for the whole."""
     surrogate: Surrogate | None = None
 
     @property
@@ -98,22 +108,26 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
     source = open_source(recipe.dataset or dataset, recipe.split)
     rows = source.select(recipe.limit, recipe.seed)
     network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
-    trained_on = network.trained_on if isinstance(network, Normalized) else frozenset()
+    trained_on = network.trained_on if isinstance(network, Described) else frozenset()
     overlap = len(rows) - len(unseen_rows(source, rows, trained_on)) if trained_on else 0
     if overlap and not recipe.keep_trained_on:
         rows, overlap = select_unseen(source, trained_on, recipe.limit, recipe.seed), 0
         source = replace(source, name=f"{source.name} (images not trained on)")
     name = name_of(network, recipe.model)
-    framing = choose_framing(source, network.preprocessing if isinstance(network, Normalized) else None, recipe.size)
+    framing = choose_framing(source, network.preprocessing if isinstance(network, Described) else None, recipe.size)
 
     with borrowed(network, device), torch.inference_mode(False):
-        classifier = resizing(network, framing.upscale)
         if plugin:
+            inner = network
             with suppress(Exception):  # a defense may change what it is given; some models cannot be copied
-                classifier = copy.deepcopy(classifier)
-            with explained(f"The defense {plugin.name} failed"):
-                classifier = plugin.instance.wrap(classifier).to(device)
-        original = Engine(in_eval_mode(classifier), device, batch_size_for(device, framing.network_pixels))
+                inner = copy.deepcopy(network)
+            classifier = defend(plugin, inner, framing.size, framing.upscale)
+        else:
+            classifier = resizing(network, framing.upscale)
+        if not isinstance(classifier, nn.Module):
+            raise CloBenchError(f"The defense returned a {type(classifier).__name__}. `wrap` must return a module.")
+        pixels = _network_pixels(classifier, framing)
+        original = Engine(in_eval_mode(classifier.to(device)), device, batch_size_for(device, pixels))
         first = to_unit(next(framing.read(source, rows[:1]))[1][None])
         outputs = _count_outputs(original, first, source)
         vocabulary = Vocabulary(getattr(network, "class_names", None), outputs)
@@ -123,11 +137,25 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         classes = sorted(set(mapping.values())) if recipe.restrict_classes else range(outputs)
         if len(classes) < 2:
             raise CloBenchError("--restrict-classes needs a data set with at least two classes.")
+        if len(classes) < outputs:
+            original = replace(original, module=voting_among(classifier, Restrict(classes, outputs).to(device)))
         view = examine(original, first)
+        proof = certifier_of(original.module, "random" in view.flags)
+        alike = view.engine.module is original.module and not view.flags
         view = replace(view, engine=restricted(view.engine, classes, outputs))
-        original = restricted(original, classes, outputs) if view.flags else view.engine
+        original = view.engine if alike else restricted(original, classes, outputs)
         labels = {row: mapping[source.label(row)] for row in rows}
-        yield Task(name, network, plugin, original, view, vocabulary, classes, source, framing, labels, overlap)
+        scored = source, framing, labels, overlap
+        yield Task(name, network, plugin, original, view, vocabulary, classes, *scored, pixels, *proof)
+
+
+def _network_pixels(classifier: nn.Module, framing: Framing) -> int:
+    for layer in classifier.modules():
+        if isinstance(layer, Sliced):
+            return len(layer.partition) * math.prod(layer.network_size)
+        if isinstance(layer, Upscale):
+            return math.prod(layer.size)
+    return framing.network_pixels
 
 
 def restricted(engine: Engine, classes: Sequence[int], outputs: int) -> Engine:

@@ -59,14 +59,15 @@ def print_rows(rows: Sequence[Row]) -> None:
         setting = f"transferred from {first.source}" if first.source else first.setting
         say(f"{attack} ({setting}), up to {queries:,} passes per image and budget")
         aimed = [f"target {first.target}"] if first.target is not None else []
-        table = _table(
-            "N" if first.threat == "pixels" else "patch", "clean accuracy", "attack accuracy", "δ", "β", *aimed
-        )
+        proven = ["certified"] if first.certified_acc is not None else []
+        unit = "N" if first.threat == "pixels" else "patch"
+        table = _table(unit, "clean accuracy", "attack accuracy", *proven, "δ", "β", *aimed)
         for row in part:
             below, above = ("", "") if row.converged else ("≤", "≥")
             cells = [
                 _share(row.clean_acc, row.clean_acc_ci),
                 _share(row.attack_acc, row.attack_acc_ci, below),
+                *(_share(row.certified_acc, row.certified_acc_ci) for _ in proven),
                 _share(row.delta, row.delta_ci, above),
                 _share(row.beta, row.beta_ci, below),
             ]
@@ -94,10 +95,11 @@ def print_training(config: Config) -> None:
         say(f"Step {check.step:,}, {check.measure}: {omegas}, {check.verdict}.")
     if config.checks and (last := config.checks[-1]).verdict == "terminate":
         say(f"From step {last.step:,} on, the images were shuffled. checks=0 keeps a curriculum throughout.")
-    names, (_, height, width) = config.class_names, config.preprocessing["input_size"]
+    names, (height, width) = config.class_names, config.network_size or config.preprocessing["input_size"][1:]
     say(f"{len(names):,} classes: {', '.join(names[:10])}{', …' * (len(names) > 10)}")
     say("Images: " + ", ".join(f"{count:,} for {use}" for use, count in config.images.items()) + ".")
     network = f"{config.architecture} at {height}×{width}{' with a small stem' * config.small_stem}"
+    network += f", behind {config.defense}" if config.defense else ""
     say(f"{network}, curriculum {config.curriculum['name']}, trained in {config.seconds:,.0f} s.")
     if config.test_accuracy is not None:
         say(f"Accuracy on the {config.split or 'held-out'} split: {config.test_accuracy:.2%}.")

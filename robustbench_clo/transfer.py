@@ -13,8 +13,9 @@ from robustbench_clo.checks import at_chance, examine
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.models import borrowed, name_of, resolve_model
-from robustbench_clo.models.wrappers import Normalized, resizing
+from robustbench_clo.models import name_of, resolve_model
+from robustbench_clo.models.modes import borrowed
+from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe, locate
 from robustbench_clo.task import Surrogate, Task, restricted
@@ -57,7 +58,7 @@ def _engine(network: nn.Module, task: Task, recipe: Recipe, image: Tensor) -> En
 
     if network is task.network or recipe.size:
         return at(task.framing.upscale)
-    if isinstance(network, Normalized):
+    if isinstance(network, Described):
         return at(tuple(network.preprocessing["input_size"][1:]))
     with suppress(CloBenchError):
         at(None).logits(image)

@@ -15,6 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from robustbench_clo.edits import CORNERS, Edits
 from robustbench_clo.engine import Engine
+from robustbench_clo.offers import rearranges
 from robustbench_clo.randomness import seeded
 from robustbench_clo.referee import lead
 
@@ -94,7 +95,8 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             yield {"fold": True}
         if precision := _native_precision(original.device):
             yield {"precision": precision}
-        if passes * best_seconds / count > COMPILE_AFTER_SECONDS:
+        # Ranking and recall branch on the data, which a compiled graph cannot.
+        if passes * best_seconds / count > COMPILE_AFTER_SECONDS and not rearranges(original.module):
             yield {"compile": True}
 
     for option in options():

@@ -16,6 +16,7 @@ from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import resolve_model
 from robustbench_clo.models.identity import code_digest, weights_digest
+from robustbench_clo.offers import certificates
 from robustbench_clo.protocols import Defense, Progress
 from robustbench_clo.recipe import Recipe, locate, locate_dataset
 from robustbench_clo.records import Manifest, Record, edits_of
@@ -170,12 +171,17 @@ def _replay_unit(task: Task, batch: Batch, records: Sequence[Record], jury_seeds
         try:
             with explained("An edit cannot be read"):
                 (budget,) = parse_budgets(stage[0].budget)
-                attacked = referee.judge(rows, edits_of(stage), threat_of(budget, task.framing.size))
+                threat = threat_of(budget, task.framing.size)
+                attacked = referee.judge(rows, edits_of(stage), threat)
         except CloBenchError as error:
             yield f"Images {stage[0].index} to {stage[-1].index}: {error}"
             continue
+        claimed = any(record.certified for record in stage)
+        proofs = certificates(task.certifier if claimed else None, task.original, referee, [threat])
         for row, record in enumerate(stage):
-            if not _agree(record.clean_scores, referee.clean_logits[row]):
+            if record.certified and not (proofs and proofs[threat][row]):
+                yield f"Image {record.index}, budget {record.budget}: the model does not give the stored certificate."
+            elif not _agree(record.clean_scores, referee.clean_logits[row]):
                 yield f"Image {record.index}: the model's clean scores differ from the stored ones."
             elif not _agree(record.attacked_scores, attacked[row]):
                 yield f"Image {record.index}, budget {record.budget}: the edit does not give the stored scores."

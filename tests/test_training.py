@@ -101,10 +101,15 @@ def test_a_trained_folder_is_evaluated_with_no_other_option():
         ("mlp", {"recipe": "dissertation", "epochs": 3}),
         ("mlp", {"curriculum": "random:every=2", "steps": 24}),
         ("hardness-cnn", {"steps": 20}),
+        ("slice-cnn", {"defense": "volumizer:bands=3,sample=2", "steps": 20}),
+        ("slice-cnn", {"defense": "volumizer:grid=3x4", "steps": 20}),
+        ("small-cnn", {"defense": "prosis3d:patch=8,measure=mi", "curriculum": "mi:checks=0", "steps": 20}),
+        ("small-cnn", {"defense": "prosis2d:patch=5,originals=true", "steps": 20}),
     ],
 )
 def test_every_variant_learns(model, options, device):
-    assert clo.train(model, "data", "m", device=device, batch_size=16, **options).test_accuracy > 0.9
+    accuracy = clo.train(model, "data", "m", device=device, batch_size=16, **options).test_accuracy
+    assert clo.evaluate("m", attack="npixel-random", budget=1, tuned=False).rows[0].clean_acc == accuracy > 0.9
 
 
 @pytest.mark.usefixtures("_no_plot")
@@ -115,6 +120,8 @@ def test_every_variant_learns(model, options, device):
         {"model": "small-cnn", "curriculum": "mi:tolerance=-0.9,span=2,backups=l1"},
         {"model": "hardness-cnn", "curriculum": "kl:span=2,tolerance=9"},
         {"model": "mlp", "optimizer": "adagrad", "curriculum": "mv"},
+        {"model": "slice-cnn", "defense": "volumizer:bands=2"},
+        {"model": "test_resnet", "defense": "prosis3d"},
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(options, device, monkeypatch):
@@ -176,7 +183,9 @@ def test_the_controllers_verdicts_and_its_rollback():
 @pytest.mark.usefixtures("_no_plot")
 def test_a_finished_folder_is_reused_and_never_overwritten():
     first, stored = clo.train("mlp", "data", "m", steps=2), weights("m")
+    Path("m/trained_on.safetensors").unlink()
     assert clo.train("mlp", "data", "m", steps=2) == first
+    assert not Path("m/trained_on.safetensors").exists()
     Path("data").rename("moved")
     write_parquet(Path("moved/test.parquet"), noise(9, 16), [0] * 9, ["red", "green", "blue"])
     again = clo.train("mlp", "moved", "m", steps=2)
@@ -278,7 +287,10 @@ def test_the_test_split_changes_no_weight(tmp_path):
 
 
 @pytest.mark.usefixtures("_no_plot")
-def test_fine_tuning_starts_from_the_weights_and_keeps_their_size(monkeypatch):
+@pytest.mark.parametrize(
+    ("defense", "sides"), [(None, (160, None)), ("prosis2d", (16, (160, 160))), ("volumizer:2", (16, (8, 8)))]
+)
+def test_fine_tuning_starts_from_the_weights_and_upscales_inside_a_defense(defense, sides, monkeypatch):
     import timm
 
     create, published = timm.create_model, timm.create_model("test_resnet")
@@ -290,14 +302,14 @@ def test_fine_tuning_starts_from_the_weights_and_keeps_their_size(monkeypatch):
         return network
 
     monkeypatch.setattr(timm, "create_model", offline)
-    config = clo.train("test_resnet", "data", "m", pretrained=True, steps=2, batch_size=4)
+    config = clo.train("test_resnet", "data", "m", defense=defense, pretrained=True, steps=2, batch_size=4)
     assert (config.architecture, config.small_stem, config.settings["optimizer"]) == (
         "test_resnet.r160_in1k",
         False,
         "adam",
     )
-    assert config.preprocessing["input_size"] == [3, 160, 160]
-    assert torch.allclose(clo.load_model("m").network.conv1[0].weight, published.conv1[0].weight, atol=3e-3)
+    assert (config.preprocessing["input_size"][1], config.network_size) == sides
+    assert torch.allclose(next(clo.load_model("m").parameters()), published.conv1[0].weight, atol=3e-3)
     assert clo.evaluate("m", budget=1, queries=1).rows[0].clean_acc == config.test_accuracy
 
 
@@ -348,6 +360,7 @@ def test_model_format_1_still_opens():
         ({"format_version": 2}, "newer"),
         ({"architecture": "evil.py:run"}, "Unknown model"),
         ({"format": None}, "local-dir:"),
+        ({"defense": "evil.py:run"}, "runs no code"),
     ],
 )
 def test_a_folder_that_is_not_ours_is_refused(change, message, tmp_path):
@@ -370,6 +383,9 @@ def test_a_folder_that_is_not_ours_is_refused(change, message, tmp_path):
         (["--pretrained"], "no pretrained weights"),
         (["--model", "small-cnn", "--size", "4"], "larger --size"),
         (["--out", "data/m"], "inside the data set"),
+        (["--defense", "mine.py:Blur"], "runs no code"),
+        (["--defense", "prosis3d"], "(Linear) has no 3D counterpart"),
+        (["--defense", "volumizer", "--size", "32"], "option resize"),
     ],
 )
 def test_mistakes_exit_with_2_and_one_message(arguments, message):

@@ -14,6 +14,7 @@ from robustbench_clo.edits import CORNERS
 
 from ..leap import leap
 from ..turns import Turns
+from ..upsets import upset_the_order
 from .climb import Climb
 from .moves import follow_survey, join, jump, nudge, recolor, tint
 
@@ -39,6 +40,7 @@ class NPixel:
     def run(self, arena: Arena) -> None:
         spare = arena.queries - len(CORNERS) * arena.pixels
         exhaustive = arena.threat.count == 1 and spare >= 0
+        upset_the_order(arena, spare if exhaustive else arena.queries)
         if self.gradients:
             leap(arena, (spare if exhaustive else arena.queries) // 2)
         climb, shares = Climb(arena), dict(SHARES)

@@ -14,6 +14,7 @@ from robustbench_clo.arena import Arena
 
 from ..leap import leap
 from ..turns import Turns
+from ..upsets import upset_the_order
 from .climbs import Climbs
 from .moves import descend, descend_rows, nudge, recolor
 from .starts import borrow, restart
@@ -37,6 +38,7 @@ class PatchSearch:
         return 1000
 
     def run(self, arena: Arena) -> None:
+        upset_the_order(arena, arena.queries)
         if self.gradients:
             leap(arena, arena.queries // 2)
         side, descends = arena.patch.side, self.gradients and arena.has_gradients

@@ -25,7 +25,8 @@ def descend_rows(climbs: Climbs, rows: Tensor) -> None:
     if not len(rows := rows[~spent]):
         return
     patches = climbs.ahead(rows)
-    logits, gradients = arena.gradients(rows, arena.patch.edits(patches.corners, patches.contents), climbs.loss)
+    edits = arena.patch.edits(patches.corners, patches.contents)
+    logits, gradients = arena.gradients(rows, edits, climbs.loss, edited_only=True)
     helped = torch.isin(rows, climbs.record(rows, patches, logits, passes=2))
     climbs.rate[rows[~helped]] *= SLOWING
     gradients = climbs.crop(gradients, patches.corners)

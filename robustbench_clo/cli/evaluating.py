@@ -48,6 +48,9 @@ def evaluate(
     restrict_classes: Annotated[
         bool, Option("--restrict-classes", help="Predict among the data set's classes only.")
     ] = False,
+    skip_certified: Annotated[
+        bool, Option("--skip-certified", help="Trust the certificate, and attack only the other images.")
+    ] = False,
     device: Device = None,
     tuned: Annotated[bool, Option(help="Attack an accelerated copy. The referee always runs the original.")] = True,
     out: Annotated[Path, Option(help="The results folder. Running a command again resumes or reuses it.")] = Path(
@@ -75,6 +78,7 @@ def evaluate(
             size=size,
             label_map=label_map,
             restrict_classes=restrict_classes,
+            skip_certified=skip_certified,
             device=device,
             tuned=tuned,
             out=out,

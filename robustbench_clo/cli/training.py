@@ -1,11 +1,11 @@
-"""`train` and `inspect`."""
+"""`train`, `inspect` and `draw`."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
@@ -15,9 +15,12 @@ FROM_RECIPE = "the recipe's"
 
 
 def train(
-    model: Annotated[str, Option(help="small-cnn, hardness-cnn, mlp or a timm name.")],
+    model: Annotated[str, Option(help="small-cnn, slice-cnn, hardness-cnn, mlp or a timm name.")],
     dataset: Annotated[str, Option(help=DATASET_HELP)],
     out: Annotated[Path, Option(help="The model folder. Running a command again resumes or reuses it.")],
+    defense: Annotated[
+        str | None, Option(help="A defense to train the network in, as prosis3d:patch=8,measure=mi.")
+    ] = None,
     curriculum: Annotated[
         str | None, Option(help="A measure with options, as mi:scope=dataset, or `random`.", show_default="none")
     ] = None,
@@ -42,7 +45,7 @@ def train(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train a model, with or without a curriculum, into a folder that `evaluate --model` takes."""
+    """Train a model, with or without a defense and a curriculum, into a folder that `evaluate --model` takes."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
     with user_errors(), terminal.progress_bar() as progress:
         config = clo.train(**options, progress=progress)
@@ -72,3 +75,19 @@ def inspect(
     else:
         terminal.print_inspection(inspection)
     terminal.say(f"Figures are in {out}.", stderr=as_json)
+
+
+def draw(
+    image: Annotated[Path | None, Argument(help="An image file.")] = None,
+    dataset: Annotated[str | None, Option(help=f"In place of a file. {DATASET_HELP}")] = None,
+    row: Annotated[int, Option(help="The image's row in the data set.")] = 0,
+    defense: Annotated[str, Option(help="prosis2d or prosis3d, with options.")] = "prosis3d",
+    size: Annotated[int | None, Option(help="The side that a photo is brought to.")] = None,
+    out: Annotated[Path, Option(help="The PNG file to write.")] = Path("prosis.png"),
+) -> None:
+    """Draw what PROSIS makes of an image: its patches, their ranks, the 2D layout and the volume."""
+    options = dict(locals())
+    with user_errors():
+        order = clo.draw(**options)
+    terminal.say(f"Patches by rank, numbered in raster order: {' '.join(map(str, order))}")
+    terminal.say(f"The figure is {out}.")

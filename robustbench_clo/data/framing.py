@@ -1,6 +1,6 @@
 """Decides which image the attacker edits: a small image as it is, a photo as the model crops it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,12 +10,14 @@ from timm.data import create_transform
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+from robustbench_clo.data.catalog import PHOTO_SIZE
 from robustbench_clo.data.source import Source
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, whole_number
 
 MIN_SIDE, MAX_SIDE = 4, 1024
 SMALL_SIDE = 128
 """Equal-sized images up to this side are attacked as they are, and upscaled inside the model."""
+UNREPEATABLE = "The images differ each time they are read. Remove random transforms."
 
 
 class Framing(BaseModel, frozen=True):
@@ -48,6 +50,11 @@ class Framing(BaseModel, frozen=True):
                 )
             yield name, image
 
+    def require_repeatable(self, source: Source, rows: Sequence[int], images: Iterable[Tensor]) -> None:
+        """Random transforms show only when the rows that gave these images are read again."""
+        if not all(map(torch.equal, images, (image for _, image in self.read(source, rows)))):
+            raise CloBenchError(UNREPEATABLE)
+
 
 def first_shapes(source: Source) -> list[tuple[int, int]]:
     """The source's first rows decide, so that --limit cannot change what a pixel means."""
@@ -58,6 +65,11 @@ def small_size(source: Source) -> tuple[int, int] | None:
     """The size of the source's images, if they are small and all alike."""
     shape, *others = set(first_shapes(source))
     return shape if not others and max(shape) <= SMALL_SIDE else None
+
+
+def plain_framing(source: Source, size: int | None) -> Framing:
+    """Where there is no model: small images as they are, and photos cropped."""
+    return choose_framing(source, None, whole_number("size", size, 1) or (None if small_size(source) else PHOTO_SIZE))
 
 
 def choose_framing(source: Source, preprocessing: dict[str, Any] | None, size: int | None) -> Framing:

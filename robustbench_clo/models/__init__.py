@@ -1,20 +1,18 @@
 """Classifiers: modules from RGB images in [0, 1] to logits."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.architectures import OWN
 from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, load_folder
 from robustbench_clo.models.foreign import as_module
+from robustbench_clo.models.modes import in_eval_mode
 from robustbench_clo.models.pretrained import load_checkpoint, load_pretrained
-from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.models.wrappers import Described
 from robustbench_clo.usercode import load_object, names_file
 
 
@@ -41,37 +39,9 @@ def load_model(
     return in_eval_mode(as_module(model))
 
 
-def in_eval_mode(module: nn.Module) -> nn.Module:
-    with suppress(NotImplementedError):  # an exported program has one fixed mode
-        module.eval()
-    return module
-
-
 def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None, size: int | None) -> nn.Module:
     return load_model(model, checkpoint, size) if isinstance(model, str | os.PathLike) else as_module(model)
 
 
 def name_of(network: nn.Module, spec: str | None) -> str:
-    return network.tag if isinstance(network, Normalized) else Path(spec).name if spec else type(network).__name__
-
-
-@contextmanager
-def borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Inside, the network is frozen, in eval mode and on the device. It is handed back as it came."""
-    modes = [(module, module.training) for module in network.modules()]
-    tensors = [*network.parameters(), *network.buffers()]
-    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors):
-        raise CloBenchError("The model holds 16-bit weights, and the referee needs fp32. Call model.float() first.")
-    home = tensors[0].device if tensors else device
-    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    try:
-        for parameter in trainable:  # or another library's backward pass would fill their gradients
-            parameter.requires_grad_(False)
-        in_eval_mode(network.to(device))
-        yield
-    finally:
-        network.to(home)
-        for parameter in trainable:
-            parameter.requires_grad_()
-        for module, training in modes:
-            module.training = training
+    return network.tag if isinstance(network, Described) else Path(spec).name if spec else type(network).__name__

@@ -1,4 +1,4 @@
-"""Untrained networks: three small ones of our own, and timm's with a stem for small images.
+"""Untrained networks: four small ones of our own, and timm's with a stem for small images.
 
 Model folders name these, so a change here must leave the stored ones as they are.
 """
@@ -61,6 +61,47 @@ def _small_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
 WIDTHS = ((24, 48), (48, 128), (128, 192))
 
 
+class Residual(nn.Sequential):
+    def forward(self, maps: Tensor) -> Any:
+        return maps + super().forward(maps)  # type: ignore[no-untyped-call]
+
+
+class Swap(nn.Module):
+    def __init__(self, first: int, second: int) -> None:
+        super().__init__()
+        self.axes = first, second
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.transpose(*self.axes).contiguous(memory_format=torch.channels_last)
+
+
+def _slice_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
+    """For slices of a few pixels, square or thin: as many stages as they can use, and kernels no larger than a map."""
+
+    def unit(inputs: int, outputs: int, *pool: nn.Module) -> list[nn.Module]:
+        kernel = 3 if height > 1 else 1, 3 if width > 1 else 1
+        layer = nn.Conv2d(inputs, outputs, kernel, padding=(kernel[0] // 2, kernel[1] // 2), bias=False)
+        nn.init.dirac_(layer.weight.data[:inputs])
+        return [layer, *pool, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+    # A CPU convolves wide maps faster than tall ones, and a batch of single lines faster as the rows of one map.
+    layers: list[nn.Module] = [Swap(2, 3)] if size[0] > size[1] else []
+    channels, (height, width), stacked = 3, sorted(size), False
+    if height > 1:
+        layers += [Whiten(), nn.ReLU(inplace=True)]
+        channels, height, width = 24, height - 1, width - 1
+    while height * width > 6:
+        outputs = 96 if channels < 96 else min(288, channels + 96)
+        layers += unit(channels, outputs, nn.MaxPool2d((min(2, height), 2), ceil_mode=True))
+        channels, height, width = outputs, -(-height // 2), -(-width // 2)
+        layers += [Swap(0, 2)] if height == 1 and not stacked else []
+        layers += [Residual(*unit(channels, channels), *unit(channels, channels))]
+        stacked = height == 1
+    layers += [Swap(0, 2)] if stacked else []
+    hidden = nn.Linear(channels * height * width, 512, bias=False), nn.BatchNorm1d(512), nn.ReLU(inplace=True)
+    return nn.Sequential(*layers, nn.Flatten(), *hidden, nn.Linear(512, classes), Scale(1 / 2))
+
+
 def _hardness_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs, kernel in ((3, 32, 3), (32, 64, 3), (64, 128, 3), (128, 256, 2)):
@@ -87,6 +128,7 @@ def _mlp(classes: int, size: tuple[int, int]) -> nn.Module:
 
 OWN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
     "small-cnn": _small_cnn,
+    "slice-cnn": _slice_cnn,
     "hardness-cnn": _hardness_cnn,
     "mlp": _mlp,
 }
@@ -94,6 +136,7 @@ OWN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
 
 SUMMARIES = {
     "small-cnn": "For `train`: a fast network for small images on a CPU",
+    "slice-cnn": "For `train --defense volumizer`: a fast network for slices of a few pixels",
     "hardness-cnn": "For `train`: the eight-layer CNN of the instance-hardness studies",
     "mlp": "For `train`: three hidden layers of 512 units",
 }

@@ -8,11 +8,15 @@ from typing import Any, Literal
 import safetensors.torch
 import torch
 from pydantic import BaseModel, Field
+from torch import nn
 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import write_whole
 from robustbench_clo.models.architectures import build
-from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.models.defended import Defended, defend
+from robustbench_clo.models.wrappers import Described, Normalized
+from robustbench_clo.partitions import Size
+from robustbench_clo.registry import load_installed_defense
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
@@ -50,7 +54,10 @@ class Config(BaseModel, frozen=True):
     small_stem: bool
     class_names: list[str] = Field(min_length=2)
     preprocessing: dict[str, Any]
-    defense: None = None
+    defense: str | None = None
+    """An installed defense's name with all its options, so that later defaults cannot change the model."""
+    network_size: tuple[int, int] | None = None
+    """Of the network's input behind a defense. `preprocessing` has that of the image."""
     curriculum: dict[str, Any]
     seed: int
     settings: dict[str, Any]
@@ -86,21 +93,37 @@ def read_config(folder: Path) -> Config:
         return Config.model_validate(content)
 
 
-def load_folder(folder: Path) -> Normalized:
+def assemble(
+    network: nn.Module, tag: str, preprocessing: dict[str, Any], names: list[str], defense: str | None, size: Size
+) -> Described:
+    """The classifier around a network that takes images of `size`. Its own `network` holds what is stored."""
+    plain = Normalized(network, tag, preprocessing, names)
+    if defense is None:
+        return plain
+    _, height, width = preprocessing["input_size"]
+    upscale = None if size == (height, width) else size
+    defended = defend(load_installed_defense(defense), plain, (height, width), upscale)
+    return Defended(defended, defense, tag, preprocessing, names)
+
+
+def load_folder(folder: Path) -> Described:
     config = read_config(folder)
     with explained(f"The model in {folder} cannot be loaded"):
-        _, height, width = config.preprocessing["input_size"]
-        network = build(config.architecture, len(config.class_names), (height, width), config.small_stem)
-        network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-        model = Normalized(network, folder.resolve().name, config.preprocessing, config.class_names)
+        size = config.network_size or tuple(config.preprocessing["input_size"][1:])
+        network = build(config.architecture, len(config.class_names), size, config.small_stem)
+        model = assemble(network, folder.resolve().name, config.preprocessing, config.class_names, config.defense, size)
+        model.network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
         if (folder / TRAINED_ON).exists():
             model.trained_on = frozenset(safetensors.torch.load_file(folder / TRAINED_ON)["fingerprints"].tolist())
     return model
 
 
-def save_folder(folder: Path, model: Normalized, config: Config) -> None:
-    """The config comes last: a folder that has one is complete."""
+def save_weights(folder: Path, model: Described) -> None:
     weights = {name: tensor.cpu().contiguous().clone() for name, tensor in model.network.state_dict().items()}
     write_whole(folder / WEIGHTS, safetensors.torch.save(weights))
     write_whole(folder / TRAINED_ON, safetensors.torch.save({"fingerprints": torch.tensor(sorted(model.trained_on))}))
+
+
+def save_config(folder: Path, config: Config) -> None:
+    """It comes last: a folder that has one is complete."""
     write_whole(folder / CONFIG, config.model_dump_json(indent=1).encode())

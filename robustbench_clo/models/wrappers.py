@@ -8,19 +8,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Normalized(nn.Module):
-    """A network with its own normalisation. `preprocessing` is a timm data config, which tells how to crop photos."""
+class Described(nn.Module):
+    """A classifier that knows its name, its classes and, from a timm data config, how to crop photos."""
 
-    mean: Tensor
-    std: Tensor
     trained_on: frozenset[int] = frozenset()
     """Fingerprints of its training images, where they are known."""
+    defense: str | None = None
+    """The one that it was trained with."""
 
     def __init__(
         self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None
     ) -> None:
         super().__init__()
         self.network, self.tag, self.preprocessing, self.class_names = network, tag, preprocessing, class_names
+
+
+class Normalized(Described):
+    """A network with its own normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None
+    ) -> None:
+        super().__init__(network, tag, preprocessing, class_names)
         self.register_buffer("mean", torch.tensor(preprocessing["mean"], dtype=torch.float32).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(preprocessing["std"], dtype=torch.float32).view(1, -1, 1, 1))
 

@@ -22,16 +22,18 @@ from robustbench_clo.models.folder import (
     is_model_folder,
     load_folder,
     read_config,
-    save_folder,
+    save_config,
+    save_weights,
 )
-from robustbench_clo.models.wrappers import resizing
+from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.plots import history_figure
 from robustbench_clo.protocols import Progress
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import locate_dataset
+from robustbench_clo.registry import load_installed_defense
 from robustbench_clo.training import course, data
 from robustbench_clo.training.controller import Controller
-from robustbench_clo.training.loop import Trainer
+from robustbench_clo.training.loop import Trainer, score
 from robustbench_clo.training.model import design_for
 from robustbench_clo.training.settings import check_choices, choose_settings
 from robustbench_clo.tuning import has_bfloat16
@@ -44,6 +46,7 @@ def train(
     dataset: Any,
     out: str | os.PathLike[str],
     *,
+    defense: str | None = None,
     curriculum: str | None = None,
     pretrained: bool = False,
     recipe: str = "default",
@@ -73,6 +76,7 @@ def train(
     if validation is not None and not 0 <= validation <= 0.5:
         raise CloBenchError(f"--validation {validation} is out of range: give a share from 0 to 0.5.")
     require_trainable(model)
+    plugin = load_installed_defense(defense) if defense else None
     data.refuse_inside(folder, dataset)
     _claim(folder)
 
@@ -80,8 +84,8 @@ def train(
     limit = whole_number("limit", limit, 2)
     rows, names = source.select(limit, 0), data.class_names_of(source)
     with seeded(0, where):
-        design = design_for(model, pretrained, whole_number("size", size, 1), source)
-    framing, reading = design.framing(source), partial(progress, "Reading images")
+        design = design_for(model, pretrained, whole_number("size", size, 1), source, plugin)
+    framing, reading = design.framing, partial(progress, "Reading images")
     # Without a test split, the validation images are also the ones that `evaluate` scores.
     most = data.MAX_VALIDATION if validation is None and test_source else len(rows)
     kept, apart = data.set_apart(source, rows, 0.1 if validation is None else validation, most)
@@ -99,7 +103,7 @@ def train(
             given,
             images=len(training),
             pixels=framing.network_pixels,
-            batch_norm=any(isinstance(layer, nn.BatchNorm2d) for layer in start.modules()),
+            batch_norm=any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in start.modules()),
             pretrained=design.pretrained,
             shuffled=spec.name == "none",
         )
@@ -111,11 +115,15 @@ def train(
             "seed": seed,
             "settings": settings.model_dump(mode="json") | {"recipe": recipe, "pretrained": design.pretrained},
         }
+        if design.defense:
+            run |= {"defense": design.defense, "network_size": design.size}
         # The bytes as they lie in memory. The device and its precision are left out, so that a run can move.
         key = key_of(
             run, design.size, precision, digest_of(training.images.permute(0, 2, 3, 1)), digest_of(training.labels)
         )
-        trainer = Trainer(resizing(start, framing.upscale), training, settings, seed, where, dtype)
+
+        def classifier(network: Described) -> nn.Module:
+            return resizing(network, None if design.defense else framing.upscale).to(where)
 
         @cache
         def sampler_of(spec: Spec) -> Curriculum:
@@ -123,32 +131,29 @@ def train(
             return spec.sampler(training.images, training.labels, *sizes, seed, str(where), report)
 
         if is_model_folder(folder):
-            run = _finished(folder, key).model_dump()
-            start.load_state_dict(load_folder(folder).state_dict())
+            run, trained = _finished(folder, key).model_dump(), load_folder(folder)
         else:
-            log = course.resume(folder, key, trainer)
+            trainer, trained = Trainer(classifier(start), training, settings, seed, where, dtype), start
+            log, controller = course.resume(folder, key, trainer), Controller(spec, trainer, sampler_of)
             sampler_of(spec)
-            course.run(
-                log, trainer, Controller(spec, trainer, sampler_of), held_out, folder, partial(progress, "Training")
-            )
+            course.run(log, trainer, controller, held_out, folder, partial(progress, "Training"))
             run["settings"] |= {"precision": str(dtype).removeprefix("torch."), "device": where.type}
-            run |= {
-                "preprocessing": start.preprocessing,
-                "key": key,
-                **log.model_dump(include={"history", "checks", "seconds"}),
-            }
-        progress("Testing", 0)
-        # Also for a finished folder, since the data may have moved or gained other test images.
-        run |= {
-            "dataset": locate_dataset(dataset),
-            "split": split,
-            "images": {"training": len(training), "validation": len(held_out), "test": len(test or ())},
-            "test_accuracy": trainer.score(test)[1] if test else None,
-        }
-    config, start.trained_on = Config(**run), frozenset(seen)
+            run |= log.model_dump(include={"key", "history", "checks", "seconds"})
+            run["preprocessing"], trained.trained_on = trained.preprocessing, frozenset(seen)
+    progress("Testing", 0)
+    # Also for a finished folder, since the data may have moved or gained other test images.
+    run |= {
+        "dataset": locate_dataset(dataset),
+        "split": split,
+        "images": {"training": len(training), "validation": len(held_out), "test": len(test or ())},
+        "test_accuracy": score(classifier(trained).eval(), test, where)[1] if test else None,
+    }
+    config = Config(**run)
     with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
-        write_whole(folder / PLOT, history_figure(config.history, config.checks))
-        save_folder(folder, start, config)
+        if not is_model_folder(folder):
+            write_whole(folder / PLOT, history_figure(config.history, config.checks))
+            save_weights(folder, trained)
+        save_config(folder, config)
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return config
 

@@ -21,6 +21,7 @@ from robustbench_clo.errors import CloBenchError
 MAX_BYTES = 8 * 2**30
 MAX_CLASSES = 100_000
 MAX_VALIDATION = 1000
+REREAD = 256
 SPLIT_LIKE = re.compile(r"(train|test|val|valid)(ing|ation)?([ _-]?(set|data|images))?", re.IGNORECASE)
 
 
@@ -95,8 +96,8 @@ def read(source: Source, rows: Sequence[int], framing: Framing, report: Callable
         images[at] = image
         if at % 256 == 0:
             report(at / len(rows))
-    if rows and not all(map(torch.equal, images, (image for _, image in framing.read(source, rows[:16])))):
-        raise CloBenchError("The images differ each time they are read. Remove random transforms: `train` augments.")
+    if rows:
+        framing.require_repeatable(source, rows[:REREAD], images)
     return Labelled(images, torch.tensor([source.label(row) for row in rows], dtype=torch.long))
 
 

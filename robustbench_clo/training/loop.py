@@ -14,6 +14,8 @@ from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import batch_size_for, exact_cuda
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
+from robustbench_clo.models.defended import core_of
+from robustbench_clo.protocols import InParts
 from robustbench_clo.randomness import seeded
 from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.settings import Settings
@@ -57,8 +59,8 @@ class Trainer:
         with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
             images = self.data.images[rows].to(self._device)
             with self._autocast():
-                logits = self.model(to_unit(_augmented(images, rows) if settings.augment else images)).float()
-            loss = F.cross_entropy(logits, labels, label_smoothing=settings.label_smoothing)
+                parts, logits = _outputs(self.model, _augmented(images, rows) if settings.augment else images)
+            loss = _loss(parts, labels, settings.label_smoothing)
             if not loss.item() < RUNAWAY * math.log(logits.shape[1]):
                 raise Diverged(
                     f"Training diverged at step {step}: the loss is {loss.item():.3g}. "
@@ -69,19 +71,16 @@ class Trainer:
         for group in self._optimizer.param_groups:
             group["lr"] = settings.rate(step)
         self._optimizer.step()
-        return _scores(logits.detach(), labels)
+        return _loss(parts.detach(), labels).item(), _hits(logits, labels) / len(labels)
 
-    @torch.no_grad()
     def score(self, data: Labelled) -> tuple[float, float]:
-        """Loss and accuracy in eval mode and fp32, as `evaluate` will run the model."""
-        batches = data.images.split(batch_size_for(self._device, data.images[0, 0].numel()))
         with self._running(training=False):
-            logits = torch.cat([self.model(to_unit(batch.to(self._device))).cpu() for batch in batches])
-        if not logits.isfinite().all():
+            loss, accuracy = score(self.model, data, self._device)
+        if not math.isfinite(loss):
             raise Diverged(
                 f"Training diverged: the model returns NaN. Lower --learning-rate from {self.settings.learning_rate:g}."
             )
-        return _scores(logits, data.labels)
+        return loss, accuracy
 
     @torch.no_grad()
     def regularization_loss(self) -> float:
@@ -131,8 +130,32 @@ class Trainer:
             yield
 
 
-def _scores(logits: Tensor, labels: Tensor) -> tuple[float, float]:
-    return F.cross_entropy(logits, labels).item(), int((logits.argmax(1) == labels).sum()) / len(labels)
+@torch.no_grad()
+def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
+    """Loss and accuracy of a model in eval mode, in fp32, as `evaluate` will run it."""
+    loss, hits, size = 0.0, 0, batch_size_for(device, data.images[0, 0].numel())
+    with exact_cuda(device):
+        for images, labels in zip(data.images.split(size), data.labels.to(device).split(size), strict=True):
+            parts, logits = _outputs(model, images.to(device))
+            loss, hits = loss + len(labels) * _loss(parts, labels).item(), hits + _hits(logits, labels)
+    return loss / len(data), hits / len(data)
+
+
+def _outputs(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits [images, parts, classes] for the loss, and the model's own scores."""
+    if isinstance(core := core_of(model), InParts):
+        parts = core.parts(to_unit(images)).float()
+        return parts, core.join(parts.detach())
+    logits = model(to_unit(images)).float()
+    return logits[:, None], logits
+
+
+def _loss(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(parts.flatten(0, 1), labels.repeat_interleave(parts.shape[1]), label_smoothing=smoothing)
+
+
+def _hits(logits: Tensor, labels: Tensor) -> int:
+    return int((logits.argmax(1) == labels).sum())
 
 
 def _augmented(images: Tensor, rows: Tensor) -> Tensor:

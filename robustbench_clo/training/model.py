@@ -1,19 +1,25 @@
 """The network that a run starts from, suited to its images."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import timm
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustbench_clo.data.framing import Framing, choose_framing, small_size
 from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, PassEnded
 from robustbench_clo.models.architectures import OWN, Whiten, build, require_trainable
+from robustbench_clo.models.folder import assemble
 from robustbench_clo.models.pretrained import with_tag
-from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.models.wrappers import Described
+from robustbench_clo.partitions import Size
+from robustbench_clo.protocols import Defense, Slicing
+from robustbench_clo.registry import Plugin
 
 SMALL_STEM_UP_TO = 64
 OWN_SIZE_FOR_PHOTOS = 64
@@ -24,60 +30,92 @@ CROP = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}
 class Design:
     architecture: str
     pretrained: bool
-    size: tuple[int, int]
+    size: Size
     """Of the network's input."""
     small_stem: bool
     published: dict[str, Any]
     """timm's data settings for this architecture or these weights."""
+    framing: Framing
+    defense: str | None
 
-    @property
-    def preprocessing(self) -> dict[str, Any]:
-        crop = {key: self.published[key] if self.pretrained else CROP[key] for key in CROP}
-        return {"input_size": [3, *self.size], **crop}
-
-    def framing(self, source: Source) -> Framing:
-        return choose_framing(source, self.preprocessing, None)
-
-    def start(self, class_names: list[str], images: Tensor) -> Normalized:
+    def start(self, class_names: list[str], images: Tensor) -> Described:
         """From scratch, the normalisation is that of the training images."""
         network = build(self.architecture, len(class_names), self.size, self.small_stem, self.pretrained)
         sample = to_unit(images[:: max(1, images[:, 0].numel() // 2**21)])
         statistics = {"mean": sample.mean((0, 2, 3)).tolist(), "std": sample.std((0, 2, 3)).clamp(min=0.01).tolist()}
         if self.pretrained:
             statistics = {key: list(self.published[key]) for key in statistics}
-        model = Normalized(network, self.architecture, self.preprocessing | statistics, class_names)
-        for layer in network.modules():
+        model = self.around(network, class_names, statistics)
+        for layer in model.modules():
             if isinstance(layer, Whiten):
-                layer.fit((sample - model.mean) / model.std)
-        return model
+                layer.fit(_input_of(layer, model.train(), sample))
+        return model.train()
+
+    def around(self, network: nn.Module, class_names: list[str], statistics: dict[str, Any]) -> Described:
+        # Behind a defense, any upscaling is part of the model.
+        preprocessing = _preprocessing(
+            self.framing.size if self.defense else self.size, self.published, self.pretrained
+        )
+        return assemble(network, self.architecture, preprocessing | statistics, class_names, self.defense, self.size)
 
 
-def design_for(name: str, pretrained: bool, size: int | None, source: Source) -> Design:
-    """Pretrained weights keep their input size. From scratch, small images keep theirs, if the network can take it."""
+def design_for(
+    name: str, pretrained: bool, size: int | None, source: Source, defense: Plugin[Defense] | None = None
+) -> Design:
+    """The first design that runs."""
     require_trainable(name)
     pretrained = pretrained or "." in name
     if pretrained and (name in OWN or not timm.is_model_pretrained(name)):
         raise CloBenchError(f"There are no pretrained weights for {name}. Leave out --pretrained.")
+    refusal = None
+    for design in _designs(name, pretrained, size, source, defense):
+        with suppress(RuntimeError, AssertionError, ZeroDivisionError), torch.no_grad():
+            try:
+                network = build(design.architecture, 2, design.size, design.small_stem)
+                model = design.around(network, ["0", "1"], {"mean": [0] * 3, "std": [1] * 3}).eval()
+                if model(torch.zeros(1, 3, *model.preprocessing["input_size"][1:])).shape == (1, 2):
+                    return design
+            except CloBenchError as error:
+                refusal = refusal or error
+    if defense and refusal:
+        raise refusal
+    raise CloBenchError(f"{name} cannot take images of {design.size[0]}×{design.size[1]}. Give a larger --size.")
+
+
+def _designs(
+    name: str, pretrained: bool, size: int | None, source: Source, defense: Plugin[Defense] | None
+) -> Iterator[Design]:
+    """Pretrained weights keep their input size. Small images keep theirs from scratch, or if they are to be sliced."""
     config = None if name in OWN else timm.get_pretrained_cfg(name)
     published = config.to_dict() if config else {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
     name = with_tag(name, published) if pretrained else name
+    slicing = defense.instance if defense and isinstance(defense.instance, Slicing) else None
     sizes: list[Any] = [(size, size)] if size else [tuple(published["input_size"][1:])]
-    if not size and not pretrained and (own := small_size(source)):
-        sizes.insert(0, own)
+    if not size and (slicing or not pretrained) and (own := small_size(source)):
+        sizes = [own] if slicing else [own, *sizes]
     for each in sizes:
-        small = not pretrained and name not in OWN and max(each) <= SMALL_STEM_UP_TO
-        for small_stem in (True, False)[not small :]:
-            design = Design(name, pretrained, each, small_stem, published)
-            design.framing(source)  # refuses a size past the limits
-            if _runs(design):
-                return design
-    raise CloBenchError(f"{name} cannot take images of {sizes[-1][0]}×{sizes[-1][1]}. Give a larger --size.")
+        framing = choose_framing(source, _preprocessing(each, published, pretrained), None)
+        if slicing and framing.upscale:
+            raise CloBenchError("--size would upscale the images before they are cut. Use the defense's option resize.")
+        each = slicing.input_size(framing.size) if slicing else each
+        design = Design(name, pretrained, each, False, published, framing, defense.spelt_out if defense else None)
+        if not pretrained and name not in OWN and max(each) <= SMALL_STEM_UP_TO:
+            yield replace(design, small_stem=True)
+        yield design
 
 
-def _runs(design: Design) -> bool:
-    try:
-        with torch.no_grad():
-            network = build(design.architecture, 2, design.size, design.small_stem).eval()
-            return bool(network(torch.zeros(1, 3, *design.size)).shape == (1, 2))
-    except (CloBenchError, RuntimeError, AssertionError):
-        return False
+def _preprocessing(size: Size, published: dict[str, Any], pretrained: bool) -> dict[str, Any]:
+    return {"input_size": [3, *size], **{key: published[key] if pretrained else CROP[key] for key in CROP}}
+
+
+def _input_of(layer: nn.Module, model: nn.Module, images: Tensor) -> Tensor:
+    """The pass ends there, so no later layer learns from it."""
+    inputs = []
+
+    def stop(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs.append(arguments[0])
+        raise PassEnded
+
+    with layer.register_forward_pre_hook(stop), suppress(PassEnded), torch.no_grad():
+        model(images)
+    return inputs[0]

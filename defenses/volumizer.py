@@ -1,0 +1,50 @@
+"""The certified volumizer: independent slices vote, which proves how many pixels or how large a patch it withstands."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+from torch import nn
+
+from robustbench_clo import partitions
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.partitions import Partition, Size
+
+from .slicing import Resize, input_size, sliced
+
+Count = Annotated[int, Field(ge=1)]
+GRID = "4"
+"""Where no partition is named. Stored models depend on it."""
+
+
+@dataclass(frozen=True)
+class Volumizer:
+    grid: Annotated[str, Field(pattern=r"^[1-9]\d{0,3}([xX×][1-9]\d{0,3})?$")] | None = None
+    tiles: Count | None = None
+    bands: Count | None = None
+    stride: Count = 1
+    resize: Resize = None
+    sample: Count = 1
+    """Slices of each image in a training step. They are alike, so more images teach more than more slices."""
+
+    version: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        if sum(choice is not None for choice in (self.grid, self.tiles, self.bands)) > 1:
+            raise CloBenchError("The volumizer takes one of grid, tiles and bands.")
+        if self.stride != 1 and not self.bands:
+            raise CloBenchError("The volumizer's stride is for bands.")
+
+    def partition(self, size: Size) -> Partition:
+        if self.tiles:
+            return partitions.tiles(size, self.tiles)
+        if self.bands:
+            return partitions.bands(size, self.bands, self.stride)
+        steps = str(self.grid or GRID).lower().replace("×", "x").split("x")
+        return partitions.grids(size, (int(steps[0]), int(steps[-1])))
+
+    def input_size(self, size: Size) -> Size:
+        return input_size(self.partition(size), self.resize)
+
+    def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
+        return sliced(classifier, self.partition(size), self.resize, vote=True, sample=self.sample)

@@ -1,0 +1,59 @@
+"""The proof behind a vote: the label stands if it still wins when every slice in the attacker's reach turns on it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robustbench_clo.partitions import Partition
+from robustbench_clo.threats import Patch, Threat
+
+UNSURE = -1
+"""A ballot that rounding could change. It counts for the attacker."""
+
+
+def certified(ballots: Tensor, labels: Tensor, partition: Partition, threat: Threat) -> Tensor:
+    """Which labels [n] win the vote of ballots [n, slices] under every edit. Ties go to the lowest class.
+
+    It is exact: where it says no, some edit reaches slices whose votes could change the label.
+    """
+    return torch.stack([_stands(*image, partition, threat) for image in zip(ballots, labels, strict=True)])
+
+
+def _stands(ballots: Tensor, label: Tensor, partition: Partition, threat: Threat) -> Tensor:
+    # Of the classes without a vote, the lowest is the strongest rival.
+    rivals: Tensor = torch.cat([ballots, torch.tensor([0, 1])]).unique()
+    rivals = rivals[(rivals != label) & (rivals != UNSURE), None]
+    support = torch.where(ballots == UNSURE, -1.0, (ballots == label).float() - (ballots == rivals).float())
+    swings = support + 1
+    if isinstance(threat, Patch):
+        swing = _patch_swing(swings, partition, threat.side)
+    else:
+        swing = _pixels_swing(swings, partition, threat.count)
+    return (support.sum(1) - swing >= (rivals[:, 0] < label).float()).all()
+
+
+def _patch_swing(swings: Tensor, partition: Partition, side: int) -> Tensor:
+    """For each rival, the largest sum of swings [rivals, slices] over the slices under one square."""
+    down, across = (
+        F.max_pool1d(_members(groups, length), side, 1)
+        for groups, length in zip((partition.rows, partition.columns), partition.size, strict=True)
+    )
+    return (down.T @ swings.view(len(swings), len(down), len(across)) @ across).amax((1, 2))
+
+
+def _pixels_swing(swings: Tensor, partition: Partition, count: int) -> Tensor:
+    """The same for the slices under any `count` pixels, by dynamic programming: a pixel's slices are consecutive."""
+    members = _members(partition.columns, partition.size[1])
+    behind = torch.arange(len(members)) - (members @ members.T > 0).byte().argmax(1)
+    firsts = torch.arange(len(partition)) - behind.repeat(len(partition.rows))
+    totals = F.pad(swings.cumsum(1), (1, 0))
+    runs = totals[:, 1:] - totals[:, firsts]
+    best = torch.zeros_like(totals)
+    for _ in range(count):
+        best = F.pad((best[:, firsts] + runs).cummax(1).values, (1, 0))
+    return best[:, -1]
+
+
+def _members(groups: Tensor, length: int) -> Tensor:
+    """[groups, length] with ones on each group's lines."""
+    return torch.zeros(len(groups), length).scatter_(1, groups, 1)

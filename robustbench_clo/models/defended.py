@@ -1,0 +1,40 @@
+"""Puts a defense around a network, and keeps the two together as a trained model."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from robustbench_clo.errors import explained
+from robustbench_clo.models.wrappers import Described, resizing
+from robustbench_clo.partitions import Size
+from robustbench_clo.protocols import Defense, Slicing
+from robustbench_clo.registry import Plugin
+
+
+def defend(plugin: Plugin[Defense], network: nn.Module, size: Size, upscale: Size | None) -> nn.Module:
+    """A defense sees the attacker's image, so the network's upscaling comes after it. Slices get none."""
+    defense: Any = plugin.instance
+    classifier = network if isinstance(defense, Slicing) else resizing(network, upscale)
+    options = {"size": size} if "size" in inspect.signature(defense.wrap).parameters else {}
+    with explained(f"The defense {plugin.name} failed"):
+        return defense.wrap(classifier, **options)  # type: ignore[no-any-return]
+
+
+class Defended(Described):
+    """A network that was trained inside its defense. `network` is the two together."""
+
+    def __init__(
+        self, network: nn.Module, defense: str, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str]
+    ) -> None:
+        super().__init__(network, tag, preprocessing, class_names)
+        self.defense = defense
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(images)
+
+
+def core_of(classifier: nn.Module) -> nn.Module:
+    """The module whose output is the classifier's, and whose hooks therefore speak for it."""
+    return classifier.network if type(classifier) is Defended else classifier

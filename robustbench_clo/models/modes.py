@@ -1,0 +1,50 @@
+"""Runs someone's network in eval mode, and hands it back as it came."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+
+import torch
+from torch import nn
+
+from robustbench_clo.engine import exact_cuda
+from robustbench_clo.errors import CloBenchError
+
+
+def in_eval_mode(module: nn.Module) -> nn.Module:
+    with suppress(NotImplementedError):  # an exported program has one fixed mode
+        module.eval()
+    return module
+
+
+def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:
+    return next((tensor.device for tensor in chain(network.parameters(), network.buffers())), otherwise)
+
+
+@contextmanager
+def borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
+    """Inside, the network is frozen, in eval mode and on the device."""
+    modes = [(module, module.training) for module in network.modules()]
+    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in (*network.parameters(), *network.buffers())):
+        raise CloBenchError("The model holds 16-bit weights, and the referee needs fp32. Call model.float() first.")
+    home = device_of(network, device)
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:  # or another library's backward pass would fill their gradients
+            parameter.requires_grad_(False)
+        in_eval_mode(network.to(device))
+        yield
+    finally:
+        network.to(home)
+        for parameter in trainable:
+            parameter.requires_grad_()
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def tried_out(network: nn.Module) -> Iterator[torch.device]:
+    """For trial passes that change nothing, on the device where the network is."""
+    device = device_of(network, torch.device("cpu"))
+    with borrowed(network, device), torch.no_grad(), exact_cuda(device):
+        yield device

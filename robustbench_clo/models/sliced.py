@@ -1,0 +1,125 @@
+"""A classifier that cuts an image into slices, classifies each, and joins the answers by their mean or by a vote."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_clo.certificates import UNSURE, certified
+from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.models.modes import tried_out
+from robustbench_clo.partitions import Partition, Size
+from robustbench_clo.prosis import Prosis
+from robustbench_clo.recall import Recall
+from robustbench_clo.threats import Threat
+
+ROUNDING = 1e-5
+"""Of a slice's largest logit. Another batch size may move logits by a tenth of this."""
+SHARPNESS = 1.5
+"""Of a soft vote, on logits of unit spread."""
+
+
+class Sliced(nn.Module):
+    def __init__(
+        self,
+        partition: Partition,
+        network: nn.Module,
+        vote: bool,
+        ranking: Prosis | None = None,
+        network_size: Size | None = None,
+        sample: int | None = None,
+    ) -> None:
+        """With a `ranking`, the network gets whole volumes in that order. Else training runs `sample` slices each."""
+        super().__init__()
+        self.partition, self.vote, self.sample = partition, vote, sample
+        self.ranking, self.network = ranking, network
+        self.network_size = network_size or partition.slice_size
+        self.independent = self._acts_alone()
+
+    def parts(self, images: Tensor) -> Tensor:
+        """Logits [n, slices, classes]."""
+        chosen = None
+        if self.ranking:
+            chosen = self.ranking.rank(images)
+        elif self.training and self.sample:
+            chosen = torch.rand(len(images), len(self.partition)).argsort(1)[:, : self.sample].to(images.device)
+        logits = self._run(self.partition.cut(images, chosen).flatten(0, 1))
+        return logits.view(len(images), -1, logits.shape[1])
+
+    def join(self, parts: Tensor) -> Tensor:
+        """Counts of votes, or the logarithm of the mean probability."""
+        if self.vote:
+            # A slice that has failed must stop the run, and not vote for class 0.
+            counts = torch.zeros_like(parts[:, 0]).scatter_add_(1, parts.argmax(2), torch.ones_like(parts[..., 0]))
+            return torch.where(parts.isfinite().all((1, 2))[:, None], counts, torch.nan)
+        return parts.log_softmax(2).logsumexp(1) - math.log(parts.shape[1])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.join(self.parts(images))
+
+    def search_scores(self, images: Tensor) -> Tensor:
+        """Scores with the same winner that also show how near each slice is to changing its vote."""
+        parts = self._recalled_parts(images)
+        if not self.vote:
+            return self.join(parts)
+        votes = self.join(parts.detach())
+        spread = parts.detach().std(2, keepdim=True).clamp(min=1e-12)  # so that the network's scale does not matter
+        scores = (votes + (SHARPNESS * parts / spread).softmax(2).sum(1)) / 2
+        # Soft votes may favour another class. The real winner's lead then shrinks toward zero, and keeps a slope.
+        winner = votes.argmax(1, keepdim=True)
+        rival = scores.scatter(1, winner, -torch.inf).amax(1, keepdim=True)
+        return scores.scatter(1, winner, rival + 0.01 + F.softplus(scores.gather(1, winner) - rival, beta=4))
+
+    @property
+    def uncertified(self) -> str | None:
+        """Why there is no certificate."""
+        if not self._acts_alone():
+            return "its slices influence each other"
+        return None if self.vote else "it averages its slices, and only a vote is certified"
+
+    @torch.no_grad()
+    def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        parts = self._recalled_parts(images).cpu()
+        top = parts.topk(2).values
+        ballots = parts.argmax(2).masked_fill(top[..., 0] - top[..., 1] <= ROUNDING * parts.abs().amax(2), UNSURE)
+        return certified(ballots, labels.cpu(), self.partition, threat)
+
+    def _recalled_parts(self, images: Tensor) -> Tensor:
+        """As `parts`, but in a search only new slices run, and those whose gradients are wanted."""
+        recall, differentiable = Recall.current(), images.requires_grad and torch.is_grad_enabled()
+        wanted = recall.wanted(images) if recall and differentiable else None
+        if recall is None or not self.independent or (differentiable and wanted is None):
+            return self.parts(images)
+        slices = self.partition.cut(images).flatten(0, 1)
+        live = None if wanted is None else self.partition.cut(wanted).flatten(2).any(2).flatten()
+        if live is None:
+            logits = recall.logits(self._run, slices)
+        elif live.all() or not live.any():
+            logits = self._run(slices)
+        else:
+            both = torch.cat([recall.logits(self._run, slices[~live]), self._run(slices[live])])
+            logits = both[live.byte().argsort(stable=True).argsort()]
+        return logits.view(len(images), -1, logits.shape[1])
+
+    def _run(self, slices: Tensor) -> Tensor:
+        """In pieces that stay in a processor's cache. Training needs its batch whole, and a ranking its volumes."""
+        together = len(self.partition) if self.ranking else 1
+        room = (2**15 if slices.device.type == "cpu" else 2**23) // (math.prod(self.network_size) * together)
+        pieces = [slices] if self.training else slices.split(together * max(room, -(-8 // together)))
+        return torch.cat([self.network(piece.clone()).float() for piece in pieces])
+
+    def _acts_alone(self) -> bool:
+        """Whether a slice's logits are the same whatever else is in the batch, and each time."""
+        if self.ranking:
+            return False
+        with tried_out(self.network) as device:
+            blobs, _, noise = self.partition.cut(fixed_images(self.partition.size).to(device))
+            middle = len(blobs) // 2
+            others = noise.clone()
+            others[middle] = blobs[middle]
+            first, second = self.network(blobs.clone())[middle], self.network(others)[middle]
+        return bool(torch.allclose(first, second, rtol=0, atol=ROUNDING * float(first.abs().max())))
+
+    def extra_repr(self) -> str:
+        return f"{self.partition}, vote={self.vote}"

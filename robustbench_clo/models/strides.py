@@ -1,0 +1,119 @@
+"""Lets a network take slices that are too small for its convolutions and pooling."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import get_same_padding, to_2tuple
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.models.modes import tried_out
+from robustbench_clo.partitions import Size
+
+WIDEST_PADDED = 3
+"""A wider kernel that fits its map is a dense layer, as in VGG's head, and stays as it is."""
+
+
+class StrideAdapted(nn.Module):
+    """The network itself, if it accepts slices of this size.
+
+    Otherwise each unpadded window is padded, so that a stride s takes a map of n to ceil(n / s). No pixel is
+    dropped, and a stride does nothing to a map of one. Stored models depend on this rule.
+    """
+
+    def __init__(self, network: nn.Module, size: Size) -> None:
+        super().__init__()
+        self.network, self.padded = network, False
+        with tried_out(network) as device:
+            slices = torch.zeros(2, 3, *size, device=device)
+            with suppress(Exception):
+                self(slices.clone())
+                return
+            self.padded = True
+            with _naming_the_layer(network, f"cannot take slices of {size[0]}×{size[1]}"):
+                self(slices)
+
+    def forward(self, slices: Tensor) -> Any:
+        # Many networks pool by calling a function, which no swap of layers would reach.
+        with _Padding() if self.padded else nullcontext():
+            return self.network(slices)
+
+    def extra_repr(self) -> str:
+        return f"padded={self.padded}"
+
+
+class _Padding(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and (pad := PADDERS.get(func)):
+            args = pad(*args, **kwargs), *args[1:]
+        return func(*args, **kwargs)
+
+
+def _for_convolution(
+    maps: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    kernel = weight.shape[2:]
+    dense = max(kernel) > WIDEST_PADDED and all(side <= room for side, room in zip(kernel, maps.shape[2:], strict=True))
+    return maps if dense else _padded(maps, kernel, stride, padding, dilation, "constant")
+
+
+def _for_pooling(
+    maps: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **options: Any
+) -> Tensor:
+    return _padded(maps, kernel_size, stride or kernel_size, padding, options.get("dilation", 1), "replicate")
+
+
+PADDERS: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    F.conv2d: _for_convolution,
+    F.max_pool2d: _for_pooling,
+    F.avg_pool2d: _for_pooling,
+}
+
+
+def _padded(maps: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, mode: str) -> Tensor:
+    if padding != "valid" and any(to_2tuple(padding)):
+        return maps
+    down, across = map(get_same_padding, maps.shape[2:], to_2tuple(kernel), to_2tuple(stride), to_2tuple(dilation))
+    sides = across // 2, across - across // 2, down // 2, down - down // 2
+    return F.pad(maps, sides, mode) if any(sides) else maps
+
+
+def layer_name(name: str, layer: nn.Module) -> str:
+    """As the network's authors know it, without our wrappers."""
+    return f"{name.rpartition('network.')[2] or 'at the top'} ({type(layer).__name__})"
+
+
+@contextmanager
+def _naming_the_layer(network: nn.Module, fault: str) -> Iterator[None]:
+    running = [layer_name("", network)]
+
+    def enter(name: str, layer: nn.Module, *_: Any) -> None:
+        running.append(layer_name(name, layer))
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with ExitStack() as hooks:
+        for name, layer in network.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
+                hooks.enter_context(layer.register_forward_hook(leave))
+        try:
+            with explained(fault, "Cut larger slices, or scale them up with the option resize."):
+                yield
+        except CloBenchError as error:
+            raise CloBenchError(f"The layer {running[-1]} {error}") from error

@@ -1,0 +1,99 @@
+"""What a defended classifier offers the evaluation: smooth scores, a ranking, and a certificate where it holds."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.engine import Engine, exact_cuda
+from robustbench_clo.errors import explained
+from robustbench_clo.models.defended import core_of
+from robustbench_clo.models.sliced import Sliced
+from robustbench_clo.models.wrappers import Restrict
+from robustbench_clo.prosis import Prosis
+from robustbench_clo.protocols import Certifies, Smooth
+from robustbench_clo.recall import Recall
+from robustbench_clo.referee import Referee
+from robustbench_clo.threats import Threat
+
+
+class SearchScores(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model.search_scores(images)
+
+
+def for_search(classifier: nn.Module) -> nn.Module:
+    """The classifier with smooth scores in place of each vote, however deep inside. It shares the weights."""
+    core = core_of(classifier)
+    names = [name for name, layer in classifier.named_modules() if isinstance(layer, Smooth)]
+    if isinstance(core, Smooth) and not _altered(classifier):
+        return SearchScores(core)
+    if names and names[0]:
+        with suppress(Exception):  # some models cannot be copied, and are attacked as they are
+            shared = {id(tensor): tensor for tensor in chain(classifier.parameters(), classifier.buffers())}
+            twin = copy.deepcopy(classifier, shared)
+            for name in reversed(names):
+                if not _altered(layer := twin.get_submodule(name)):
+                    twin.set_submodule(name, SearchScores(layer))
+            return twin
+    return classifier
+
+
+def rearranges(classifier: nn.Module) -> bool:
+    """Whether it moves pixels about, so that its layers' maps are no maps of the image."""
+    return any(isinstance(layer, Prosis | Sliced) for layer in classifier.modules())
+
+
+def ranking_of(classifier: nn.Module) -> Prosis | None:
+    return next((each for each in classifier.modules() if isinstance(each, Prosis) and each.depends_on_content), None)
+
+
+def voting_among(classifier: nn.Module, restrict: Restrict) -> nn.Module:
+    """Slices vote among the allowed classes, so that no later step has to change the label."""
+    core = core_of(classifier)
+    if not isinstance(core, Sliced) or not core.vote or _altered(classifier):
+        return classifier
+    return Sliced(core.partition, nn.Sequential(core.network, restrict), True, core.ranking, core.network_size).eval()
+
+
+def certifier_of(classifier: nn.Module, random: bool) -> tuple[Certifies | None, str | None]:
+    """The certificate of the whole classifier, or else why one inside it does not hold."""
+    offered = [layer for layer in classifier.modules() if isinstance(layer, Certifies)]
+    if not offered:
+        return None, None
+    if offered[0] is not core_of(classifier) or _altered(classifier):
+        return None, "a step before or after the certified part may mix pixels or change the label"
+    doubt = "it is random" if random else getattr(offered[0], "uncertified", None)
+    return None if doubt else offered[0], doubt
+
+
+def certificates(
+    certifier: Certifies | None, engine: Engine, referee: Referee, threats: Sequence[Threat]
+) -> dict[Threat, Tensor]:
+    """For each threat, which of the referee's images are certified. Empty without a certifier."""
+    if certifier is None:
+        return {}
+    proofs: dict[Threat, list[Tensor]] = {threat: [] for threat in threats}
+    with explained("The certificate failed"), torch.no_grad(), exact_cuda(engine.device):
+        for part in engine.batches(len(referee.labels)):
+            images, labels = referee.images[part], referee.labels[part].to(engine.device)
+            with Recall().active():  # the slices run once for all threats
+                for threat, found in proofs.items():
+                    found.append(certifier.certify(images.clone(), labels, threat).bool().cpu().view(len(labels)))
+    return {threat: torch.cat(found) for threat, found in proofs.items()}
+
+
+def _altered(classifier: nn.Module) -> bool:
+    """A hook or a swapped `forward` is a step that a module's own methods know nothing of."""
+    return any(
+        each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each)
+        for each in (classifier, core_of(classifier))
+    )
