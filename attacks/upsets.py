@@ -1,6 +1,6 @@
 """Edits that work by changing a defense's order of the patches, which no gradient shows and few steps reach by luck.
 
-The ranking costs no pass. So each trial is the one among many candidates that moves most patches, and above all the first.
+The ranking costs no pass. So each trial is the candidate that moves most patches, and above all the first.
 """
 
 import torch

@@ -13,8 +13,12 @@ from typing import Any
 import torch
 
 import robustbench_clo as clo
+from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.framing import Framing
+from robustbench_clo.training.data import Labelled, read
 
 Measurement = dict[str, Any]
+Options = Callable[[argparse.ArgumentParser], None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Setting:
 
 
 class Bench:
-    def __init__(self, description: str | None, sections: list[str]) -> None:
+    def __init__(self, description: str | None, sections: list[str], options: Options | None = None) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--data", type=Path, required=True, help="folder with cifar10/ and imagenet500/")
         parser.add_argument("--cifar-model", required=True, help="file.py:factory of the CIFAR-10 ResNet-20")
@@ -37,6 +41,8 @@ class Bench:
         parser.add_argument("--only", nargs="+", choices=sections, default=sections)
         parser.add_argument("--peer-rows", type=int, choices=range(100, 501, 100), default=500)
         parser.add_argument("--device", default="cpu")
+        if options:
+            options(parser)
         self.args = parser.parse_args()
         self.cifar = Setting("cifar10", self.args.cifar_model, self.args.data / "cifar10", 500)
         self.imagenet = Setting("imagenet", "resnet50.a1_in1k", self.args.data / "imagenet500", 50)
@@ -110,6 +116,16 @@ class Bench:
         return json.loads(self.args.log.read_text()) if self.args.log.exists() else {}
 
 
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def images_of(folder: Path, count: int, split: str = "train") -> Labelled:
+    return read(open_source(folder, split), range(count), Framing(size=(32, 32)), lambda share: None)
+
+
 def _lead(report: Any, target: int) -> float:
     """The target's mean logit less the top one: it tells patches apart before any of them succeeds."""
     return round(
@@ -137,9 +153,9 @@ def print_races(attacks: tuple[str, str], rows: list[list[object]]) -> None:
     print_table("Time to the baseline's success", header, rows)
 
 
-def main(description: str | None, *sections: Callable[[Bench], None]) -> None:
+def main(description: str | None, *sections: Callable[[Bench], None], options: Options | None = None) -> None:
     by_name = {section.__name__: section for section in sections}
-    bench = Bench(description, list(by_name))
+    bench = Bench(description, list(by_name), options)
     for name in bench.args.only:
         by_name[name](bench)
 

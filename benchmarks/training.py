@@ -5,45 +5,29 @@ import os
 import resource
 import subprocess
 import time
-from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import loops
 import numpy as np
 import torch
-from common import Bench, Measurement, main, print_table
-from PIL import Image
-from scipy.stats import entropy
-from skimage import metrics
-from sklearn.metrics import mutual_info_score, pairwise
+from common import Bench, Measurement, images_of, main, print_table, seconds
 from torchvision import transforms
 
 import robustbench_clo as clo
 from robustbench_clo.data.catalog import open_source
-from robustbench_clo.data.framing import Framing
 from robustbench_clo.hardness import hardness
 from robustbench_clo.hardness.images import image_features
 from robustbench_clo.measure_names import HARDNESS_MEASURES
 from robustbench_clo.measures import measure
-from robustbench_clo.training.data import Labelled, read
 from robustbench_clo.training.loop import Trainer
 from robustbench_clo.training.model import design_for
 from robustbench_clo.training.settings import choose_settings
 from robustbench_clo.tuning import has_bfloat16
 
 MAMMALS = "cifar100_small_mammals"
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def images_of(folder: Path, count: int) -> Labelled:
-    return read(open_source(folder, "train"), range(count), Framing(size=(32, 32)), lambda share: None)
 
 
 def trained(bench: Bench, dataset: Path, **options: object) -> Measurement:
@@ -125,34 +109,11 @@ def measures(bench: Bench) -> None:
     images = images_of(bench.cifar.dataset, 2000).images
     arrays = images.permute(0, 2, 3, 1).numpy()
 
-    def grey(image: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(image).convert("L"))
-
-    def counts(image: np.ndarray) -> np.ndarray:
-        return np.bincount(grey(image).ravel() // 8, minlength=32)
-
-    first, levels, histogram, flat = (
-        arrays[0],
-        grey(arrays[0]).ravel() // 8,
-        counts(arrays[0]),
-        arrays[0].reshape(1, -1) / 255,
-    )
-    loops = {
-        "entropy": lambda image: entropy(counts(image), base=2),
-        "mi": lambda image: mutual_info_score(grey(image).ravel() // 8, levels),
-        "vi": lambda image: metrics.variation_of_information(grey(image).ravel() // 8, levels).sum(),
-        "kl": lambda image: entropy(counts(image) + 0.5, histogram + 0.5, base=2),
-        "l1": lambda image: pairwise.manhattan_distances(image.reshape(1, -1) / 255, flat),
-        "l2": lambda image: pairwise.euclidean_distances(image.reshape(1, -1) / 255, flat),
-        "ssim": lambda image: metrics.structural_similarity(grey(image), grey(first), win_size=31),
-        "psnr": lambda image: metrics.peak_signal_noise_ratio(first, image),
-    }
-
     def both(name: str) -> Measurement:
         ours = min(seconds(partial(measure, name, images[1:], images[0])) for _ in range(3))
-        return {"loop": seconds(lambda: list(map(loops[name], arrays[1:]))), "ours": ours}
+        return {"loop": seconds(lambda: list(map(loops.against(name, arrays[0]), arrays[1:]))), "ours": ours}
 
-    runs = {name: bench.logged(f"measure {name}", partial(both, name)) for name in loops}
+    runs = {name: bench.logged(f"measure {name}", partial(both, name)) for name in loops.NAMES}
     rows = [
         [name, *(f"{1000 * run[way]:.1f}" for way in run), f"{run['loop'] / run['ours']:.0f}"]
         for name, run in runs.items()

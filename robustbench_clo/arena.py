@@ -194,7 +194,7 @@ class Arena:
 
     @property
     def reach(self) -> float | None:
-        """How far, in pixels, an edit's effect spreads in the maps of `probe`. None if the model gives no gradients."""
+        """How far, in pixels, an edit's effect spreads in the maps of `probe`. None if the model cannot be probed."""
         tap = tap_of(self._engine, self.images.shape[2:])
         return tap.reach if tap else None
 

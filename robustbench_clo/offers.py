@@ -52,6 +52,11 @@ def rearranges(classifier: nn.Module) -> bool:
     return any(isinstance(layer, Prosis | Sliced) for layer in classifier.modules())
 
 
+def recalls(classifier: nn.Module) -> bool:
+    """Whether a query runs only the slices that it changes."""
+    return any(isinstance(layer, Sliced) and layer.independent for layer in classifier.modules())
+
+
 def ranking_of(classifier: nn.Module) -> Prosis | None:
     return next((each for each in classifier.modules() if isinstance(each, Prosis) and each.depends_on_content), None)
 
