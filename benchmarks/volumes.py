@@ -107,10 +107,27 @@ def _attack(bench: Bench, name: str, rows: list[int], budgets: str) -> Measureme
     return found | {"certified": row.certified_acc, "passes": row.passes, "seconds": round(row.seconds)}
 
 
+def queries(bench: Bench) -> None:
+    data = images_of(bench.cifar.dataset, 64)
+
+    def both(name: str, budget: str) -> Measurement:
+        model, costs = clo.load_model(Path("runs", name)), {}
+        images = data.images, model(data.images / 255).argmax(1)
+        for way, passes in (("recalled", 150), ("whole", 30)):
+            model.network.independent = way == "recalled"
+            row = clo.evaluate(model, images, budget=budget, queries=passes, device=bench.args.device).rows[0]
+            costs[way] = round(1000 * row.seconds / row.passes, 2)
+        return costs
+
+    budgets = {name: MODELS[name][2].split(",")[-1] for name in bench.args.models}
+    rows = [[*each, *bench.logged(f"queries {each[0]}", partial(both, *each)).values()] for each in budgets.items()]
+    print_table("Milliseconds a pass, with the search", ["model", "budget", "changed slices", "all slices"], rows)
+
+
 def options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--effort", choices=("quick", "normal", "thorough"), default="normal")
 
 
 if __name__ == "__main__":
-    main(__doc__, ordering, conversion, certified, options=options)
+    main(__doc__, ordering, conversion, certified, queries, options=options)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from robustbench_clo.errors import CloBenchError
 from robustbench_clo.partitions import Size
 from robustbench_clo.prosis import Prosis
 
@@ -21,7 +22,8 @@ class Prosis2D(Ranking):
     output: ClassVar[Literal["2d", "3d"]] = "2d"
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        self.prosis().partition(size)  # refuses a patch that does not fit
+        if len(self.prosis().partition(size)) < 2:
+            raise CloBenchError(f"An image of {size[0]}×{size[1]} holds one such patch, so none could move.")
         return LaidOut(self.prosis(), classifier, self.originals)
 
 

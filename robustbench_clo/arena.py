@@ -1,7 +1,7 @@
 """An attack's view of the classifier: counted, accelerated and watched by the referee."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -51,8 +51,10 @@ class Arena:
         self._recall, self._ranking = Recall(), ranking_of(engine.module)
         self.tiles: Tensor | None = None
         """[patches, pixels] of the positions in each patch, if the classifier ranks patches by their content."""
-        if self._ranking:
-            self.tiles = self._ranking.positions((self.images.shape[2], self.images.shape[3]))
+        with suppress(CloBenchError):  # an earlier step may resize the image, and its patches need not fit this one
+            self.tiles = (
+                self._ranking.positions((self.images.shape[2], self.images.shape[3])) if self._ranking else None
+            )
 
         inherited = previous._standings if previous else None
         self._standings: Standings = Standings(referee, threat, engine.margin_error, inherited)
@@ -122,7 +124,7 @@ class Arena:
 
     def ranks(self, rows: Tensor, edits: Edits) -> Tensor:
         """[rows, patches] of indices into `tiles`, as the classifier orders them under the edits. It costs no pass."""
-        if self._ranking is None:
+        if self._ranking is None or self.tiles is None:
             raise CloBenchError("An attack asked for the ranks of a model that ranks nothing. Check `arena.tiles`.")
         ranking, edits = self._ranking, self._referee.admit(edits)
         painted = (edits[part].paint(self._referee.images, rows[part]) for part in self._engine.batches(len(rows)))

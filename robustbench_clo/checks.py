@@ -40,19 +40,14 @@ def at_chance(correct: int, n: int, chance: float) -> bool:
 
 
 def examine(original: Engine, image: Tensor) -> View:
-    original = replace(original, module=for_search(original.module))
     images = torch.cat([image.cpu(), fixed_images(image.shape[2:])]).to(original.device)
     with seeded(0, original.device):
-        state = generator_states(original.device)
-        scores = finite(original.logits(images))
-        alone = [original.logits(images[:1]) for _ in range(REPEATS)]
-        random = state != generator_states(original.device) or any(_differ(alone[0], again) for again in alone)
-        if not random and _differ(alone[0], scores[:1]):
-            raise CloBenchError(
-                "The model gives other scores for the same image in another batch, so a success could be luck. "
-                "Turn off any statistics taken across the batch."
-            )
-        engine, flags = _restore_logits(original, images, scores)
+        engine, (scores, random) = original, _sample(original, images)
+        if (smooth := for_search(original.module)) is not original.module:
+            engine = replace(original, module=smooth)
+            scores, varies = _sample(engine, images)
+            random |= varies
+        engine, flags = _restore_logits(engine, images, scores)
         if not gives_gradients(engine, images[:2]):
             engine, restored = _restore_gradients(engine, images[:2], read_logits=not flags)
             flags.append("hidden-gradients" if restored else "no-gradients")
@@ -60,6 +55,20 @@ def examine(original: Engine, image: Tensor) -> View:
             flags.append("random")
             engine = replace(engine, draws=_draws(engine, images))
     return View(engine, tuple(flags))
+
+
+def _sample(engine: Engine, images: Tensor) -> tuple[Tensor, bool]:
+    """The images' scores, and whether the model is random."""
+    state = generator_states(engine.device)
+    scores = finite(engine.logits(images))
+    alone = [engine.logits(images[:1]) for _ in range(REPEATS)]
+    random = state != generator_states(engine.device) or any(_differ(alone[0], again) for again in alone)
+    if not random and _differ(alone[0], scores[:1]):
+        raise CloBenchError(
+            "The model gives other scores for the same image in another batch, so a success could be luck. "
+            "Turn off any statistics taken across the batch."
+        )
+    return scores, random
 
 
 def _restore_logits(engine: Engine, images: Tensor, scores: Tensor) -> tuple[Engine, list[Flag]]:

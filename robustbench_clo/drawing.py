@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
+from torchvision.utils import make_grid
 
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.framing import MAX_SIDE, plain_framing
@@ -44,7 +45,9 @@ def draw(
     ranks = prosis.rank(pixels[None])
     partition = prosis.partition((pixels.shape[1], pixels.shape[2]))
     volume = partition.cut(pixels[None, :, : partition.size[0], : partition.size[1]], ranks)[0]
-    figure = prosis_figure(plugin.name, pixels, ranks[0], volume, len(partition.columns))
+    across = len(partition.columns)
+    layout = prosis(pixels[None], ranks)[0] if prosis.output == "2d" else make_grid(volume, across, 0)
+    figure = prosis_figure(plugin.name, pixels, ranks[0], volume, layout, across)
     with explained(f"The figure cannot be written to {out}", "Choose another --out."):
         write_whole(path, figure)
     return ranks[0].tolist()  # type: ignore[no-any-return]

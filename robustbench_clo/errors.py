@@ -35,8 +35,12 @@ def explained(what_failed: str, fix: str = "") -> Iterator[None]:
     except CloBenchError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:400].rstrip(".")
-        raise CloBenchError(f"{what_failed}: {type(error).__name__}: {cause}. {fix}".strip()) from error
+        raise failure(what_failed, error, fix) from error
+
+
+def failure(what_failed: str, error: Exception, fix: str) -> CloBenchError:
+    cause = " ".join(str(error).split())[:400].rstrip(".")
+    return CloBenchError(f"{what_failed}: {type(error).__name__}: {cause}. {fix}".strip())
 
 
 def whole_number(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:

@@ -35,7 +35,7 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
         model = "source" if flag.startswith("source-") else "model"
         notes.append(FINDINGS[flag.removeprefix("source-")].format(model=model))
     if all(row.setting == "non-adaptive" for row in rows):
-        notes.append("No attack searched on the scored model, so these rows do not show that it is robust.")
+        notes.append("No attack searched on the scored model, so attack accuracy does not show that it is robust.")
     notes += [f"The {row.budget} patch of {row.attack} is saved as {row.patch_file}." for row in rows if row.patch_file]
     if not all(row.converged for row in rows):
         notes.append(

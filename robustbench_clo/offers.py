@@ -69,14 +69,15 @@ def voting_among(classifier: nn.Module, restrict: Restrict) -> nn.Module:
     return Sliced(core.partition, nn.Sequential(core.network, restrict), True, core.ranking, core.network_size).eval()
 
 
-def certifier_of(classifier: nn.Module, random: bool) -> tuple[Certifies | None, str | None]:
+def certifier_of(classifier: nn.Module, random: bool, images: Tensor) -> tuple[Certifies | None, str | None]:
     """The certificate of the whole classifier, or else why one inside it does not hold."""
     offered = [layer for layer in classifier.modules() if isinstance(layer, Certifies)]
     if not offered:
         return None, None
     if offered[0] is not core_of(classifier) or _altered(classifier):
         return None, "a step before or after the certified part may mix pixels or change the label"
-    doubt = "it is random" if random else getattr(offered[0], "uncertified", None)
+    with explained("The certificate failed"):
+        doubt = "it is random" if random else getattr(offered[0], "uncertified", lambda images: None)(images)
     return None if doubt else offered[0], doubt
 
 

@@ -4,6 +4,8 @@ import ast
 import hashlib
 import inspect
 import re
+from enum import Enum
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,13 @@ def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
 def options_identity(options: dict[str, Any]) -> str:
     """The options as text. A path stands for its content: a file's, or that of the files in a folder."""
     return repr({key: _content(value) if isinstance(value, Path) else value for key, value in options.items()})
+
+
+def options_text(options: dict[str, Any]) -> str:
+    """Text from which `typed_options` gives them back. What cannot be typed can only be a default, and is left out."""
+    plain = {key: value.value if isinstance(value, Enum) else value for key, value in options.items()}
+    plain |= {key: str(value.expanduser().absolute()) for key, value in plain.items() if isinstance(value, Path)}
+    return ",".join(f"{key}={value}" for key, value in plain.items() if isinstance(value, Number | str))
 
 
 def _converted(name: str, parameter: inspect.Parameter, value: str) -> Any:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ class Partition:
     def cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         """[n, slices, channels, height, width]: all slices, or for each image those in `chosen` [n, slices]."""
         if images.ndim != 4 or tuple(images.shape[2:]) != self.size:
-            raise CloBenchError(f"Images of shape {tuple(images.shape)} cannot be cut into {self}.")
+            raise CloBenchError(f"Images of shape {tuple(images.shape)} do not fit a model that cuts {self}.")
         pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.positions.to(images.device)
         wanted = positions.flatten().expand(len(images), -1) if chosen is None else positions[chosen].flatten(1)
         picked = pixels.gather(1, wanted[..., None].expand(-1, -1, pixels.shape[2]))
@@ -92,5 +93,5 @@ def _combs(length: int, step: int) -> Tensor:
 
 
 def _require_fit(what: str, size: Size, extent: Size) -> None:
-    if not all(1 <= part <= whole for part, whole in zip(extent, size, strict=True)):
+    if not all(isinstance(part, Integral) and 1 <= part <= whole for part, whole in zip(extent, size, strict=True)):
         raise CloBenchError(f"{what} do not fit an image of {size[0]}×{size[1]}.")

@@ -12,14 +12,13 @@ from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import key_of
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
-from robustbench_clo.models.wrappers import Described
 from robustbench_clo.patch_training import Workshop
 from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit
 from robustbench_clo.referee import finite
-from robustbench_clo.registry import Plugin, load_attack
+from robustbench_clo.registry import Plugin, load_attack, load_installed_defense
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
@@ -104,6 +103,7 @@ class Planner:
             "patches": patches,
             "fallback": fallback,
         }
+        further |= {"trained_with": task.trained_with and load_installed_defense(task.trained_with).identity}
         further |= {"certified": task.certifier is not None, "skip_certified": task.certifier and sweep.skip_certified}
         identity |= {key: value for key, value in further.items() if value}
         units = [
@@ -122,7 +122,7 @@ class Planner:
         manifest = Manifest(
             model=task.model_name,
             defense=task.defense.name if task.defense else None,
-            trained_with=task.network.defense if isinstance(task.network, Described) else None,
+            trained_with=task.trained_with,
             dataset=task.source.name,
             attack=plugin.name,
             searches=sweep.adapts(task),

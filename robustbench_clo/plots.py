@@ -84,8 +84,8 @@ def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
 
 
 @rc_context(STYLE)
-def prosis_figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, across: int) -> bytes:
-    """A uint8 image, its patches' numbers by rank, and its patches [Z, 3, side, side] in that order."""
+def prosis_figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: Tensor, across: int) -> bytes:
+    """A uint8 image, its patches' numbers by rank, its patches [Z, 3, side, side] in that order, and their layout."""
     figure, count, side = Figure((14, 4.2), layout="constrained"), len(ranks), volume.shape[-1]
     figure.suptitle(title)
     patches, ranked, layout, stack = panels = figure.subplots(1, 4)
@@ -98,8 +98,9 @@ def prosis_figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, acro
 
     gap = max(1, side // 8)
     show(patches, make_grid(volume[ranks.argsort()], across, gap, pad_value=255))
-    show(layout, make_grid(volume, across, 0))
+    show(layout, laid_out)
     show(ranked, image)
+    ranked.autoscale(False)
     places = ranks.argsort().view(-1, across).numpy()
     ranked.imshow(places, "viridis", alpha=0.45, extent=(-0.5, across * side - 0.5, len(places) * side - 0.5, -0.5))
     for (y, x), rank in np.ndenumerate(places) if count <= RANKS_WRITTEN else ():

@@ -109,7 +109,7 @@ class Smooth(Protocol):
 
 @runtime_checkable
 class Certifies(Protocol):
-    """An attribute `uncertified`, if it is there and not None, says why this module has no certificate after all."""
+    """A method `uncertified(images)`, if there is one, may give a reason why the certificate does not hold."""
 
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         """For each image, whether it is proven to get its label under every edit that fits the threat."""

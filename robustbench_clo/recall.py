@@ -23,6 +23,7 @@ class Recall:
 
     def __init__(self) -> None:
         self._tables: dict[Run, _Table] = {}
+        self._last: dict[Run, tuple[Tensor, Tensor]] = {}
         self._focus: tuple[Tensor, Edits] | None = None
 
     @classmethod
@@ -44,6 +45,12 @@ class Recall:
             return None
         marks = Edits(self._focus[1].positions, torch.ones_like(self._focus[1].colors))
         return marks.paint(torch.zeros_like(images), torch.arange(len(images)))
+
+    def once(self, run: Run, images: Tensor) -> Tensor:
+        """`run(images)`, which is kept until other images come."""
+        if run not in self._last or not torch.equal(self._last[run][0], images):
+            self._last[run] = images, run(images)
+        return self._last[run][1]
 
     @torch.no_grad()
     def logits(self, run: Run, slices: Tensor) -> Tensor:
@@ -75,5 +82,5 @@ class _Table:
 
 @cache
 def _multipliers(count: int, device: torch.device) -> Tensor:
-    """Of a 64-bit hash. A collision could only mislead the search: the referee remembers nothing."""
+    """Of a 64-bit hash. A collision could only mislead the search: the referee and the certificate use no hash."""
     return (torch.randint(2**62, (count,), generator=torch.Generator().manual_seed(0)) * 2 + 1).to(device)

@@ -12,7 +12,7 @@ from robustbench_clo.edits import UNUSED, Edits, to_unit
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.randomness import seeded
-from robustbench_clo.threats import Threat
+from robustbench_clo.threats import Pixels, Threat
 
 
 class Outcome(IntEnum):
@@ -80,6 +80,19 @@ class Referee:
         return -lead(logits, torch.full_like(rows, self.target))
 
 
+class Interpreter(Referee):
+    """Speaks to a search in the scores that it sees, but with the real referee's verdicts."""
+
+    def __init__(self, view: Engine, images: Tensor, real: Referee) -> None:
+        self._real = real
+        super().__init__(view, images, real.labels, real.target)
+
+    def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
+        scores = super()._scores(rows, edits)
+        winners = self._real.judge(rows, edits, Pixels(edits.positions.shape[1])).argmax(1)
+        return torch.where((scores.argmax(1) == winners)[:, None], scores, led_by(scores, winners))
+
+
 class Jury(Referee):
     """Judges a random model by the majority of its labels under fixed seeds. Its scores are shares of the votes."""
 
@@ -141,6 +154,14 @@ def lead(logits: Tensor, classes: Tensor) -> Tensor:
     """Each row's logit for its class, less the best other."""
     column = classes[:, None].to(logits.device)
     return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
+
+
+def led_by(scores: Tensor, winners: Tensor) -> Tensor:
+    """The scores with these classes in the lead. Where they were behind, the lead is slight, and keeps a slope."""
+    column = winners[:, None]
+    rival = scores.scatter(1, column, -torch.inf).amax(1, keepdim=True)
+    least = 0.01 + 1e-6 * rival.detach().abs()
+    return scores.scatter(1, column, rival + least + F.softplus(scores.gather(1, column) - rival, beta=4))
 
 
 def finite(logits: Tensor) -> Tensor:

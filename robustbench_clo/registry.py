@@ -98,7 +98,7 @@ def _state(instance: object) -> str:
 
 
 def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
-    from robustbench_clo.options import options_identity, typed_options  # pydantic would slow `list` down
+    from robustbench_clo.options import options_identity, options_text, typed_options  # pydantic would slow `list` down
 
     user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*)?"  # and not an option's value
     parts = re.fullmatch(rf"({user_file}|[^:,]*)(?:[:,](.*))?", spec.strip(), re.DOTALL)
@@ -116,6 +116,5 @@ def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
         identity = {"name": name}
     with explained(f"The {kind} {name} cannot be set up"):
         options = typed_options(name, factory, parts[2])
-        spelt_out = f"{name}:" + ",".join(f"{key}={value}" for key, value in options.items() if value is not None)
         identity["options"] = options_identity(options)
-        return Plugin(factory(**options), spec, identity, spelt_out.rstrip(":"))
+        return Plugin(factory(**options), spec, identity, f"{name}:{options_text(options)}".rstrip(":"))

@@ -16,7 +16,7 @@ from robustbench_clo.offers import certificates
 from robustbench_clo.protocols import Attack
 from robustbench_clo.randomness import seeded
 from robustbench_clo.records import Record
-from robustbench_clo.referee import Referee, Rehearsal, referee_for
+from robustbench_clo.referee import Interpreter, Referee, Rehearsal, referee_for
 from robustbench_clo.registry import load_attack
 from robustbench_clo.task import Batch, Task
 from robustbench_clo.threats import Kind, Threat
@@ -82,7 +82,7 @@ class Sweep:
             return Rehearsal(engine, batch.images, batch.labels, self.target, transfer)
         if engine.module is task.original.module:
             return referee
-        return Referee(engine, batch.images, batch.labels, self.target)
+        return Interpreter(engine, batch.images, referee)
 
     def _attack(self, arena: Arena) -> None:
         try:

@@ -22,7 +22,7 @@ from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models import name_of, resolve_model
-from robustbench_clo.models.defended import defend
+from robustbench_clo.models.defended import defend, refuse_upscaled_cut
 from robustbench_clo.models.modes import borrowed, in_eval_mode
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Described, Restrict, Upscale, resizing
@@ -31,6 +31,9 @@ from robustbench_clo.protocols import Certifies, Defense
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.registry import Plugin, load_defense
+
+SAMPLE_IMAGES = 16
+"""On which a certificate's premises are tested."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,11 @@ class Task:
         return [*own, *(f"source-{flag}" for flag in sorted(self.surrogate.view.flags))]
 
     @property
+    def trained_with(self) -> str | None:
+        """The defense inside a trained model."""
+        return self.network.defense if isinstance(self.network, Described) else None
+
+    @property
     def attacked(self) -> View:
         return self.surrogate.view if self.surrogate else self.view
 
@@ -118,6 +126,8 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
 
     with borrowed(network, device), torch.inference_mode(False):
         if plugin:
+            if recipe.size:
+                refuse_upscaled_cut(plugin, framing)
             inner = network
             with suppress(Exception):  # a defense may change what it is given; some models cannot be copied
                 inner = copy.deepcopy(network)
@@ -128,7 +138,8 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
             raise CloBenchError(f"The defense returned a {type(classifier).__name__}. `wrap` must return a module.")
         pixels = _network_pixels(classifier, framing)
         original = Engine(in_eval_mode(classifier.to(device)), device, batch_size_for(device, pixels))
-        first = to_unit(next(framing.read(source, rows[:1]))[1][None])
+        sample = to_unit(torch.stack([image for _, image in framing.read(source, rows[:SAMPLE_IMAGES])])).to(device)
+        first = sample[:1]
         outputs = _count_outputs(original, first, source)
         vocabulary = Vocabulary(getattr(network, "class_names", None), outputs)
         # The classes to restrict to are those of the whole source, whatever --limit chose.
@@ -140,7 +151,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         if len(classes) < outputs:
             original = replace(original, module=voting_among(classifier, Restrict(classes, outputs).to(device)))
         view = examine(original, first)
-        proof = certifier_of(original.module, "random" in view.flags)
+        proof = certifier_of(original.module, "random" in view.flags, sample)
         alike = view.engine.module is original.module and not view.flags
         view = replace(view, engine=restricted(view.engine, classes, outputs))
         original = view.engine if alike else restricted(original, classes, outputs)

@@ -2,6 +2,8 @@ import itertools
 import json
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -138,6 +140,26 @@ class Mixes(nn.Module):
         return (logits.view(-1, 9, 3) + logits.view(-1, 9, 3).mean(1, keepdim=True)).flatten(0, 1)
 
 
+def by_place(slices):
+    return obeys(slices) + 0.01 * F.one_hot(torch.arange(len(slices)) % 3, 3)
+
+
+class Boasts(nn.Module):
+    def forward(self, images):
+        return obeys(images)
+
+    def certify(self, images, labels, threat):
+        return self(images).argmax(1) == labels
+
+
+class Smoothed(Boasts):
+    def forward(self, images):
+        return obeys(images + 0.1 * torch.randn_like(images))
+
+    def search_scores(self, images):
+        return obeys(images)
+
+
 def hooked(model):
     model.register_forward_pre_hook(lambda layer, inputs: F.avg_pool2d(inputs[0], 3, 1, 1))
     return model
@@ -152,6 +174,9 @@ def hooked(model):
         (hooked, "step before or after"),
         (lambda _: defended("volumizer:3", Mixes()), "influence each other"),
         (lambda _: defended("volumizer:3", Function(lambda each: obeys(each + torch.rand_like(each)))), "random"),
+        (lambda _: defended("volumizer:3", Function(lambda each: (1e4 * each).softmax(1), Mixes())), "influence"),
+        (lambda _: defended("volumizer:3", Function(by_place)), "depend on their place"),
+        (lambda _: Smoothed(), "random"),
         (lambda _: defended("prosis3d:4,vote=true", small_cnn()), "influence each other"),
         (lambda _: defended("prosis3d:4,depth=1", Function(obeys)), "only a vote"),
     ],
@@ -168,6 +193,15 @@ def test_a_vote_behind_a_filter_is_still_searched_on_smooth_scores(tinted):
     assert (report.rows[0].flags, len(broken(report, 4)) > 10) == ((), True)
 
 
+def test_a_search_goes_on_where_only_its_smooth_scores_are_fooled(tinted):
+    class Timid(Function):
+        def search_scores(self, images):
+            return obeys(images) + torch.tensor([0.3, 0, 0])
+
+    records = clo.evaluate(Timid(obeys), tinted, budget=1, queries=300).records()
+    assert not any(record.robust and record.passes < 300 for record in records)
+
+
 def test_restricted_slices_vote_among_the_allowed_classes(tinted):
     network = Function(lambda slices: F.pad(obeys(slices), (0, 1), value=9.0))
     options = {"defense": "volumizer:3", "budget": 1, "queries": 50}
@@ -176,23 +210,12 @@ def test_restricted_slices_vote_among_the_allowed_classes(tinted):
     assert (row.clean_acc, row.certified_acc) == (plain.clean_acc, plain.certified_acc)
 
 
-class Boasts(nn.Module):
-    def forward(self, images):
-        return obeys(images)
-
-    def certify(self, images, labels, threat):
-        return self(images).argmax(1) == labels
-
-
 def test_a_broken_certificate_stops_the_run(tinted):
     with pytest.raises(clo.CloBenchError, match="certificate is wrong"):
         clo.evaluate(Boasts(), tinted, budget=1, queries=50)
 
 
 def test_verify_notices_a_forged_certificate(tinted):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     clo.evaluate(Function(obeys), tinted, defense="volumizer:3", budget=2, queries=1, out="out")
     (path,) = Path("out/records").iterdir()
     table = to_table(from_table(pq.read_table(path)))
@@ -241,7 +264,7 @@ def test_a_query_runs_only_the_slices_that_it_touches(capacity, monkeypatch):
     assert "checked" in ran
 
 
-def test_the_table_and_json_show_the_certificate():
+def test_the_table_and_json_show_the_certificate(monkeypatch):
     def run(*arguments):
         return CliRunner().invoke(app, list(arguments))
 
@@ -253,3 +276,6 @@ def test_the_table_and_json_show_the_certificate():
     assert few["attack_acc"] >= few["certified_acc"] >= many["certified_acc"] >= 0
     assert "certified" in run(*evaluation).stdout
     assert run("verify", "runs").exit_code == 0
+    monkeypatch.setattr("robustbench_clo.defenses.volumizer.Volumizer.version", 99)
+    run(*evaluation)
+    assert len(list(Path("runs/evaluations").iterdir())) == 2

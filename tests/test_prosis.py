@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 import robustbench_clo as clo
 from robustbench_clo.cli import app
 from robustbench_clo.measure_names import IMAGE_MEASURES
+from robustbench_clo.registry import load_defense
 
 ORDERS = [*IMAGE_MEASURES, "raster", "random"]
 
@@ -119,8 +120,6 @@ def test_the_search_finds_edits_that_only_change_the_reference(budget, attack, m
 
 
 def test_prosis2d_trains_beside_the_originals_and_is_scored_on_the_layout():
-    from robustbench_clo.registry import load_defense
-
     images, seen = noise(2, 8) / 255, []
     network = nn.Sequential(Function(lambda batch: seen.append(batch) or batch), nn.Flatten(), nn.Linear(192, 3))
     model = load_defense("prosis2d:4,originals=true").instance.wrap(network, (8, 8))
@@ -147,6 +146,7 @@ def test_draw(tmp_path):
     ("defense", "message"),
     [
         ("prosis2d:patch=13", "do not fit"),
+        ("prosis2d:patch=7", "none could move"),
         ("prosis2d:measure=entrpy", "Did you mean entropy"),
         ("prosis3d:patch=6,reference=4", "0 to 3"),
         ("prosis3d:patch=6,depth=5", "1 to 4"),
@@ -163,3 +163,10 @@ def test_mistakes_are_named(defense, message, cnn, data):
 def test_too_many_slices_are_refused():
     with pytest.raises(clo.CloBenchError, match="limit is 1,024"):
         clo.Prosis(1)(noise(1, 33))
+
+
+def test_the_documented_examples_run():
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/defenses.md").read_text(), re.S):
+        exec(block, names)
+    assert names["volumes"].shape == (4, 16, 3, 8, 8)

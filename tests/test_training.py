@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import shutil
 import signal
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import save_file
 from toys import DEVICES, noise, write_folders, write_parquet
 from typer.testing import CliRunner
 
@@ -409,3 +411,23 @@ def test_the_documented_loop_runs():
     names = {"images": images, "labels": labels, "model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.02)}
     exec(re.search(r"```python\n(.*?)```", (TESTS.parent / "docs/curricula.md").read_text(), re.DOTALL)[1], names)
     assert (model(images / 255).argmax(1) == labels).float().mean() > 0.9
+
+
+def stored_with_made_up_weights(name, folder):
+    """The fixture holds the weights' names and shapes, which keeps it small."""
+    stored = json.loads((TESTS / f"defended_format_1/{name}.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored["config"]))
+    tensors = {}
+    for number, (key, shape) in enumerate(sorted(stored["shapes"].items())):
+        wave = ((torch.arange(math.prod(shape)).double() ** 2 % 997 + number).sin().float()).view(shape)
+        scale = key.endswith(("var", "std")) or (key.endswith("weight") and len(shape) == 1)
+        tensors[key] = 1 + wave / 4 if scale else wave / math.prod(shape[1:] or [100]) ** 0.5
+    save_file(tensors, folder / "model.safetensors")
+    images = (torch.arange(3 * 256.0) ** 2 % 251 * torch.linspace(0, 1, 3 * 256) / 255).view(1, 3, 16, 16)
+    return clo.load_model(folder).network.parts(images)[0, [0, -1]].flatten().tolist(), stored["logits"]
+
+
+@pytest.mark.parametrize("name", ["prosis2d", "prosis3d", "grid", "bands"])
+def test_defended_models_of_format_1_still_open(name, tmp_path):
+    found, expected = stored_with_made_up_weights(name, tmp_path)
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)

@@ -110,7 +110,7 @@ def _hardness_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
             layers += [nn.ZeroPad2d((0, 1, 0, 1))] if kernel == 2 else []
             layers += [nn.Conv2d(width, outputs, kernel, padding=(kernel - 1) // 2), nn.ELU()]
         layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
-    flat = 256 * (size[0] // 16) * (size[1] // 16)
+    flat = 256 * max(1, (size[0] // 16) * (size[1] // 16))
     network = nn.Sequential(
         *layers, nn.Flatten(), nn.Linear(flat, 512), nn.ELU(), nn.Dropout(0.5), nn.Linear(512, classes)
     )

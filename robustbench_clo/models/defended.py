@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from robustbench_clo.errors import explained
+from robustbench_clo.data.framing import Framing
+from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.partitions import Size
 from robustbench_clo.protocols import Defense, Slicing
@@ -20,6 +21,11 @@ def defend(plugin: Plugin[Defense], network: nn.Module, size: Size, upscale: Siz
     options = {"size": size} if "size" in inspect.signature(defense.wrap).parameters else {}
     with explained(f"The defense {plugin.name} failed"):
         return defense.wrap(classifier, **options)  # type: ignore[no-any-return]
+
+
+def refuse_upscaled_cut(plugin: Plugin[Defense] | None, framing: Framing) -> None:
+    if plugin and isinstance(plugin.instance, Slicing) and framing.upscale:
+        raise CloBenchError("--size would upscale the images before they are cut. Use the defense's option resize.")
 
 
 class Defended(Described):

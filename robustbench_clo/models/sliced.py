@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_clo.certificates import UNSURE, certified
@@ -12,10 +11,12 @@ from robustbench_clo.models.modes import tried_out
 from robustbench_clo.partitions import Partition, Size
 from robustbench_clo.prosis import Prosis
 from robustbench_clo.recall import Recall
+from robustbench_clo.referee import led_by
 from robustbench_clo.threats import Threat
 
-ROUNDING = 1e-5
-"""Of a slice's largest logit. Another batch size may move logits by a tenth of this."""
+ROUNDING = 1e-4
+"""Of a slice's largest logit. Another batch may move a logit by up to half of this."""
+TRIAL_PIXELS = 2**16
 SHARPNESS = 1.5
 """Of a soft vote, on logits of unit spread."""
 
@@ -35,7 +36,7 @@ class Sliced(nn.Module):
         self.partition, self.vote, self.sample = partition, vote, sample
         self.ranking, self.network = ranking, network
         self.network_size = network_size or partition.slice_size
-        self.independent = self._acts_alone()
+        self.independent = self._acts_alone(fixed_images(partition.size)[::2])
 
     def parts(self, images: Tensor) -> Tensor:
         """Logits [n, slices, classes]."""
@@ -66,21 +67,17 @@ class Sliced(nn.Module):
         votes = self.join(parts.detach())
         spread = parts.detach().std(2, keepdim=True).clamp(min=1e-12)  # so that the network's scale does not matter
         scores = (votes + (SHARPNESS * parts / spread).softmax(2).sum(1)) / 2
-        # Soft votes may favour another class. The real winner's lead then shrinks toward zero, and keeps a slope.
-        winner = votes.argmax(1, keepdim=True)
-        rival = scores.scatter(1, winner, -torch.inf).amax(1, keepdim=True)
-        return scores.scatter(1, winner, rival + 0.01 + F.softplus(scores.gather(1, winner) - rival, beta=4))
+        return led_by(scores, votes.argmax(1))
 
-    @property
-    def uncertified(self) -> str | None:
-        """Why there is no certificate."""
-        if not self._acts_alone():
-            return "its slices influence each other"
+    def uncertified(self, images: Tensor) -> str | None:
+        """Why there is no certificate, as far as these images show."""
+        if not (self.independent and self._acts_alone(images)):
+            return "its slices influence each other, or depend on their place"
         return None if self.vote else "it averages its slices, and only a vote is certified"
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        parts = self._recalled_parts(images).cpu()
+        parts = (Recall.current() or Recall()).once(self.parts, images).cpu()
         top = parts.topk(2).values
         ballots = parts.argmax(2).masked_fill(top[..., 0] - top[..., 1] <= ROUNDING * parts.abs().amax(2), UNSURE)
         return certified(ballots, labels.cpu(), self.partition, threat)
@@ -109,17 +106,17 @@ class Sliced(nn.Module):
         pieces = [slices] if self.training else slices.split(together * max(room, -(-8 // together)))
         return torch.cat([self.network(piece.clone()).float() for piece in pieces])
 
-    def _acts_alone(self) -> bool:
-        """Whether a slice's logits are the same whatever else is in the batch, and each time."""
+    def _acts_alone(self, images: Tensor) -> bool:
+        """Whether each slice gets the same logits within its image as in another place among strangers."""
         if self.ranking:
             return False
-        with tried_out(self.network) as device:
-            blobs, _, noise = self.partition.cut(fixed_images(self.partition.size).to(device))
-            middle = len(blobs) // 2
-            others = noise.clone()
-            others[middle] = blobs[middle]
-            first, second = self.network(blobs.clone())[middle], self.network(others)[middle]
-        return bool(torch.allclose(first, second, rtol=0, atol=ROUNDING * float(first.abs().max())))
+        with tried_out(self) as device:
+            most = max(2, TRIAL_PIXELS // (len(self.partition) * math.prod(self.network_size)))
+            volumes = self.partition.cut(images[:most].to(device))
+            slices, at_home = volumes.flatten(0, 1), torch.cat([self._run(volume) for volume in volumes])
+            order = torch.randperm(len(slices), generator=torch.Generator().manual_seed(0))
+            errors = (self._run(slices[order]) - at_home[order]).abs().amax(1)
+        return not (errors > ROUNDING / 2 * at_home[order].abs().amax(1)).any()
 
     def extra_repr(self) -> str:
         return f"{self.partition}, vote={self.vote}"

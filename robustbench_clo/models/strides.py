@@ -11,7 +11,7 @@ from timm.layers import get_same_padding, to_2tuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.errors import failure
 from robustbench_clo.models.modes import tried_out
 from robustbench_clo.partitions import Size
 
@@ -113,7 +113,7 @@ def _naming_the_layer(network: nn.Module, fault: str) -> Iterator[None]:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
                 hooks.enter_context(layer.register_forward_hook(leave))
         try:
-            with explained(fault, "Cut larger slices, or scale them up with the option resize."):
-                yield
-        except CloBenchError as error:
-            raise CloBenchError(f"The layer {running[-1]} {error}") from error
+            yield
+        except Exception as error:
+            fix = "Cut larger slices, or scale them up with the option resize."
+            raise failure(f"The layer {running[-1]} {fault}", error, fix) from error

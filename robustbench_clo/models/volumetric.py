@@ -69,7 +69,7 @@ def _zero_tap(centre: nn.Conv2d) -> nn.Conv2d:
 def to_3d(network: nn.Module, slice_size: Size, slices: int, depth: int = 3) -> nn.Module:
     """The counterpart, from volumes as [n × slices, 3, height, width] to logits [n × slices, classes]."""
     if not 1 <= depth <= slices:
-        raise CloBenchError(f"depth={depth} is out of range: a volume of {slices} slices takes 1 to {slices}.")
+        raise CloBenchError(f"depth={depth} is out of range: give 1 to {slices}, the number of slices.")
     if depth == 1:
         return StrideAdapted(network, slice_size)
     network = copy.deepcopy(network)
@@ -103,7 +103,7 @@ def _require_convertible(network: nn.Module) -> None:
     hint = "Choose a convolutional network, or depth=1, which runs any network on each slice alone."
     for name, layer in network.named_modules():
         known = type(layer) in CONVOLUTIONS or isinstance(layer, nn.Linear)
-        # A kernel, an attention map or a table of positions. Scales for each channel need no depth.
+        # A kernel, or a table of positions. Scales for each channel need no depth.
         tables = [key for key, values in layer.named_parameters(recurse=False) if values.squeeze().ndim > 1]
         if not known and (tables or isinstance(layer, nn.Conv2d | torch.jit.ScriptModule)):
             where = f"{name}.{tables[0]}".strip(".") if tables and any(layer.children()) else name

@@ -14,6 +14,7 @@ from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.errors import CloBenchError, PassEnded
 from robustbench_clo.models.architectures import OWN, Whiten, build, require_trainable
+from robustbench_clo.models.defended import refuse_upscaled_cut
 from robustbench_clo.models.folder import assemble
 from robustbench_clo.models.pretrained import with_tag
 from robustbench_clo.models.wrappers import Described
@@ -95,8 +96,7 @@ def _designs(
         sizes = [own] if slicing else [own, *sizes]
     for each in sizes:
         framing = choose_framing(source, _preprocessing(each, published, pretrained), None)
-        if slicing and framing.upscale:
-            raise CloBenchError("--size would upscale the images before they are cut. Use the defense's option resize.")
+        refuse_upscaled_cut(defense, framing)
         each = slicing.input_size(framing.size) if slicing else each
         design = Design(name, pretrained, each, False, published, framing, defense.spelt_out if defense else None)
         if not pretrained and name not in OWN and max(each) <= SMALL_STEM_UP_TO:
