@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_clo.engine import Engine
+from robustbench_clo.models.sliced import Sliced
 
 ORDER_TRIALS = 32
 
@@ -113,7 +114,11 @@ def _layers(
     engine: Engine, images: Tensor, suits: Callable[[tuple[Any, ...], Any], bool]
 ) -> tuple[Tensor, dict[str, Any]]:
     """The model's output, and that of each inner layer that suits, in the order in which they finish."""
-    names = {layer: name for name, layer in engine.module.named_modules() if name}
+    # A batch of slices may happen to have the shape of a batch of images.
+    of_slices = {
+        inner for layer in engine.module.modules() if isinstance(layer, Sliced) for inner in layer.network.modules()
+    }
+    names = {layer: name for name, layer in engine.module.named_modules() if name and layer not in of_slices}
     found = {}
 
     def watch(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:

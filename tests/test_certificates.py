@@ -202,6 +202,15 @@ def test_a_search_goes_on_where_only_its_smooth_scores_are_fooled(tinted):
     assert not any(record.robust and record.passes < 300 for record in records)
 
 
+def test_a_batch_of_slices_is_not_taken_for_the_models_logits():
+    """Four images of nine large slices run in pieces of 8, and the last has the shape of four images' logits."""
+    images = noise(2, 224)
+    model = defended(
+        "volumizer:bands=56,stride=28", nn.Sequential(Function(lambda each: each.mean((2, 3)))), (224, 224)
+    )
+    assert clo.evaluate(model, (images, model(images / 255).argmax(1)), budget="9x9", queries=4).rows[0].flags == ()
+
+
 def test_restricted_slices_vote_among_the_allowed_classes(tinted):
     network = Function(lambda slices: F.pad(obeys(slices), (0, 1), value=9.0))
     options = {"defense": "volumizer:3", "budget": 1, "queries": 50}
