@@ -9,6 +9,13 @@ from robustbench_clo.threats import Patch, Threat
 
 UNSURE = -1
 """A ballot that rounding could change. It counts for the attacker."""
+ROUNDING = 1e-4
+"""Of the largest logit. Another batch may move a logit by up to half of this."""
+
+
+def ballots_of(logits: Tensor) -> Tensor:
+    best, second = logits.topk(2).values.unbind(-1)
+    return torch.where(best - second > ROUNDING * logits.abs().amax(-1), logits.argmax(-1), UNSURE)
 
 
 def certified(ballots: Tensor, labels: Tensor, partition: Partition, threat: Threat) -> Tensor:

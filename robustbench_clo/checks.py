@@ -11,7 +11,7 @@ from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.intervals import wilson
 from robustbench_clo.models.identity import fixed_images
-from robustbench_clo.offers import for_search
+from robustbench_clo.offers import SearchScores, for_search
 from robustbench_clo.randomness import generator_states, seeded
 from robustbench_clo.referee import finite
 from robustbench_clo.unmasking import Log, bridge_gradients, gives_gradients, read_inner_logits
@@ -47,7 +47,7 @@ def examine(original: Engine, image: Tensor) -> View:
             engine = replace(original, module=smooth)
             scores, varies = _sample(engine, images)
             random |= varies
-        engine, flags = _restore_logits(engine, images, scores)
+        engine, flags = (engine, []) if isinstance(smooth, SearchScores) else _restore_logits(engine, images, scores)
         if not gives_gradients(engine, images[:2]):
             engine, restored = _restore_gradients(engine, images[:2], read_logits=not flags)
             flags.append("hidden-gradients" if restored else "no-gradients")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from toys import DEVICES, Function, Scripted, Wrapped, broken, noise, small_cnn
+from toys import DEVICES, Function, Scripted, Wrapped, broken, defended, noise, small_cnn
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
@@ -18,7 +18,6 @@ from robustbench_clo import partitions, recall
 from robustbench_clo.certificates import UNSURE, certified
 from robustbench_clo.cli import app
 from robustbench_clo.records import from_table, to_table
-from robustbench_clo.registry import load_defense
 from robustbench_clo.threats import Patch, Pixels
 
 SIZE = (5, 6)
@@ -32,10 +31,6 @@ CUTS = [
     partitions.bands(SIZE, 3, 2),
 ]
 THREATS = [Pixels(1), Pixels(2), Pixels(3), *(Patch(side, SIZE, "") for side in (1, 2, 3))]
-
-
-def defended(spec, network, size=(12, 12)):
-    return load_defense(spec).instance.wrap(network, size).eval()
 
 
 def reachable(partition, threat):

@@ -105,6 +105,7 @@ def test_a_trained_folder_is_evaluated_with_no_other_option():
         ("hardness-cnn", {"steps": 20}),
         ("slice-cnn", {"defense": "volumizer:bands=3,sample=2", "steps": 20}),
         ("slice-cnn", {"defense": "volumizer:grid=3x4", "steps": 20}),
+        ("mlp", {"defense": "patchcleanser:masks=2", "steps": 20}),
         ("small-cnn", {"defense": "prosis3d:patch=8,measure=mi", "curriculum": "mi:checks=0", "steps": 20}),
         ("small-cnn", {"defense": "prosis2d:patch=5,originals=true", "steps": 20}),
     ],

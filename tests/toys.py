@@ -12,7 +12,9 @@ from torch import nn
 
 from robustbench_clo.arena import Arena
 from robustbench_clo.engine import Engine
+from robustbench_clo.models.defended import defend
 from robustbench_clo.referee import Referee
+from robustbench_clo.registry import load_defense
 from robustbench_clo.threats import threat_of
 from robustbench_clo.unmasking import gives_gradients
 
@@ -66,6 +68,10 @@ class Wrapped(nn.Module):
 def sealed(model):
     """Neither gradients nor layers can be reached."""
     return Function(lambda images: model(images).detach())
+
+
+def defended(spec, network, size=(12, 12)):
+    return defend(load_defense(spec), network, size, None).eval()
 
 
 def broken(report, budget, attack=None):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.certificates import UNSURE, certified
+from robustbench_clo.certificates import ROUNDING, ballots_of, certified
 from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.models.modes import tried_out
 from robustbench_clo.partitions import Partition, Size
@@ -14,8 +14,6 @@ from robustbench_clo.recall import Recall
 from robustbench_clo.referee import led_by
 from robustbench_clo.threats import Threat
 
-ROUNDING = 1e-4
-"""Of a slice's largest logit. Another batch may move a logit by up to half of this."""
 TRIAL_PIXELS = 2**16
 SHARPNESS = 1.5
 """Of a soft vote, on logits of unit spread."""
@@ -78,9 +76,7 @@ class Sliced(nn.Module):
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         parts = (Recall.current() or Recall()).once(self.parts, images).cpu()
-        top = parts.topk(2).values
-        ballots = parts.argmax(2).masked_fill(top[..., 0] - top[..., 1] <= ROUNDING * parts.abs().amax(2), UNSURE)
-        return certified(ballots, labels.cpu(), self.partition, threat)
+        return certified(ballots_of(parts), labels.cpu(), self.partition, threat)
 
     def _recalled_parts(self, images: Tensor) -> Tensor:
         """As `parts`, but in a search only new slices run, and those whose gradients are wanted."""

@@ -1,0 +1,59 @@
+"""Local gradient smoothing (Naseer et al. 2019): darkens the edges in windows that are unusually busy.
+
+The gradient is taken by central differences of the grey image. Attacks get true gradients, with the windows held.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+from torchvision.transforms.functional import rgb_to_grayscale
+
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.partitions import Size
+
+PHOTO_FROM = 100
+"""Pixels a side. In a smaller image every window is as busy as a patch is in a photo."""
+FOR_PHOTOS = {"window": 15, "overlap": 5, "threshold": 0.1}
+FOR_SMALL_IMAGES = {"window": 5, "overlap": 4, "threshold": 0.45}
+
+
+@dataclass(frozen=True)
+class LocalGradientSmoothing:
+    window: Annotated[int, Field(ge=1)] | None = None
+    overlap: Annotated[int, Field(ge=0)] | None = None
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = None
+    strength: Annotated[float, Field(gt=0, le=100)] = 2.3
+
+    version: ClassVar[int] = 1
+
+    def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
+        usual = FOR_PHOTOS if min(size) >= PHOTO_FROM else FOR_SMALL_IMAGES
+        window, overlap, threshold = (
+            value if getattr(self, name) is None else getattr(self, name) for name, value in usual.items()
+        )
+        if not overlap < window <= min(size):
+            raise CloBenchError(f"lgs needs overlap < window ≤ {min(size)}, and has {overlap} and {window}.")
+        return nn.Sequential(Smoothing(int(window), int(window - overlap), threshold, self.strength), classifier)
+
+
+class Smoothing(nn.Module):
+    def __init__(self, window: int, stride: int, threshold: float, strength: float) -> None:
+        super().__init__()
+        self.window, self.stride, self.threshold, self.strength = window, stride, threshold, strength
+
+    def forward(self, images: Tensor) -> Tensor:
+        slopes = torch.stack(torch.gradient(rgb_to_grayscale(images), dim=(2, 3)), -1)
+        edges: Tensor = torch.linalg.vector_norm(slopes, dim=-1)
+        low, high = edges.amin((2, 3), keepdim=True), edges.amax((2, 3), keepdim=True)
+        edges = (edges - low) / (high - low).clamp(min=1e-6)
+        with torch.no_grad():
+            # The last windows are cut short by the image's edge, so that every pixel lies in one.
+            busy = F.avg_pool2d(edges, self.window, self.stride, ceil_mode=True) > self.threshold
+            kept = F.conv_transpose2d(busy.float(), edges.new_ones(1, 1, self.window, self.window), stride=self.stride)
+        return images * (
+            1 - (self.strength * edges).clamp(0, 1) * (kept[..., : images.shape[2], : images.shape[3]] > 0)
+        )

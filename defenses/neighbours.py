@@ -1,0 +1,9 @@
+"""The windows around every pixel, which the filters share."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def windows(images: Tensor, side: int) -> Tensor:
+    """[n, channels, height, width, side²] in raster order. The image is mirrored about its outermost pixels."""
+    return F.pad(images, [side // 2] * 4, "reflect").unfold(2, side, 1).unfold(3, side, 1).flatten(4)

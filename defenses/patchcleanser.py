@@ -1,0 +1,145 @@
+"""PatchCleanser (Xiang et al. 2022): two rounds of masks remove a patch, and prove it where all pairs of masks agree.
+
+Masks are mid grey. The scores are the logarithms of the first round's mean probabilities, led by the decision.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from robustbench_clo.certificates import UNSURE, ballots_of
+from robustbench_clo.engine import batch_size_for
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.partitions import Size
+from robustbench_clo.recall import Recall
+from robustbench_clo.referee import finite, lead, led_by
+from robustbench_clo.threats import Patch, Threat, parse_budgets, threat_of
+
+GREY = 0.5
+
+
+@dataclass(frozen=True)
+class PatchCleanser:
+    patch: str = "2.5%"
+    """The largest that it removes, written as a budget."""
+    masks: Annotated[int, Field(ge=2, le=12)] = 6
+    """Along each axis."""
+
+    version: ClassVar[int] = 1
+
+    def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
+        threat = threat_of(parse_budgets(self.patch)[0], size)
+        if not isinstance(threat, Patch):
+            raise CloBenchError(f"patchcleanser's patch={self.patch} is no patch. Write it as 5x5 or 2%.")
+        return DoubleMasking(classifier, size, threat.side, self.masks)
+
+
+def covering(length: int, side: int, count: int) -> Tensor:
+    """[masks, length], at most `count`, such that every run of `side` lies within one."""
+    stride = math.ceil((length - side + 1) / count)
+    width = side + stride - 1
+    starts = torch.arange(0, length - side + 1, stride).clamp(max=length - width)
+    offsets = torch.arange(length) - starts[:, None]
+    return (offsets >= 0) & (offsets < width)
+
+
+class DoubleMasking(nn.Module):
+    masks: Tensor
+
+    def __init__(self, network: nn.Module, size: Size, side: int, count: int) -> None:
+        super().__init__()
+        self.network, self.side = network, side
+        down, across = (covering(length, side, count) for length in size)
+        self.register_buffer("masks", (down[:, None, :, None] & across[:, None]).view(-1, 1, *size), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits = self._first_round(images)
+        return led_by(logits.log_softmax(2).logsumexp(1) - math.log(len(self.masks)), self._decide(images, logits))
+
+    search_scores = forward
+    """They are smooth as they are. No layer inside gives better ones."""
+
+    def parts(self, images: Tensor) -> Tensor:
+        """Training sees each image under two masks, as the certificate will."""
+        if not self.training:
+            return self.forward(images)[:, None]
+        return self._masked(images, *torch.randint(len(self.masks), (2, len(images))))[:, None]
+
+    def join(self, parts: Tensor) -> Tensor:
+        return parts[:, 0]
+
+    @torch.no_grad()
+    def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+        if not (threat.side <= self.side if isinstance(threat, Patch) else threat.count == 1):
+            return torch.zeros_like(labels, dtype=torch.bool)
+        return (Recall.current() or Recall()).once(self._agreed, images) == labels
+
+    def _first_round(self, images: Tensor) -> Tensor:
+        """Logits [n, masks, classes]. A backward pass runs each batch again, so that memory holds only one."""
+        entries = torch.cartesian_prod(torch.arange(len(images)), torch.arange(len(self.masks)))
+        pieces = [
+            checkpoint(self._masked_rows, images, *piece.T, use_reentrant=False)
+            if images.requires_grad
+            else self._masked_rows(images, *piece.T)
+            for piece in entries.split(self._batch_size)
+        ]
+        return torch.cat(pieces).view(len(images), len(self.masks), -1)
+
+    @torch.no_grad()
+    def _decide(self, images: Tensor, logits: Tensor) -> Tensor:
+        """The majority, unless a dissenting mask keeps its label under every second mask. The first such one wins."""
+        votes = logits.argmax(2).cpu()
+        decided = votes.mode(1).values
+        rows, firsts = (votes != decided[:, None]).nonzero(as_tuple=True)
+        seconds = torch.arange(len(self.masks)).expand(len(rows), -1)
+        firm = self._unanimous(images, rows, firsts[:, None].expand_as(seconds), seconds, votes[rows, firsts], False)
+        for row, first in reversed(torch.stack([rows, firsts], 1)[firm].tolist()):
+            decided[row] = votes[row, first]
+        return decided.to(logits.device)
+
+    def _agreed(self, images: Tensor) -> Tensor:
+        """Each image's label under every pair of masks, or `UNSURE` if they differ."""
+        logits = finite(self._first_round(images)).cpu()
+        ballots = ballots_of(logits)
+        rows = (ballots == ballots[:, :1]).all(1).nonzero()[:, 0]
+        # The masks that hurt most alone go first, so that an image which fails does so early.
+        leads = lead(logits.flatten(0, 1), logits.argmax(2).flatten()).view(ballots.shape)[rows]
+        pairs = torch.combinations(torch.arange(len(self.masks)))
+        firsts, seconds = pairs[leads[:, pairs].sum(2).argsort(1)].unbind(2)
+        rows = rows[self._unanimous(images, rows, firsts, seconds, ballots[rows, 0], True)]
+        return torch.full((len(images),), UNSURE).index_copy(0, rows, ballots[rows, 0]).to(images.device)
+
+    def _unanimous(
+        self, images: Tensor, rows: Tensor, firsts: Tensor, seconds: Tensor, labels: Tensor, clearly: bool
+    ) -> Tensor:
+        """Whether each entry keeps its label under all its pairs of masks [entries, pairs]. A miss ends its turn."""
+        holds, done = torch.ones(len(rows), dtype=torch.bool), 0
+        while done < firsts.shape[1] and len(left := holds.nonzero()[:, 0]):
+            until = min(firsts.shape[1], done + max(1, self._batch_size // len(left)))
+            for entries, at in (
+                piece.T for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self._batch_size)
+            ):
+                logits = self._masked(images[rows[entries]], firsts[entries, at], seconds[entries, at]).cpu()
+                holds[entries[(ballots_of(logits) if clearly else logits.argmax(1)) != labels[entries]]] = False
+            done = until
+        return holds
+
+    def _masked_rows(self, images: Tensor, rows: Tensor, masks: Tensor) -> Tensor:
+        return self._masked(images[rows], masks, masks)
+
+    def _masked(self, images: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
+        hidden = images.masked_fill(self.masks[firsts] | self.masks[seconds], GREY)
+        logits: Tensor = self.network(hidden.contiguous(memory_format=torch.channels_last))
+        return logits.float()
+
+    @property
+    def _batch_size(self) -> int:
+        return batch_size_for(self.masks.device, self.masks[0].numel())
+
+    def extra_repr(self) -> str:
+        return f"side={self.side}, masks={len(self.masks)}"
