@@ -94,14 +94,14 @@ _TAPS: WeakKeyDictionary[Engine, Tap | None] = WeakKeyDictionary()
 
 def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
     """The deepest layer that can be tapped, or None if the model cannot be probed."""
+    if engine not in _TAPS and recalls(engine.module):
+        _TAPS[engine] = None  # a survey runs all slices, and costs more than trying its leads one by one
     if engine not in _TAPS:
         # The identity makes the image itself the last candidate: its tap is the plain input gradient.
         eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None)
         # A made-up image, so that the choice does not depend on which unit runs first.
         image = fixed_images(size)[:1].to(engine.device)
-        # Behind a ranking only the image is a map. A survey of independent slices costs more than trying its leads.
-        layers = 0 if recalls(engine.module) else 1 if rearranges(engine.module) else None
-        candidates = _candidates(eager, image)[:layers] if layers != 0 else []
+        candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
         local = (tap for tap in reversed(candidates) if tap.reach <= MAX_REACH * math.sqrt(min(size)))
         with seeded(0, engine.device):  # a resumed run looks for the tap in another unit, whose draws must not shift
             _TAPS[engine] = next((tap for tap in local if tap.works_on(image)), None)

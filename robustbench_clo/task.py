@@ -151,13 +151,27 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         if len(classes) < outputs:
             original = replace(original, module=voting_among(classifier, Restrict(classes, outputs).to(device)))
         view = examine(original, first)
-        proof = certifier_of(original.module, "random" in view.flags, sample)
+        certifier, uncertified = certifier_of(original.module, "random" in view.flags, sample)
         alike = view.engine.module is original.module and not view.flags
         view = replace(view, engine=restricted(view.engine, classes, outputs))
         original = view.engine if alike else restricted(original, classes, outputs)
         labels = {row: mapping[source.label(row)] for row in rows}
-        scored = source, framing, labels, overlap
-        yield Task(name, network, plugin, original, view, vocabulary, classes, *scored, pixels, *proof)
+        yield Task(
+            name,
+            network,
+            plugin,
+            original,
+            view,
+            vocabulary,
+            classes,
+            source,
+            framing,
+            labels,
+            overlap,
+            pixels,
+            certifier,
+            uncertified,
+        )
 
 
 def _network_pixels(classifier: nn.Module, framing: Framing) -> int:
