@@ -108,7 +108,7 @@ def _attack(bench: Bench, name: str, rows: list[int], budgets: str) -> Measureme
 
 
 def queries(bench: Bench) -> None:
-    data = images_of(bench.cifar.dataset, 64)
+    data = images_of(bench.cifar.dataset, 64, "test")
 
     def both(name: str, budget: str) -> Measurement:
         model, costs = clo.load_model(Path("runs", name)), {}
