@@ -17,8 +17,6 @@ from robustbench_clo.partitions import Size
 
 PHOTO_FROM = 100
 """Pixels a side. In a smaller image every window is as busy as a patch is in a photo."""
-FOR_PHOTOS = {"window": 15, "overlap": 5, "threshold": 0.1}
-FOR_SMALL_IMAGES = {"window": 5, "overlap": 4, "threshold": 0.45}
 
 
 @dataclass(frozen=True)
@@ -31,13 +29,13 @@ class LocalGradientSmoothing:
     version: ClassVar[int] = 1
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        usual = FOR_PHOTOS if min(size) >= PHOTO_FROM else FOR_SMALL_IMAGES
-        window, overlap, threshold = (
-            value if getattr(self, name) is None else getattr(self, name) for name, value in usual.items()
-        )
+        photo = min(size) >= PHOTO_FROM
+        window = self.window or (15 if photo else min(5, *size))
+        overlap = (window // 3 if photo else window - 1) if self.overlap is None else self.overlap
+        threshold = (0.1 if photo else 0.45) if self.threshold is None else self.threshold
         if not overlap < window <= min(size):
-            raise CloBenchError(f"lgs needs overlap < window ≤ {min(size)}, and has {overlap} and {window}.")
-        return nn.Sequential(Smoothing(int(window), int(window - overlap), threshold, self.strength), classifier)
+            raise CloBenchError(f"lgs needs overlap < window ≤ {min(size)}, not overlap={overlap} and window={window}.")
+        return nn.Sequential(Smoothing(window, window - overlap, threshold, self.strength), classifier)
 
 
 class Smoothing(nn.Module):
@@ -55,5 +53,5 @@ class Smoothing(nn.Module):
             busy = F.avg_pool2d(edges, self.window, self.stride, ceil_mode=True) > self.threshold
             kept = F.conv_transpose2d(busy.float(), edges.new_ones(1, 1, self.window, self.window), stride=self.stride)
         return images * (
-            1 - (self.strength * edges).clamp(0, 1) * (kept[..., : images.shape[2], : images.shape[3]] > 0)
+            1 - (self.strength * edges).clamp(0, 1) * (kept[..., : images.shape[2], : images.shape[3]] > 0.5)
         )

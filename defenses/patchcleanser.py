@@ -12,20 +12,23 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from robustbench_clo.certificates import UNSURE, ballots_of
+from robustbench_clo.certificates import UNSURE, acts_alone, ballots_of
 from robustbench_clo.engine import batch_size_for
 from robustbench_clo.errors import CloBenchError
+from robustbench_clo.models.defended import network_pixels
 from robustbench_clo.partitions import Size
 from robustbench_clo.recall import Recall
-from robustbench_clo.referee import finite, lead, led_by
-from robustbench_clo.threats import Patch, Threat, parse_budgets, threat_of
+from robustbench_clo.referee import as_logits, finite, lead, led_by
+from robustbench_clo.threats import Patch, Threat, parse_budgets, threats_of
 
 GREY = 0.5
+SHARE = 0.025
+"""Of the image, unless the patch is given."""
 
 
 @dataclass(frozen=True)
 class PatchCleanser:
-    patch: str = "2.5%"
+    patch: str | None = None
     """The largest that it removes, written as a budget."""
     masks: Annotated[int, Field(ge=2, le=12)] = 6
     """Along each axis."""
@@ -33,10 +36,13 @@ class PatchCleanser:
     version: ClassVar[int] = 1
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        threat = threat_of(parse_budgets(self.patch)[0], size)
-        if not isinstance(threat, Patch):
-            raise CloBenchError(f"patchcleanser's patch={self.patch} is no patch. Write it as 5x5 or 2%.")
-        return DoubleMasking(classifier, size, threat.side, self.masks)
+        side = max(1, min(*size, math.isqrt(int(SHARE * size[0] * size[1]))))
+        if self.patch is not None:
+            threat, *others = threats_of(parse_budgets(self.patch), size)
+            if others or not isinstance(threat, Patch):
+                raise CloBenchError(f"patchcleanser's patch={self.patch} is not one patch. Write it as 5x5 or 2%.")
+            side = threat.side
+        return DoubleMasking(classifier, size, side, self.masks)
 
 
 def covering(length: int, side: int, count: int) -> Tensor:
@@ -53,13 +59,15 @@ class DoubleMasking(nn.Module):
 
     def __init__(self, network: nn.Module, size: Size, side: int, count: int) -> None:
         super().__init__()
-        self.network, self.side = network, side
+        self.network, self.size, self.side, self.count = network, size, side, count
+        self._pixels = network_pixels(network, size)
         down, across = (covering(length, side, count) for length in size)
         self.register_buffer("masks", (down[:, None, :, None] & across[:, None]).view(-1, 1, *size), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self._first_round(images)
-        return led_by(logits.log_softmax(2).logsumexp(1) - math.log(len(self.masks)), self._decide(images, logits))
+        mean = as_logits(logits).log_softmax(2).logsumexp(1) - math.log(len(self.masks))
+        return led_by(mean, self._decide(images, logits))
 
     search_scores = forward
     """They are smooth as they are. No layer inside gives better ones."""
@@ -72,6 +80,15 @@ class DoubleMasking(nn.Module):
 
     def join(self, parts: Tensor) -> Tensor:
         return parts[:, 0]
+
+    def among(self, restrict: nn.Module) -> nn.Module:
+        network = nn.Sequential(self.network, restrict)
+        return DoubleMasking(network, self.size, self.side, self.count).to(self.masks.device)
+
+    @torch.no_grad()
+    def uncertified(self, images: Tensor) -> str | None:
+        copies = [torch.where(self.masks, GREY, image).contiguous() for image in images[:2]]
+        return None if acts_alone(self._run, copies) else "its masked copies influence each other"
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
@@ -133,13 +150,14 @@ class DoubleMasking(nn.Module):
         return self._masked(images[rows], masks, masks)
 
     def _masked(self, images: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
-        hidden = images.masked_fill(self.masks[firsts] | self.masks[seconds], GREY)
-        logits: Tensor = self.network(hidden.contiguous(memory_format=torch.channels_last))
-        return logits.float()
+        return self._run(images.clone().masked_fill_(self.masks[firsts] | self.masks[seconds], GREY))
+
+    def _run(self, images: Tensor) -> Tensor:
+        return torch.cat([self.network(piece.clone()).float() for piece in images.split(self._batch_size)])
 
     @property
     def _batch_size(self) -> int:
-        return batch_size_for(self.masks.device, self.masks[0].numel())
+        return batch_size_for(self.masks.device, self._pixels)
 
     def extra_repr(self) -> str:
         return f"side={self.side}, masks={len(self.masks)}"

@@ -35,7 +35,8 @@ class Repair(nn.Module):
         with torch.no_grad():
             suspect = (images - around.median(4).values).abs().amax(1, keepdim=True) > self.threshold
             alike = (around - images[..., None]).abs().amax(1, keepdim=True) <= self.threshold / 2
-            confirmed = suspect & (alike.sum(4) <= 2)  # itself, and one neighbour
-            sound = windows((~confirmed).to(images.dtype), 3)
+            inside = windows(torch.ones_like(images[:1, :1]), 3, "constant")
+            confirmed = suspect & ((alike * inside).sum(4) <= 2)  # itself, and one neighbour
+            sound = windows((~confirmed).to(images.dtype), 3, "constant")
         mean = (around * sound).sum(4) / sound.sum(4).clamp(min=1)
         return torch.where(confirmed & sound.any(4), mean, images)

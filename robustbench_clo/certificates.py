@@ -1,5 +1,7 @@
 """The proof behind a vote: the label stands if it still wins when every slice in the attacker's reach turns on it."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,14 @@ ROUNDING = 1e-4
 def ballots_of(logits: Tensor) -> Tensor:
     best, second = logits.topk(2).values.unbind(-1)
     return torch.where(best - second > ROUNDING * logits.abs().amax(-1), logits.argmax(-1), UNSURE)
+
+
+def acts_alone(run: Callable[[Tensor], Tensor], groups: Sequence[Tensor]) -> bool:
+    """Whether each view of an image gets the same logits within its group as in another place among strangers."""
+    views, at_home = torch.cat(list(groups)), torch.cat([run(group) for group in groups])
+    order = torch.randperm(len(views), generator=torch.Generator().manual_seed(0))
+    errors = (run(views[order]) - at_home[order]).abs().amax(1)
+    return not (errors > ROUNDING / 2 * at_home[order].abs().amax(1)).any()
 
 
 def certified(ballots: Tensor, labels: Tensor, partition: Partition, threat: Threat) -> Tensor:

@@ -13,7 +13,7 @@ from robustbench_clo.intervals import wilson
 from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.offers import SearchScores, for_search
 from robustbench_clo.randomness import generator_states, seeded
-from robustbench_clo.referee import finite
+from robustbench_clo.referee import are_probabilities, finite
 from robustbench_clo.unmasking import Log, bridge_gradients, gives_gradients, read_inner_logits
 
 Flag = Literal["probabilities", "saturated", "labels-only", "hidden-gradients", "no-gradients", "random", "chance"]
@@ -72,7 +72,7 @@ def _sample(engine: Engine, images: Tensor) -> tuple[Tensor, bool]:
 
 
 def _restore_logits(engine: Engine, images: Tensor, scores: Tensor) -> tuple[Engine, list[Flag]]:
-    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all():
+    if are_probabilities(scores).all():
         if (inner := read_inner_logits(engine, images, otherwise=Log())) is not None:
             return replace(engine, module=inner), ["probabilities"]
         one_hot = bool(((scores > 0).sum(1) == 1).all())

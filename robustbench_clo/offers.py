@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from robustbench_clo.engine import Engine, exact_cuda
 from robustbench_clo.errors import explained
 from robustbench_clo.models.defended import core_of
+from robustbench_clo.models.modes import in_eval_mode
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Restrict
 from robustbench_clo.prosis import Prosis
@@ -62,11 +63,11 @@ def ranking_of(classifier: nn.Module) -> Prosis | None:
 
 
 def voting_among(classifier: nn.Module, restrict: Restrict) -> nn.Module:
-    """Slices vote among the allowed classes, so that no later step has to change the label."""
-    core = core_of(classifier)
-    if not isinstance(core, Sliced) or not core.vote or _altered(classifier):
+    """Votes are cast among the allowed classes, so that no later step has to change the label."""
+    core: Any = core_of(classifier)
+    if not isinstance(core, Certifies) or not hasattr(core, "among") or _altered(classifier):
         return classifier
-    return Sliced(core.partition, nn.Sequential(core.network, restrict), True, core.ranking, core.network_size).eval()
+    return in_eval_mode(core.among(restrict))
 
 
 def certifier_of(classifier: nn.Module, random: bool, images: Tensor) -> tuple[Certifies | None, str | None]:
@@ -76,7 +77,7 @@ def certifier_of(classifier: nn.Module, random: bool, images: Tensor) -> tuple[C
         return None, None
     if offered[0] is not core_of(classifier) or _altered(classifier):
         return None, "a step before or after the certified part may mix pixels or change the label"
-    with explained("The certificate failed"):
+    with explained("The certificate failed"), exact_cuda(images.device):
         doubt = "it is random" if random else getattr(offered[0], "uncertified", lambda images: None)(images)
     return None if doubt else offered[0], doubt
 
@@ -90,7 +91,7 @@ def certificates(
     proofs: dict[Threat, list[Tensor]] = {threat: [] for threat in threats}
     with explained("The certificate failed"), torch.no_grad(), exact_cuda(engine.device):
         for part in engine.batches(len(referee.labels)):
-            images, labels = referee.images[part], referee.labels[part].to(engine.device)
+            images, labels = referee.images[part].contiguous(), referee.labels[part].to(engine.device)
             with Recall().active():  # the slices run once for all threats
                 for threat, found in proofs.items():
                     found.append(certifier.certify(images.clone(), labels, threat).bool().cpu().view(len(labels)))

@@ -164,6 +164,15 @@ def led_by(scores: Tensor, winners: Tensor) -> Tensor:
     return scores.scatter(1, column, rival + least + F.softplus(scores.gather(1, column) - rival, beta=4))
 
 
+def are_probabilities(scores: Tensor) -> Tensor:
+    return (scores >= 0).all(-1) & ((scores.sum(-1) - 1).abs() < 1e-3)
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    """Probabilities saturate, and would leave a search no slope."""
+    return torch.where(are_probabilities(scores)[..., None], scores.clamp(min=1e-30).log(), scores)
+
+
 def finite(logits: Tensor) -> Tensor:
     if not logits.isfinite().all():
         raise CloBenchError(

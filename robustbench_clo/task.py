@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -22,10 +21,9 @@ from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models import name_of, resolve_model
-from robustbench_clo.models.defended import defend, refuse_upscaled_cut
+from robustbench_clo.models.defended import defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.modes import borrowed, in_eval_mode
-from robustbench_clo.models.sliced import Sliced
-from robustbench_clo.models.wrappers import Described, Restrict, Upscale, resizing
+from robustbench_clo.models.wrappers import Described, Restrict, resizing
 from robustbench_clo.offers import certifier_of, voting_among
 from robustbench_clo.protocols import Certifies, Defense
 from robustbench_clo.randomness import seeded
@@ -136,7 +134,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
             classifier = resizing(network, framing.upscale)
         if not isinstance(classifier, nn.Module):
             raise CloBenchError(f"The defense returned a {type(classifier).__name__}. `wrap` must return a module.")
-        pixels = _network_pixels(classifier, framing)
+        pixels = network_pixels(classifier, framing.size)
         original = Engine(in_eval_mode(classifier.to(device)), device, batch_size_for(device, pixels))
         sample = to_unit(torch.stack([image for _, image in framing.read(source, rows[:SAMPLE_IMAGES])])).to(device)
         first = sample[:1]
@@ -172,15 +170,6 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
             certifier,
             uncertified,
         )
-
-
-def _network_pixels(classifier: nn.Module, framing: Framing) -> int:
-    for layer in classifier.modules():
-        if isinstance(layer, Sliced):
-            return len(layer.partition) * math.prod(layer.network_size)
-        if isinstance(layer, Upscale):
-            return math.prod(layer.size)
-    return framing.network_pixels
 
 
 def restricted(engine: Engine, classes: Sequence[int], outputs: int) -> Engine:

@@ -239,6 +239,8 @@ def test_smooth_scores_have_the_winner_of_the_vote():
     assert (votes.topk(2).values.diff() == 0).sum() > 10
     assert torch.equal(votes.argmax(1), scores.argmax(1))
     assert torch.autograd.grad(scores[:, 0].sum(), images)[0].flatten(1).any(1).all()
+    saturated = defended("volumizer:2", Function(lambda logits: logits.softmax(1), small_cnn()))
+    assert torch.allclose(saturated.search_scores(images), scores, atol=1e-3)
 
 
 @pytest.mark.parametrize("capacity", [recall.MAX_SLICES, 0])

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -28,9 +29,9 @@ def test_the_median_is_scipys(side):
 
 def test_repair_removes_stray_pixels_and_pairs_and_spares_lines():
     clean = torch.full((1, 3, 12, 12), 0.25)
-    clean[..., 9, :] = 1
+    clean[..., 6:11, 1:11], clean[..., 7:10, 2:10] = 1, 0.25
     attacked = clean.clone()
-    attacked[0, 0, 0, 0] = attacked[0, 1, 3, 3] = attacked[0, 1, 3, 4] = 1
+    attacked[0, 2, :2, 7] = attacked[0, 0, 0, 0] = attacked[0, 1, 3, 3] = attacked[0, 1, 3, 4] = 1
     assert torch.equal(filtered("pixel-repair", attacked), clean)
 
 
@@ -87,6 +88,18 @@ def test_patchcleanser_equals_the_plain_algorithm():
         assert torch.equal(model.certify(images, labels, threat), agreed & covered)
 
 
+def test_patchcleanser_gives_no_certificate_where_masked_copies_meet():
+    leaky = Function(lambda images: images.amax((2, 3)) + images.amax((0, 2, 3)) * images.mean((2, 3)))
+    report = clo.evaluate(leaky, (noise(4, 17), [0] * 4), defense="patchcleanser:2x2,masks=8", budget="2x2", queries=1)
+    assert (report.rows[0].certified_acc, "influence each other" in report.notes[-1]) == (None, True)
+
+
+@pytest.mark.parametrize("spec", ["patchcleanser", "volumizer:2,resize=4", "prosis2d", "lgs", "lgs:window=3", "median"])
+def test_a_network_that_needs_a_contiguous_batch_runs_on_the_smallest_images(spec):
+    network = Function(lambda images: images.view(len(images), -1)[:, ::20])
+    assert clo.evaluate(network, (noise(3, 4), [0, 1, 2]), defense=spec, budget=1, queries=12).rows[0].n == 3
+
+
 def test_no_patch_breaks_what_patchcleanser_certifies():
     """The bare model obeys its brightest pixel, so that any patch breaks it."""
     network, labels = Function(lambda images: images.amax((2, 3))), torch.arange(12) % 3
@@ -96,6 +109,9 @@ def test_no_patch_breaks_what_patchcleanser_certifies():
     assert clo.evaluate(network, (images, labels), **options).rows[0].attack_acc == 0
     row = clo.evaluate(network, (images, labels), defense="patchcleanser:2x2,masks=3", **options).rows[0]
     assert (row.certified_acc, row.attack_acc, row.flags) == (1, 1, ())
+    wider = Function(lambda logits: F.pad(logits, (0, 1), value=9.0), network)
+    options |= {"defense": "patchcleanser:2x2,masks=3", "restrict_classes": True, "queries": 1}
+    assert clo.evaluate(wider, (images, labels), **options).rows[0].certified_acc == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,6 +1,7 @@
 """Puts a defense around a network, and keeps the two together as a trained model."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models.wrappers import Described, resizing
+from robustbench_clo.models.sliced import Sliced
+from robustbench_clo.models.wrappers import Described, Upscale, resizing
 from robustbench_clo.partitions import Size
 from robustbench_clo.protocols import Defense, Slicing
 from robustbench_clo.registry import Plugin
@@ -26,6 +28,16 @@ def defend(plugin: Plugin[Defense], network: nn.Module, size: Size, upscale: Siz
 def refuse_upscaled_cut(plugin: Plugin[Defense] | None, framing: Framing) -> None:
     if plugin and isinstance(plugin.instance, Slicing) and framing.upscale:
         raise CloBenchError("--size would upscale the images before they are cut. Use the defense's option resize.")
+
+
+def network_pixels(classifier: nn.Module, size: Size) -> int:
+    """How many pixels the network runs on for one image of this size."""
+    for layer in classifier.modules():
+        if isinstance(layer, Sliced):
+            return len(layer.partition) * math.prod(layer.network_size)
+        if isinstance(layer, Upscale):
+            return math.prod(layer.size)
+    return math.prod(size)
 
 
 class Defended(Described):

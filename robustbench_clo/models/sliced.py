@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.certificates import ROUNDING, ballots_of, certified
+from robustbench_clo.certificates import acts_alone, ballots_of, certified
 from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.models.modes import tried_out
 from robustbench_clo.partitions import Partition, Size
 from robustbench_clo.prosis import Prosis
 from robustbench_clo.recall import Recall
-from robustbench_clo.referee import led_by
+from robustbench_clo.referee import as_logits, led_by
 from robustbench_clo.threats import Threat
 
 TRIAL_PIXELS = 2**16
@@ -43,7 +43,7 @@ class Sliced(nn.Module):
             chosen = self.ranking.rank(images)
         elif self.training and self.sample:
             chosen = torch.rand(len(images), len(self.partition)).argsort(1)[:, : self.sample].to(images.device)
-        logits = self._run(self.partition.cut(images, chosen).flatten(0, 1))
+        logits = self._run(self._cut(images, chosen))
         return logits.view(len(images), -1, logits.shape[1])
 
     def join(self, parts: Tensor) -> Tensor:
@@ -62,10 +62,14 @@ class Sliced(nn.Module):
         parts = self._recalled_parts(images)
         if not self.vote:
             return self.join(parts)
-        votes = self.join(parts.detach())
+        votes, parts = self.join(parts.detach()), as_logits(parts)
         spread = parts.detach().std(2, keepdim=True).clamp(min=1e-12)  # so that the network's scale does not matter
         scores = (votes + (SHARPNESS * parts / spread).softmax(2).sum(1)) / 2
         return led_by(scores, votes.argmax(1))
+
+    def among(self, restrict: nn.Module) -> nn.Module:
+        network = nn.Sequential(self.network, restrict)
+        return Sliced(self.partition, network, True, self.ranking, self.network_size) if self.vote else self
 
     def uncertified(self, images: Tensor) -> str | None:
         """Why there is no certificate, as far as these images show."""
@@ -84,7 +88,7 @@ class Sliced(nn.Module):
         wanted = recall.wanted(images) if recall and differentiable else None
         if recall is None or not self.independent or (differentiable and wanted is None):
             return self.parts(images)
-        slices = self.partition.cut(images).flatten(0, 1)
+        slices = self._cut(images)
         live = None if wanted is None else self.partition.cut(wanted).flatten(2).any(2).flatten()
         if live is None:
             logits = recall.logits(self._run, slices)
@@ -102,17 +106,17 @@ class Sliced(nn.Module):
         pieces = [slices] if self.training else slices.split(together * max(room, -(-8 // together)))
         return torch.cat([self.network(piece.clone()).float() for piece in pieces])
 
+    def _cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """A batch of slices in the images' memory layout, since not every network takes channels last."""
+        slices = self.partition.cut(images, chosen).flatten(0, 1)
+        return slices.contiguous() if images.is_contiguous() else slices
+
     def _acts_alone(self, images: Tensor) -> bool:
-        """Whether each slice gets the same logits within its image as in another place among strangers."""
         if self.ranking:
             return False
         with tried_out(self) as device:
-            most = max(2, TRIAL_PIXELS // (len(self.partition) * math.prod(self.network_size)))
-            volumes = self.partition.cut(images[:most].to(device))
-            slices, at_home = volumes.flatten(0, 1), torch.cat([self._run(volume) for volume in volumes])
-            order = torch.randperm(len(slices), generator=torch.Generator().manual_seed(0))
-            errors = (self._run(slices[order]) - at_home[order]).abs().amax(1)
-        return not (errors > ROUNDING / 2 * at_home[order].abs().amax(1)).any()
+            images = images[: max(2, TRIAL_PIXELS // (len(self.partition) * math.prod(self.network_size)))]
+            return acts_alone(self._run, self._cut(images.to(device).contiguous()).split(len(self.partition)))
 
     def extra_repr(self) -> str:
         return f"{self.partition}, vote={self.vote}"
