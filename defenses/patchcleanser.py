@@ -16,6 +16,7 @@ from robustbench_clo.certificates import UNSURE, acts_alone, ballots_of
 from robustbench_clo.engine import batch_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models.defended import network_pixels
+from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.partitions import Size
 from robustbench_clo.recall import Recall
 from robustbench_clo.referee import as_logits, finite, lead, led_by
@@ -66,8 +67,7 @@ class DoubleMasking(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self._first_round(images)
-        mean = as_logits(logits).log_softmax(2).logsumexp(1) - math.log(len(self.masks))
-        return led_by(mean, self._decide(images, logits))
+        return led_by(log_mean_probability(as_logits(logits)), self._decide(images, logits))
 
     search_scores = forward
     """They are smooth as they are. No layer inside gives better ones."""

@@ -19,6 +19,11 @@ SHARPNESS = 1.5
 """Of a soft vote, on logits of unit spread."""
 
 
+def log_mean_probability(parts: Tensor) -> Tensor:
+    """From logits [n, parts, classes] to [n, classes]."""
+    return parts.log_softmax(2).logsumexp(1) - math.log(parts.shape[1])
+
+
 class Sliced(nn.Module):
     def __init__(
         self,
@@ -52,7 +57,7 @@ class Sliced(nn.Module):
             # A slice that has failed must stop the run, and not vote for class 0.
             counts = torch.zeros_like(parts[:, 0]).scatter_add_(1, parts.argmax(2), torch.ones_like(parts[..., 0]))
             return torch.where(parts.isfinite().all((1, 2))[:, None], counts, torch.nan)
-        return parts.log_softmax(2).logsumexp(1) - math.log(parts.shape[1])
+        return log_mean_probability(parts)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.join(self.parts(images))

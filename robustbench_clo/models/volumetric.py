@@ -26,6 +26,7 @@ CONVOLUTIONS = (
     layers.ScaledStdConv2dSame,
 )
 PHOTO_SIDE = 224
+"""It decides which convolutions get a depth, so stored models depend on it."""
 
 
 class DepthConv(nn.Module):
