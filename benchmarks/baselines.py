@@ -6,8 +6,8 @@ import torch
 from common import Bench, Measurement, images_of, main, print_table, seconds
 
 import robustbench_clo as clo
+from robustbench_clo.chains import Chain
 from robustbench_clo.models.defended import defend
-from robustbench_clo.registry import load_defense
 from robustbench_clo.threats import threat_of
 
 FILTERS = {"median": "4", "pixel-repair": "4", "lgs": "5x5"}
@@ -33,7 +33,7 @@ def scored(bench: Bench, defense: str | None, attack: str, budget: str, **option
 
 def defended(bench: Bench, defense: str | None) -> torch.nn.Module:
     model = clo.load_model(bench.cifar.model)
-    return (defend(load_defense(defense), model, (32, 32), None) if defense else model).eval().to(bench.args.device)
+    return (defend(Chain.load(defense), model, (32, 32), None) if defense else model).eval().to(bench.args.device)
 
 
 @torch.no_grad()

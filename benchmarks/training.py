@@ -17,6 +17,7 @@ from common import Bench, Measurement, images_of, main, print_table, seconds
 from torchvision import transforms
 
 import robustbench_clo as clo
+from robustbench_clo.chains import Chain
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.hardness import hardness
 from robustbench_clo.hardness.images import image_features
@@ -49,8 +50,8 @@ def throughput(bench: Bench) -> None:
     data, device = images_of(bench.cifar.dataset, 2560), torch.device(bench.args.device)
 
     def both(name: str, steps: int) -> Measurement:
-        design = design_for(name, False, None, open_source(bench.cifar.dataset))
-        plain, ours = (design.start(list("0123456789"), data.images).to(device) for _ in range(2))
+        design = design_for(name, False, None, open_source(bench.cifar.dataset), Chain())
+        plain, ours = (design.start(data.images).to(device) for _ in range(2))
         sizes = {"images": len(data), "pixels": 1024, "batch_norm": True, "pretrained": False, "shuffled": True}
         settings = choose_settings("default", {"learning_rate": 0.01}, **sizes)
         dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32

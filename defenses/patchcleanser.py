@@ -14,17 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 from robustbench_clo.certificates import UNSURE, acts_alone, ballots_of
 from robustbench_clo.engine import batch_size_for
-from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models.defended import network_pixels
 from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.partitions import Size
 from robustbench_clo.recall import Recall
 from robustbench_clo.referee import as_logits, finite, lead, led_by
-from robustbench_clo.threats import Patch, Threat, parse_budgets, threats_of
+from robustbench_clo.threats import Patch, Threat
+
+from .squares import patch_side
 
 GREY = 0.5
-SHARE = 0.025
-"""Of the image, unless the patch is given."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,7 @@ class PatchCleanser:
     version: ClassVar[int] = 1
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        side = max(1, min(*size, math.isqrt(int(SHARE * size[0] * size[1]))))
-        if self.patch is not None:
-            threat, *others = threats_of(parse_budgets(self.patch), size)
-            if others or not isinstance(threat, Patch):
-                raise CloBenchError(f"patchcleanser's patch={self.patch} is not one patch. Write it as 5x5 or 2%.")
-            side = threat.side
-        return DoubleMasking(classifier, size, side, self.masks)
+        return DoubleMasking(classifier, size, patch_side("patchcleanser", self.patch, size), self.masks)
 
 
 def covering(length: int, side: int, count: int) -> Tensor:

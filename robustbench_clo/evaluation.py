@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from robustbench_clo.chains import Defenses
 from robustbench_clo.comparison import WORST_CASE, flag_beaten_gradients, worst_case, worst_records
 from robustbench_clo.data.catalog import SAMPLE
 from robustbench_clo.data.labels import LabelMap, read_label_map
@@ -17,8 +18,8 @@ from robustbench_clo.models.folder import is_model_folder, read_config
 from robustbench_clo.notes import notes_on
 from robustbench_clo.patch_training import Workshop
 from robustbench_clo.planning import Planner
-from robustbench_clo.protocols import Attack, Defense, Progress, Trainable, Traits
-from robustbench_clo.recipe import Recipe, locate, locate_dataset
+from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
+from robustbench_clo.recipe import Recipe, locate, locate_dataset, locate_defenses
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.runner import Runner
@@ -64,7 +65,7 @@ def evaluate(
     queries: int | None = None,
     limit: int | None = None,
     seed: int = 0,
-    defense: str | Defense | None = None,
+    defense: Defenses | None = None,
     target: int | str | None = None,
     source: Any = None,
     train_data: Any = None,
@@ -88,17 +89,18 @@ def evaluate(
     """
     attacks, budgets = _attacks_and_budgets(attack, budget)
     queries, seed = whole_number("queries", queries, 1, MAX_QUERIES), whole_number("seed", seed, 0) or 0
-    if checkpoint and (not isinstance(model, str) or is_model_folder(model)):
+    trained_into = checkpoint if is_model_folder(checkpoint) else None
+    if checkpoint and (is_model_folder(model) or not (trained_into or isinstance(model, str))):
         raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
     trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
     if train_data is not None and not trains:
         raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
     keep_trained_on = (split or "").casefold() == "train"
-    dataset, split = _data_for(model, dataset, split)
+    dataset, split = _data_for(trained_into or model, dataset, split)
     recipe = Recipe(
         model=locate(model),
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
-        defense=locate(defense),
+        defense=locate_defenses(defense),
         dataset=locate_dataset(dataset),
         split=split,
         size=whole_number("size", size, 1),

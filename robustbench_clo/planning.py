@@ -18,7 +18,7 @@ from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit
 from robustbench_clo.referee import finite
-from robustbench_clo.registry import Plugin, load_attack, load_installed_defense
+from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
@@ -77,7 +77,7 @@ class Planner:
         identity: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             "model": self._model_key,
-            "defense": task.defense.identity if task.defense else None,
+            "defense": task.defense.identity,
             "framing": task.framing.model_dump(mode="json"),
             "attack": plugin.identity,
             "budgets": list(map(str, sweep.threats)),
@@ -103,7 +103,7 @@ class Planner:
             "patches": patches,
             "fallback": fallback,
         }
-        further |= {"trained_with": task.trained_with and load_installed_defense(task.trained_with).identity}
+        further |= {"trained_with": task.trained_with.identity}
         further |= {"certified": task.certifier is not None, "skip_certified": task.certifier and sweep.skip_certified}
         identity |= {key: value for key, value in further.items() if value}
         units = [
@@ -121,8 +121,8 @@ class Planner:
             plan = Plan(batch_size=task.original.batch_size)
         manifest = Manifest(
             model=task.model_name,
-            defense=task.defense.name if task.defense else None,
-            trained_with=task.trained_with,
+            defense=task.defense.name,
+            trained_with=task.trained_with.name,
             dataset=task.source.name,
             attack=plugin.name,
             searches=sweep.adapts(task),

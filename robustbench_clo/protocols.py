@@ -87,6 +87,25 @@ class Slicing(Protocol):
         """The height and width of those parts. `train` builds the network for them."""
 
 
+@runtime_checkable
+class Fitted(Protocol):
+    """A defense with weights or images of its own, which `train` has it learn once the network is trained."""
+
+    def fit_to(self, classifier: nn.Module, images: Tensor, labels: Tensor, report: Callable[[float], None]) -> None:
+        """`classifier` is the whole model, frozen, with this defense's module in it. Images are uint8, on the CPU."""
+
+
+@runtime_checkable
+class Hardening(Protocol):
+    """A defense that trains the network on attacked images."""
+
+    def adversary(self, size: tuple[int, int], classes: int) -> nn.Module:
+        """From a `Sparring`, a batch in [0, 1] and its labels to the images to train on.
+
+        Adam applies any gradients that it leaves on its own parameters. It is checkpointed, but no part of the model.
+        """
+
+
 # The rest are hooks of the module that `wrap` returns.
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from robustbench_clo.chains import Stored, listed, stored
 from robustbench_clo.data.catalog import catalog_name
 from robustbench_clo.models.folder import is_model_folder
 from robustbench_clo.usercode import names_file
@@ -16,7 +17,7 @@ class Recipe(BaseModel, frozen=True):
 
     model: str | None
     checkpoint: str | None = None
-    defense: str | None = None
+    defense: Stored = None
     dataset: str | None
     split: str | None = None
     size: int | None = None
@@ -34,6 +35,12 @@ def locate(spec: Any) -> str | None:
     if isinstance(spec, str) and spec.startswith("local-dir:"):
         return f"local-dir:{Path(spec.removeprefix('local-dir:')).expanduser().resolve()}"
     return str(Path(spec).expanduser().absolute()) if names_file(str(spec)) or is_model_folder(spec) else str(spec)
+
+
+def locate_defenses(specs: Any) -> Stored:
+    """None if one of them is an object."""
+    places = [place for spec in listed(specs) if (place := locate(spec))]
+    return stored(places) if len(places) == len(listed(specs)) else None
 
 
 def locate_dataset(dataset: Any) -> str | None:

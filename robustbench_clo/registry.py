@@ -59,16 +59,6 @@ def load_defense(spec: str | Defense) -> Plugin[Defense]:
     return _load("defense", spec, Defense)
 
 
-def load_installed_defense(spec: str) -> Plugin[Defense]:
-    """For model folders, which must never name code to run."""
-    if not isinstance(spec, str) or ".py" in spec:
-        raise CloBenchError(
-            "A model folder runs no code, so its defense cannot be a file or an object. "
-            "Install the defense under a name, as docs/plugins.md shows."
-        )
-    return load_defense(spec)
-
-
 def _summary(module: str) -> str:
     spec = find_spec(module)
     if spec is None or not str(spec.origin).endswith(".py"):

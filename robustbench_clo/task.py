@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robustbench_clo.chains import Chain
 from robustbench_clo.checks import View, examine
 from robustbench_clo.data.catalog import SAMPLE, open_source
 from robustbench_clo.data.framing import Framing, choose_framing
@@ -23,12 +24,11 @@ from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models import name_of, resolve_model
 from robustbench_clo.models.defended import defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.modes import borrowed, in_eval_mode
-from robustbench_clo.models.wrappers import Described, Restrict, resizing
+from robustbench_clo.models.wrappers import Described, Restrict
 from robustbench_clo.offers import certifier_of, voting_among
-from robustbench_clo.protocols import Certifies, Defense
+from robustbench_clo.protocols import Certifies
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
-from robustbench_clo.registry import Plugin, load_defense
 
 SAMPLE_IMAGES = 16
 """On which a certificate's premises are tested."""
@@ -62,7 +62,7 @@ class Task:
     model_name: str
     network: nn.Module
     """The model as it was given, without defense or upscaling."""
-    defense: Plugin[Defense] | None
+    defense: Chain
     original: Engine
     """The whole classifier in fp32: what the referee runs."""
     view: View
@@ -91,9 +91,9 @@ class Task:
         return [*own, *(f"source-{flag}" for flag in sorted(self.surrogate.view.flags))]
 
     @property
-    def trained_with(self) -> str | None:
-        """The defense inside a trained model."""
-        return self.network.defense if isinstance(self.network, Described) else None
+    def trained_with(self) -> Chain:
+        """The defenses inside a trained model."""
+        return Chain.load_installed(self.network.defense if isinstance(self.network, Described) else None)
 
     @property
     def attacked(self) -> View:
@@ -110,7 +110,12 @@ class Task:
 @contextmanager
 def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, defense: Any) -> Iterator[Task]:
     """Set up the recipe; the objects stand in where it has None. A user's module is handed back as it came."""
-    plugin = load_defense(recipe.defense or defense) if recipe.defense or defense else None
+    defenses = Chain.load(recipe.defense or defense)
+    for link in defenses.needs_training:
+        raise CloBenchError(
+            f"{link.name} must be trained first: run `clo-bench train --model {recipe.model or 'MODEL'} "
+            f"--defense {link.name} --dataset DATA --out DIR`, with --pretrained for timm's weights, and evaluate that."
+        )
     source = open_source(recipe.dataset or dataset, recipe.split)
     rows = source.select(recipe.limit, recipe.seed)
     network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
@@ -123,17 +128,12 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
     framing = choose_framing(source, network.preprocessing if isinstance(network, Described) else None, recipe.size)
 
     with borrowed(network, device), torch.inference_mode(False):
-        if plugin:
-            if recipe.size:
-                refuse_upscaled_cut(plugin, framing)
-            inner = network
-            with suppress(Exception):  # a defense may change what it is given; some models cannot be copied
-                inner = copy.deepcopy(network)
-            classifier = defend(plugin, inner, framing.size, framing.upscale)
-        else:
-            classifier = resizing(network, framing.upscale)
-        if not isinstance(classifier, nn.Module):
-            raise CloBenchError(f"The defense returned a {type(classifier).__name__}. `wrap` must return a module.")
+        if recipe.size:
+            refuse_upscaled_cut(defenses, framing)
+        inner = network
+        with suppress(Exception):  # a defense may change what it is given; some models cannot be copied
+            inner = copy.deepcopy(network) if defenses else network
+        classifier = defend(defenses, inner, framing.size, framing.upscale)
         pixels = network_pixels(classifier, framing.size)
         original = Engine(in_eval_mode(classifier.to(device)), device, batch_size_for(device, pixels))
         sample = to_unit(torch.stack([image for _, image in framing.read(source, rows[:SAMPLE_IMAGES])])).to(device)
@@ -157,7 +157,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         yield Task(
             name,
             network,
-            plugin,
+            defenses,
             original,
             view,
             vocabulary,

@@ -89,7 +89,10 @@ def print_training(config: Config) -> None:
             "" if value is None else f"{value:{form}}" for value, form in zip(values, (".3f", ".1%") * 2, strict=True)
         )
         table.add_row(f"{point.step:,}", *cells)
-    _print(table)
+    if config.history:
+        _print(table)
+    else:
+        say("The network is as it was. Give --steps or --epochs to train it too.")
     for check in config.checks:
         omegas = f"ω = {check.omega:.3f} ({check.omega_training:.3f} on its batches)"
         say(f"Step {check.step:,}, {check.measure}: {omegas}, {check.verdict}.")
@@ -99,7 +102,7 @@ def print_training(config: Config) -> None:
     say(f"{len(names):,} classes: {', '.join(names[:10])}{', …' * (len(names) > 10)}")
     say("Images: " + ", ".join(f"{count:,} for {use}" for use, count in config.images.items()) + ".")
     network = f"{config.architecture} at {height}×{width}{' with a small stem' * config.small_stem}"
-    network += f", behind {config.defense}" if config.defense else ""
+    network += f", behind {config.defenses}" if config.defense else ""
     say(f"{network}, curriculum {config.curriculum['name']}, trained in {config.seconds:,.0f} s.")
     if config.test_accuracy is not None:
         say(f"Accuracy on the {config.split or 'held-out'} split: {config.test_accuracy:.2%}.")

@@ -33,11 +33,11 @@ def with_source(task: Task, recipe: Recipe, source: Any) -> Iterator[Task]:
     spec = locate(source)
     if spec and spec != UNDEFENDED and get_close_matches(spec.lower(), [UNDEFENDED], cutoff=0.8):
         raise CloBenchError(f"Unknown source {spec!r}. Did you mean {UNDEFENDED}?")
-    if spec == UNDEFENDED and task.defense is None and task.trained_with:
+    if spec == UNDEFENDED and not task.defense and task.trained_with:
         raise CloBenchError(
             "This model was trained inside its defense, and has no undefended form. Name another --source."
         )
-    if spec == UNDEFENDED and task.defense is None:
+    if spec == UNDEFENDED and not task.defense:
         raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
     network = task.network if spec == UNDEFENDED else resolve_model(spec or source, None, None)
     batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))

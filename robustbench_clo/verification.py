@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robustbench_clo.chains import Chain, Defenses, Stored, listed
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import resolve_model
 from robustbench_clo.models.identity import code_digest, weights_digest
 from robustbench_clo.offers import certificates
-from robustbench_clo.protocols import Defense, Progress
-from robustbench_clo.recipe import Recipe, locate, locate_dataset
+from robustbench_clo.protocols import Progress
+from robustbench_clo.recipe import Recipe, locate, locate_dataset, locate_defenses
 from robustbench_clo.records import Manifest, Record, edits_of
 from robustbench_clo.referee import referee_for
-from robustbench_clo.registry import load_defense
 from robustbench_clo.store import Store
 from robustbench_clo.task import Batch, Task, open_task
 from robustbench_clo.threats import parse_budgets, threat_of
@@ -51,7 +51,7 @@ def verify(
     model: str | nn.Module | None = None,
     dataset: Any = None,
     *,
-    defense: str | Defense | None = None,
+    defense: Defenses | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     device: str | None = None,
     progress: Progress = lambda stage, share: None,
@@ -97,7 +97,7 @@ def _matching(
         wanted += [(weights_digest(network), attrgetter("weights_digest"))]
         wanted += [(code_digest(network, spec), attrgetter("code_digest"))]
     if defense is not None:
-        wanted += [(load_defense(defense).identity, lambda manifest: manifest.identity["defense"])]
+        wanted += [(Chain.load(defense).identity, lambda manifest: manifest.identity["defense"])]
     if place := locate_dataset(dataset):
         wanted += [(place, attrgetter("recipe.dataset"))]
         wanted += [(Path(place).name, lambda manifest: Path(manifest.recipe.dataset or "").name)]
@@ -110,15 +110,15 @@ def _matching(
 
 def _recipe(manifest: Manifest, network: nn.Module | None, dataset: Any, defense: Any) -> Recipe:
     stored = manifest.recipe
-    update: dict[str, str | None] = {}
+    update: dict[str, Stored] = {}
     if network is not None:
-        update["model"] = None
+        update["model"] = update["checkpoint"] = None
     elif stored.model is None or names_file(stored.model):
         raise _unnamed("model", stored.model)
     if manifest.defense and defense is not None:
-        update["defense"] = locate(defense)
-    elif (manifest.defense or stored.defense) and (stored.defense is None or names_file(stored.defense)):
-        raise _unnamed("defense", stored.defense)
+        update["defense"] = locate_defenses(defense)
+    elif (manifest.defense or stored.defense) and (not stored.defense or any(map(names_file, listed(stored.defense)))):
+        raise _unnamed("defense", " --defense ".join(listed(stored.defense)) or None)
     if dataset is not None:
         update["dataset"] = locate_dataset(dataset)
     elif stored.dataset is None:

@@ -15,6 +15,7 @@ from toys import DEVICES, noise, write_folders, write_parquet
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
+from robustbench_clo.chains import Chain
 from robustbench_clo.cli import app
 from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.data.catalog import open_source
@@ -316,8 +317,8 @@ def test_fine_tuning_starts_from_the_weights_and_upscales_inside_a_defense(defen
 
 @pytest.mark.parametrize(("name", "cells"), [("resnet18", 16), ("efficientnet_b0", 4), ("vit_tiny_patch16_224", 65)])
 def test_the_stem_suits_small_images(name, cells):
-    design = design_for(name, False, None, open_source("shapes"))
-    features = design.start(["a", "b"], noise(2, 32)).network.forward_features(torch.zeros(2, 3, 32, 32))
+    design = design_for(name, False, None, open_source("shapes"), Chain())
+    features = design.start(noise(2, 32)).network.forward_features(torch.zeros(2, 3, 32, 32))
     assert (design.size, features[0, 0].numel() if features.ndim == 4 else features.shape[1]) == ((32, 32), cells)
 
 

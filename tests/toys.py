@@ -11,10 +11,10 @@ from PIL import Image
 from torch import nn
 
 from robustbench_clo.arena import Arena
+from robustbench_clo.chains import Chain
 from robustbench_clo.engine import Engine
 from robustbench_clo.models.defended import defend
 from robustbench_clo.referee import Referee
-from robustbench_clo.registry import load_defense
 from robustbench_clo.threats import threat_of
 from robustbench_clo.unmasking import gives_gradients
 
@@ -71,7 +71,7 @@ def sealed(model):
 
 
 def defended(spec, network, size=(12, 12)):
-    return defend(load_defense(spec), network, size, None).eval()
+    return defend(Chain.load(spec), network, size, None).eval()
 
 
 def broken(report, budget, attack=None):

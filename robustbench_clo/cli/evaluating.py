@@ -13,9 +13,15 @@ from robustbench_clo import terminal
 from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, user_errors
 
 MODEL_HELP = "A timm name (name.tag, hf-hub:, local-dir:), googlenet, a folder from `train`, or file.py:factory."
-Checkpoint = Annotated[Path | None, Option(help="Your weights for the timm architecture in --model.")]
+Checkpoint = Annotated[
+    Path | None,
+    Option(help="Weights for a timm architecture, or a folder trained around your --model."),
+]
 Dataset = Annotated[str | None, Option(help=DATASET_HELP)]
-Defense = Annotated[str | None, Option(help="A name or file.py:name, with options as name:a=1,b=2.")]
+Defense = Annotated[
+    list[str] | None,
+    Option(help="A name or file.py:name, with options as name:a=1,b=2. Repeatable: the first sees the image first."),
+]
 
 
 def evaluate(
@@ -69,7 +75,7 @@ def evaluate(
             queries=queries,
             limit=limit,
             seed=seed,
-            defense=defense,
+            defense=defense or None,
             target=target,
             source=source,
             train_data=train_data,
@@ -105,7 +111,7 @@ def verify(
     """Replay stored edits against the model. Exits with 1 if any record does not hold."""
     with user_errors(), terminal.progress_bar() as progress:
         verdicts = clo.verify(
-            folder, model, dataset, defense=defense, checkpoint=checkpoint, device=device, progress=progress
+            folder, model, dataset, defense=defense or None, checkpoint=checkpoint, device=device, progress=progress
         )
     if as_json:
         print(json.dumps([asdict(verdict) for verdict in verdicts], indent=2))

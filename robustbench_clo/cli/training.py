@@ -15,11 +15,11 @@ FROM_RECIPE = "the recipe's"
 
 
 def train(
-    model: Annotated[str, Option(help="small-cnn, slice-cnn, hardness-cnn, mlp or a timm name.")],
+    model: Annotated[str, Option(help="small-cnn, slice-cnn, hardness-cnn, mlp, a timm name, or a trained model.")],
     dataset: Annotated[str, Option(help=DATASET_HELP)],
     out: Annotated[Path, Option(help="The model folder. Running a command again resumes or reuses it.")],
     defense: Annotated[
-        str | None, Option(help="A defense to train the network in, as prosis3d:patch=8,measure=mi.")
+        list[str] | None, Option(help="A defense to train with, as prosis3d:patch=8,measure=mi. Repeatable.")
     ] = None,
     curriculum: Annotated[
         str | None, Option(help="A measure with options, as mi:scope=dataset, or `random`.", show_default="none")
@@ -41,6 +41,7 @@ def train(
     precision: Annotated[str | None, Option(help="float32 or bfloat16.", show_default="bfloat16 where native")] = None,
     size: Annotated[int | None, Option(help="The side of the network's input.", show_default="by the images")] = None,
     limit: Annotated[int | None, Option(help="Use only this many of the training images.")] = None,
+    label_map: Annotated[str | None, Option(help="For a trained model, as for `evaluate`.")] = None,
     seed: Annotated[int, Option(help="Seeds the weights, the order and the augmentation.")] = 0,
     device: Device = None,
     as_json: AsJson = False,
@@ -53,7 +54,8 @@ def train(
         print(config.model_dump_json(indent=2))
     else:
         terminal.print_training(config)
-    terminal.say(f"The model and a plot of its history are in {out}.", stderr=as_json)
+    usage = f"--model {model} --checkpoint {out}" if config.own_network else f"--model {out}"
+    terminal.say(f"The model is in {out}. Score it with: clo-bench evaluate {usage}", stderr=as_json)
 
 
 def inspect(

@@ -1,5 +1,6 @@
 """Classifiers: modules from RGB images in [0, 1] to logits."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,12 @@ from robustbench_clo.usercode import load_object, names_file
 def load_model(
     name: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None, size: int | None = None
 ) -> nn.Module:
-    """A classifier from a timm name, `googlenet`, a model folder or `file.py:factory`, or timm's with a checkpoint."""
+    """A classifier from a timm name, `googlenet`, a model folder or `file.py:factory`.
+
+    `checkpoint` is a file of weights for a timm architecture, or a folder that `train` wrote around this model.
+    """
+    if checkpoint and is_model_folder(checkpoint):
+        return load_folder(Path(checkpoint).expanduser(), load_model(name)).eval()
     if is_model_folder(name) and not checkpoint:
         return load_folder(Path(name).expanduser()).eval()
     name = str(name)
@@ -32,7 +38,7 @@ def load_model(
             load_checkpoint(name, Path(checkpoint).expanduser(), size) if checkpoint else load_pretrained(name)
         ).eval()
     if checkpoint:
-        raise CloBenchError("--checkpoint is for timm architectures. A factory loads its own weights.")
+        raise CloBenchError("A factory loads its own weights. Its --checkpoint can only be a folder from `train`.")
     factory = load_object(name)
     with explained(f"The factory {name} failed"):
         model = factory if isinstance(factory, nn.Module) else factory()
@@ -40,7 +46,11 @@ def load_model(
 
 
 def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None, size: int | None) -> nn.Module:
-    return load_model(model, checkpoint, size) if isinstance(model, str | os.PathLike) else as_module(model)
+    if isinstance(model, str | os.PathLike):
+        return load_model(model, checkpoint, size)
+    if checkpoint:
+        return load_folder(Path(checkpoint).expanduser(), copy.deepcopy(as_module(model))).eval()
+    return as_module(model)
 
 
 def name_of(network: nn.Module, spec: str | None) -> str:

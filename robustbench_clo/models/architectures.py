@@ -144,7 +144,7 @@ SUMMARIES = {
 
 def require_trainable(name: str) -> None:
     if name not in OWN and name not in timm.list_models() and name not in timm.list_pretrained():
-        hint = f"`train` takes {', '.join(OWN)} or a timm name. For your own module, use a curriculum in your own loop."
+        hint = f"`train` takes {', '.join(OWN)}, a timm name, a model folder or file.py:factory."
         raise unknown_name("model", name, [*OWN, *timm.list_models()], hint)
 
 

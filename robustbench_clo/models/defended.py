@@ -7,27 +7,37 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from robustbench_clo.chains import Chain, Stored
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Described, Upscale, resizing
 from robustbench_clo.partitions import Size
-from robustbench_clo.protocols import Defense, Slicing
-from robustbench_clo.registry import Plugin
+from robustbench_clo.protocols import Fitted
 
 
-def defend(plugin: Plugin[Defense], network: nn.Module, size: Size, upscale: Size | None) -> nn.Module:
+def defend(defenses: Chain, network: nn.Module, size: Size, upscale: Size | None) -> nn.Module:
     """A defense sees the attacker's image, so the network's upscaling comes after it. Slices get none."""
-    defense: Any = plugin.instance
-    classifier = network if isinstance(defense, Slicing) else resizing(network, upscale)
-    options = {"size": size} if "size" in inspect.signature(defense.wrap).parameters else {}
-    with explained(f"The defense {plugin.name} failed"):
-        return defense.wrap(classifier, **options)  # type: ignore[no-any-return]
+    classifier = network if defenses.slices else resizing(network, upscale)
+    for link, seen in reversed(list(zip(defenses.links, defenses.sizes(size), strict=False))):
+        if seen != size and isinstance(link.instance, Fitted):
+            raise CloBenchError(f"{link.name} is fitted on whole images. Name it before the defense that cuts them.")
+        options = {"size": seen} if "size" in inspect.signature(link.instance.wrap).parameters else {}
+        with explained(f"The defense {link.name} failed"):
+            classifier = link.instance.wrap(classifier, **options)
+        if not isinstance(classifier, nn.Module):
+            raise CloBenchError(f"The defense returned a {type(classifier).__name__}. `wrap` must return a module.")
+    return classifier
 
 
-def refuse_upscaled_cut(plugin: Plugin[Defense] | None, framing: Framing) -> None:
-    if plugin and isinstance(plugin.instance, Slicing) and framing.upscale:
+def refuse_upscaled_cut(defenses: Chain, framing: Framing) -> None:
+    if defenses.slices and framing.upscale:
         raise CloBenchError("--size would upscale the images before they are cut. Use the defense's option resize.")
+
+
+def network_size(classifier: nn.Module, size: Size) -> Size:
+    """Of what the network gets for an image of this size."""
+    return next((layer.size for layer in classifier.modules() if isinstance(layer, Upscale)), size)
 
 
 def network_pixels(classifier: nn.Module, size: Size) -> int:
@@ -35,16 +45,19 @@ def network_pixels(classifier: nn.Module, size: Size) -> int:
     for layer in classifier.modules():
         if isinstance(layer, Sliced):
             return len(layer.partition) * math.prod(layer.network_size)
-        if isinstance(layer, Upscale):
-            return math.prod(layer.size)
-    return math.prod(size)
+    return math.prod(network_size(classifier, size))
 
 
 class Defended(Described):
     """A network that was trained inside its defense. `network` is the two together."""
 
     def __init__(
-        self, network: nn.Module, defense: str, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str]
+        self,
+        network: nn.Module,
+        defense: Stored,
+        tag: str,
+        preprocessing: dict[str, Any],
+        class_names: Sequence[str] | None,
     ) -> None:
         super().__init__(network, tag, preprocessing, class_names)
         self.defense = defense

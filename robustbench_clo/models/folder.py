@@ -10,13 +10,13 @@ import torch
 from pydantic import BaseModel, Field
 from torch import nn
 
+from robustbench_clo.chains import Chain, Stored, joined
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import write_whole
 from robustbench_clo.models.architectures import build
 from robustbench_clo.models.defended import Defended, defend
 from robustbench_clo.models.wrappers import Described, Normalized
 from robustbench_clo.partitions import Size
-from robustbench_clo.registry import load_installed_defense
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
@@ -54,8 +54,10 @@ class Config(BaseModel, frozen=True):
     small_stem: bool
     class_names: list[str] = Field(min_length=2)
     preprocessing: dict[str, Any]
-    defense: str | None = None
-    """An installed defense's name with all its options, so that later defaults cannot change the model."""
+    own_network: bool = False
+    """True if the network is the user's, who must name it again: `architecture` only says which it was."""
+    defense: Stored = None
+    """Installed defenses' names with all their options, so that later defaults cannot change the model."""
     network_size: tuple[int, int] | None = None
     """Of the network's input behind a defense. `preprocessing` has that of the image."""
     curriculum: dict[str, Any]
@@ -73,6 +75,11 @@ class Config(BaseModel, frozen=True):
     checks: list[Check] = []
     test_accuracy: float | None = None
     seconds: float = 0.0
+
+    @property
+    def defenses(self) -> str | None:
+        """As one text."""
+        return joined(self.defense)
 
 
 def is_model_folder(spec: Any) -> bool:
@@ -94,28 +101,48 @@ def read_config(folder: Path) -> Config:
 
 
 def assemble(
-    network: nn.Module, tag: str, preprocessing: dict[str, Any], names: list[str], defense: str | None, size: Size
+    network: nn.Module, tag: str, preprocessing: dict[str, Any], names: list[str], defense: Stored, size: Size
 ) -> Described:
     """The classifier around a network that takes images of `size`. Its own `network` holds what is stored."""
     plain = Normalized(network, tag, preprocessing, names)
-    if defense is None:
-        return plain
+    return plain if defense is None else _defended(plain, tag, preprocessing, names, defense, size)
+
+
+def _defended(
+    network: nn.Module, tag: str, preprocessing: dict[str, Any], names: list[str] | None, defense: Stored, size: Size
+) -> Defended:
     _, height, width = preprocessing["input_size"]
     upscale = None if size == (height, width) else size
-    defended = defend(load_installed_defense(defense), plain, (height, width), upscale)
+    defended = defend(Chain.load_installed(defense), network, (height, width), upscale)
     return Defended(defended, defense, tag, preprocessing, names)
 
 
-def load_folder(folder: Path) -> Described:
-    config = read_config(folder)
-    with explained(f"The model in {folder} cannot be loaded"):
+def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
+    """`network` is the user's own, for a folder that was trained around one. It becomes part of the model."""
+    config, tag = read_config(folder), folder.resolve().name
+    if config.own_network and network is None:
+        raise CloBenchError(
+            f"{folder} was trained around {config.architecture}, and a model folder runs no code. "
+            f"Name that model with --model, and add --checkpoint {folder}"
+        )
+    if network is not None and not config.own_network:
+        raise CloBenchError(f"{folder} holds a whole model. Give it as --model, without --checkpoint.")
+    with explained(f"The model in {folder} cannot be loaded", f"It was trained as {config.architecture}."):
         size = config.network_size or tuple(config.preprocessing["input_size"][1:])
-        network = build(config.architecture, len(config.class_names), size, config.small_stem)
-        model = assemble(network, folder.resolve().name, config.preprocessing, config.class_names, config.defense, size)
-        model.network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-        if (folder / TRAINED_ON).exists():
-            model.trained_on = frozenset(safetensors.torch.load_file(folder / TRAINED_ON)["fingerprints"].tolist())
+        if network is None:
+            network = build(config.architecture, len(config.class_names), size, config.small_stem)
+            model = assemble(network, tag, config.preprocessing, config.class_names, config.defense, size)
+        else:
+            names = getattr(network, "class_names", None)
+            model = _defended(network, tag, config.preprocessing, names, config.defense, size)
+        load_weights(folder, model)
     return model
+
+
+def load_weights(folder: Path, model: Described) -> None:
+    model.network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+    if (folder / TRAINED_ON).exists():
+        model.trained_on = frozenset(safetensors.torch.load_file(folder / TRAINED_ON)["fingerprints"].tolist())
 
 
 def save_weights(folder: Path, model: Described) -> None:

@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_clo.engine import exact_cuda
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, PassEnded
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
@@ -48,3 +48,16 @@ def tried_out(network: nn.Module) -> Iterator[torch.device]:
     device = device_of(network, torch.device("cpu"))
     with borrowed(network, device), torch.no_grad(), exact_cuda(device):
         yield device
+
+
+def input_of(layer: nn.Module, model: nn.Module, images: Tensor) -> Tensor:
+    """What one of the model's layers gets. The pass ends there, so no later layer learns from it."""
+    inputs = []
+
+    def stop(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs.append(arguments[0])
+        raise PassEnded
+
+    with layer.register_forward_pre_hook(stop), suppress(PassEnded):
+        model(images)
+    return inputs[0]

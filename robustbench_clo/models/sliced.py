@@ -33,10 +33,14 @@ class Sliced(nn.Module):
         ranking: Prosis | None = None,
         network_size: Size | None = None,
         sample: int | None = None,
+        with_columns: bool = False,
     ) -> None:
-        """With a `ranking`, the network gets whole volumes in that order. Else training runs `sample` slices each."""
+        """With a `ranking`, the network gets whole volumes in that order. Else training runs `sample` slices each.
+
+        `with_columns` adds a channel that holds each pixel's column in the image.
+        """
         super().__init__()
-        self.partition, self.vote, self.sample = partition, vote, sample
+        self.partition, self.vote, self.sample, self.with_columns = partition, vote, sample, with_columns
         self.ranking, self.network = ranking, network
         self.network_size = network_size or partition.slice_size
         self.independent = self._acts_alone(fixed_images(partition.size)[::2])
@@ -74,7 +78,9 @@ class Sliced(nn.Module):
 
     def among(self, restrict: nn.Module) -> nn.Module:
         network = nn.Sequential(self.network, restrict)
-        return Sliced(self.partition, network, True, self.ranking, self.network_size) if self.vote else self
+        if not self.vote:
+            return self
+        return Sliced(self.partition, network, True, self.ranking, self.network_size, with_columns=self.with_columns)
 
     def uncertified(self, images: Tensor) -> str | None:
         """Why there is no certificate, as far as these images show."""
@@ -113,7 +119,10 @@ class Sliced(nn.Module):
 
     def _cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         """A batch of slices in the images' memory layout, since not every network takes channels last."""
-        slices = self.partition.cut(images, chosen).flatten(0, 1)
+        planes = images
+        if self.with_columns:
+            planes = torch.cat([images, torch.arange(images.shape[3]).to(images).expand_as(images[:, :1])], 1)
+        slices = self.partition.cut(planes, chosen).flatten(0, 1)
         return slices.contiguous() if images.is_contiguous() else slices
 
     def _acts_alone(self, images: Tensor) -> bool:

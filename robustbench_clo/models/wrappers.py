@@ -13,8 +13,8 @@ class Described(nn.Module):
 
     trained_on: frozenset[int] = frozenset()
     """Fingerprints of its training images, where they are known."""
-    defense: str | None = None
-    """The one that it was trained with."""
+    defense: str | list[str] | None = None
+    """Those that it was trained with."""
 
     def __init__(
         self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None

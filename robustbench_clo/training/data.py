@@ -15,6 +15,7 @@ from robustbench_clo.classes import interleave
 from robustbench_clo.data.catalog import catalog_name, open_source
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
+from robustbench_clo.data.seen import recording
 from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source
 from robustbench_clo.errors import CloBenchError
 
@@ -32,6 +33,30 @@ class Labelled:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Splits:
+    training: Labelled
+    validation: Labelled
+    test: Labelled | None
+    fingerprints: frozenset[int]
+    """Of the training images."""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"training": len(self.training), "validation": len(self.validation), "test": len(self.test or ())}
+
+
+Indices = Callable[[Source, set[int]], dict[int, int]]
+"""The network's output for each of these labels of a source."""
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[str]
+    in_training: Indices
+    in_test: Indices
 
 
 def open_splits(dataset: Any) -> tuple[Source, str | None, Source | None]:
@@ -67,13 +92,21 @@ def _split(dataset: Any, name: str | None) -> Source | None:
     return None
 
 
-def class_names_of(source: Source) -> list[str]:
+def classes_of(source: Source) -> Classes:
+    """Those of a new network. A test split numbers them otherwise if one of them has no folder there."""
     labels = {source.label(row) for row in range(source.size)}
     if len(labels) < 2 or max(labels) >= MAX_CLASSES:
         raise CloBenchError(
             f"Training needs 2 to {MAX_CLASSES:,} classes, numbered from 0. Check the labels of {source.name}."
         )
-    return list(source.class_names or map(str, range(max(labels) + 1)))
+    names = list(source.class_names or map(str, range(max(labels) + 1)))
+
+    def in_test(test: Source, labels: set[int]) -> dict[int, int]:
+        if test.class_names and not test.numbered and (new := set(test.class_names) - set(names)):
+            raise CloBenchError(f"{test.name} has the class {min(new)!r}, and the training split does not.")
+        return map_labels(test, labels, Vocabulary(names, len(names)), None)
+
+    return Classes(names, lambda source, labels: {label: label for label in labels}, in_test)
 
 
 def set_apart(source: Source, rows: Sequence[int], share: float, most: int) -> tuple[list[int], list[int]]:
@@ -101,13 +134,27 @@ def read(source: Source, rows: Sequence[int], framing: Framing, report: Callable
     return Labelled(images, torch.tensor([source.label(row) for row in rows], dtype=torch.long))
 
 
-def read_test(
-    source: Source, limit: int | None, names: Sequence[str], framing: Framing, report: Callable[[float], None]
-) -> Labelled:
-    """With the training split's numbering, which differs if a class has no folder here."""
-    if source.class_names and not source.numbered and (new := set(source.class_names) - set(names)):
-        raise CloBenchError(f"{source.name} has the class {min(new)!r}, and the training split does not.")
-    rows = source.select(limit, 0)
-    mapping = map_labels(source, set(map(source.label, rows)), Vocabulary(names, len(names)), None)
-    test = read(source, rows, framing, report)
-    return Labelled(test.images, torch.tensor([mapping[label] for label in test.labels.tolist()]))
+def read_splits(
+    source: Source,
+    test_source: Source | None,
+    limit: int | None,
+    validation: float | None,
+    framing: Framing,
+    classes: Classes,
+    report: Callable[[float], None],
+) -> Splits:
+    def labelled(source: Source, rows: Sequence[int], indices: Indices) -> Labelled:
+        mapping = indices(source, set(map(source.label, rows)))
+        found = read(source, rows, framing, report)
+        return Labelled(found.images, torch.tensor([mapping[label] for label in found.labels.tolist()]).long())
+
+    rows, seen = source.select(limit, 0), set[int]()
+    # Without a test split, the validation images are also the ones that `evaluate` scores.
+    most = MAX_VALIDATION if validation is None and test_source else len(rows)
+    kept, apart = set_apart(source, rows, 0.1 if validation is None else validation, most)
+    return Splits(
+        labelled(recording(source, seen), kept, classes.in_training),
+        labelled(source, apart, classes.in_training),
+        labelled(test_source, test_source.select(limit, 0), classes.in_test) if test_source else None,
+        frozenset(seen),
+    )

@@ -1,7 +1,8 @@
 """The one training step that every variant shares, and the state that it changes."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,13 +16,16 @@ from robustbench_clo.engine import batch_size_for, exact_cuda
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
 from robustbench_clo.models.defended import core_of
+from robustbench_clo.models.modes import input_of
 from robustbench_clo.protocols import InParts
 from robustbench_clo.randomness import seeded
 from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.settings import Settings
+from robustbench_clo.training.sparring import sparring_with
 
 ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Hardswish", "Mish")
 SPARSITY_IMAGES = 64
+ADVERSARY_RATE = 1e-3
 RUNAWAY = 1000
 """Times the loss of guessing."""
 
@@ -32,11 +36,21 @@ class Diverged(CloBenchError):
 
 class Trainer:
     def __init__(
-        self, model: nn.Module, data: Labelled, settings: Settings, seed: int, device: torch.device, dtype: torch.dtype
+        self,
+        model: nn.Module,
+        data: Labelled,
+        settings: Settings,
+        seed: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        adversaries: Sequence[nn.Module] = (),
     ) -> None:
         self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.data, self.settings, self._seed, self._device = data, settings, seed, device
         self._autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+        self._adversaries = nn.ModuleList(adversaries).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._sparring = partial(sparring_with, model, batch_size_for(device, data.images[0, 0].numel()), device, dtype)
+        self._in_parts = next((layer for layer in model.modules() if isinstance(layer, InParts)), None)
         self._kernels = [parameter for parameter in model.parameters() if parameter.ndim > 1]
         others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
         groups = [
@@ -52,14 +66,20 @@ class Trainer:
             self._optimizer = {"adam": torch.optim.AdamW, "adagrad": torch.optim.Adagrad}[settings.optimizer](
                 groups, foreach=True
             )
+        self._adversaries_optimizer = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
 
     def step(self, step: int, rows: Tensor) -> tuple[float, float]:
         """One update on these images; its loss and accuracy. All that is random follows from the step's number."""
         settings, labels = self.settings, self.data.labels[rows].to(self._device)
         with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
             images = self.data.images[rows].to(self._device)
+            images = self._attacked(to_unit(_augmented(images, rows) if settings.augment else images), labels)
             with self._autocast():
-                parts, logits = _outputs(self.model, _augmented(images, rows) if settings.augment else images)
+                parts, logits = _outputs(self.model, self._in_parts, images)
+            if not parts.requires_grad:
+                raise CloBenchError(
+                    "No gradient reaches the network. If it votes behind another defense, add that one at evaluation."
+                )
             loss = _loss(parts, labels, settings.label_smoothing)
             if not loss.item() < RUNAWAY * math.log(logits.shape[1]):
                 raise Diverged(
@@ -72,6 +92,16 @@ class Trainer:
             group["lr"] = settings.rate(step)
         self._optimizer.step()
         return _loss(parts.detach(), labels).item(), _hits(logits, labels) / len(labels)
+
+    def _attacked(self, images: Tensor, labels: Tensor) -> Tensor:
+        if not self._adversaries:
+            return images
+        self._adversaries_optimizer.zero_grad()
+        with self._sparring() as sparring:
+            for adversary in self._adversaries:
+                images = adversary(sparring, images, labels).detach()
+        self._adversaries_optimizer.step()
+        return images.contiguous(memory_format=torch.channels_last)
 
     def score(self, data: Labelled) -> tuple[float, float]:
         with self._running(training=False):
@@ -102,25 +132,33 @@ class Trainer:
         return {name: round(sum(values) / len(values), 4) for name, values in shares.items()}
 
     def state(self) -> dict[str, Tensor]:
-        """A copy of the weights and the optimiser's state, as plain named tensors."""
-        state = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for index, values in self._optimizer.state_dict()["state"].items():
-            state |= {f"{index}/{name}": tensor for name, tensor in values.items() if tensor is not None}
+        """A copy of the weights and the optimisers' state, as plain named tensors."""
+        state: dict[str, Tensor] = {}
+        for prefix, module, optimizer in self._learners:
+            state |= {f"{prefix}model/{name}": tensor for name, tensor in module.state_dict().items()}
+            for index, values in optimizer.state_dict()["state"].items():
+                state |= {f"{prefix}{index}/{name}": tensor for name, tensor in values.items() if tensor is not None}
         return {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        parts: dict[str, dict[str, Tensor]] = {}
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in state.items():
             owner, _, name = key.partition("/")
             layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
-            parts.setdefault(owner, {})[name] = tensor.clone(memory_format=layout)
-        self.model.load_state_dict(parts.pop("model"))
-        groups = self._optimizer.state_dict()["param_groups"]
-        self._optimizer.load_state_dict(
-            {"state": {int(index): parts[index] for index in parts}, "param_groups": groups}
-        )
+            parts[owner][name] = tensor.clone(memory_format=layout)
+        for prefix, module, optimizer in self._learners:
+            module.load_state_dict(parts[f"{prefix}model"])
+            groups = optimizer.state_dict()["param_groups"]
+            indices = [index for group in groups for index in group["params"] if f"{prefix}{index}" in parts]
+            optimizer.load_state_dict(
+                {"state": {index: parts[f"{prefix}{index}"] for index in indices}, "param_groups": groups}
+            )
+
+    @property
+    def _learners(self) -> list[tuple[str, nn.Module, torch.optim.Optimizer]]:
+        return [("", self.model, self._optimizer), ("adversary-", self._adversaries, self._adversaries_optimizer)]
 
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:
@@ -134,20 +172,21 @@ class Trainer:
 def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
     """Loss and accuracy of a model in eval mode, in fp32, as `evaluate` will run it."""
     loss, hits, size = 0.0, 0, batch_size_for(device, data.images[0, 0].numel())
+    core = core_of(model)
     with exact_cuda(device):
         for images, labels in zip(data.images.split(size), data.labels.to(device).split(size), strict=True):
-            parts, logits = _outputs(model, images.to(device))
+            parts, logits = _outputs(model, core if isinstance(core, InParts) else None, to_unit(images.to(device)))
             loss, hits = loss + len(labels) * _loss(parts, labels).item(), hits + _hits(logits, labels)
     return loss / len(data), hits / len(data)
 
 
-def _outputs(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits [images, parts, classes] for the loss, and the model's own scores."""
-    if isinstance(core := core_of(model), InParts):
-        parts = core.parts(to_unit(images)).float()
-        return parts, core.join(parts.detach())
-    logits = model(to_unit(images)).float()
-    return logits[:, None], logits
+def _outputs(model: nn.Module, layer: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits [images, parts, classes] for the loss, and the scores. They are those of `layer`, if it is `InParts`."""
+    if layer is None:
+        logits = model(images).float()
+        return logits[:, None], logits
+    parts = layer.parts(images if layer is core_of(model) else input_of(layer, model, images)).float()
+    return parts, layer.join(parts.detach())
 
 
 def _loss(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:

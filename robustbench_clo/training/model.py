@@ -9,18 +9,19 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from robustbench_clo.chains import Chain, Stored
 from robustbench_clo.data.framing import Framing, choose_framing, small_size
 from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
-from robustbench_clo.errors import CloBenchError, PassEnded
+from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models.architectures import OWN, Whiten, build, require_trainable
 from robustbench_clo.models.defended import refuse_upscaled_cut
 from robustbench_clo.models.folder import assemble
+from robustbench_clo.models.modes import input_of
 from robustbench_clo.models.pretrained import with_tag
 from robustbench_clo.models.wrappers import Described
 from robustbench_clo.partitions import Size
-from robustbench_clo.protocols import Defense, Slicing
-from robustbench_clo.registry import Plugin
+from robustbench_clo.training.data import Classes, classes_of
 
 SMALL_STEM_UP_TO = 64
 OWN_SIZE_FOR_PHOTOS = 64
@@ -37,10 +38,19 @@ class Design:
     published: dict[str, Any]
     """timm's data settings for this architecture or these weights."""
     framing: Framing
-    defense: str | None
+    defense: Stored
+    classes: Classes
+    digests: tuple[str, ...] = ()
+    """Of a model that the run starts from. A name says all about these."""
 
-    def start(self, class_names: list[str], images: Tensor) -> Described:
+    def described(self) -> dict[str, Any]:
+        """Its part of the model folder's config."""
+        defended = {"defense": self.defense, "network_size": self.size} if self.defense else {}
+        return {"architecture": self.architecture, "small_stem": self.small_stem, **defended}
+
+    def start(self, images: Tensor) -> Described:
         """From scratch, the normalisation is that of the training images."""
+        class_names = self.classes.names
         network = build(self.architecture, len(class_names), self.size, self.small_stem, self.pretrained)
         sample = to_unit(images[:: max(1, images[:, 0].numel() // 2**21)])
         statistics = {"mean": sample.mean((0, 2, 3)).tolist(), "std": sample.std((0, 2, 3)).clamp(min=0.01).tolist()}
@@ -49,7 +59,8 @@ class Design:
         model = self.around(network, class_names, statistics)
         for layer in model.modules():
             if isinstance(layer, Whiten):
-                layer.fit(_input_of(layer, model.train(), sample))
+                with torch.no_grad():
+                    layer.fit(input_of(layer, model.train(), sample))
         return model.train()
 
     def around(self, network: nn.Module, class_names: list[str], statistics: dict[str, Any]) -> Described:
@@ -60,16 +71,14 @@ class Design:
         return assemble(network, self.architecture, preprocessing | statistics, class_names, self.defense, self.size)
 
 
-def design_for(
-    name: str, pretrained: bool, size: int | None, source: Source, defense: Plugin[Defense] | None = None
-) -> Design:
+def design_for(name: str, pretrained: bool, size: int | None, source: Source, defenses: Chain) -> Design:
     """The first design that runs."""
     require_trainable(name)
     pretrained = pretrained or "." in name
     if pretrained and (name in OWN or not timm.is_model_pretrained(name)):
         raise CloBenchError(f"There are no pretrained weights for {name}. Leave out --pretrained.")
     refusal = None
-    for design in _designs(name, pretrained, size, source, defense):
+    for design in _designs(name, pretrained, size, source, defenses):
         with suppress(RuntimeError, AssertionError, ZeroDivisionError), torch.no_grad():
             try:
                 network = build(design.architecture, 2, design.size, design.small_stem)
@@ -78,27 +87,25 @@ def design_for(
                     return design
             except CloBenchError as error:
                 refusal = refusal or error
-    if defense and refusal:
+    if defenses and refusal:
         raise refusal
     raise CloBenchError(f"{name} cannot take images of {design.size[0]}×{design.size[1]}. Give a larger --size.")
 
 
-def _designs(
-    name: str, pretrained: bool, size: int | None, source: Source, defense: Plugin[Defense] | None
-) -> Iterator[Design]:
+def _designs(name: str, pretrained: bool, size: int | None, source: Source, defenses: Chain) -> Iterator[Design]:
     """Pretrained weights keep their input size. Small images keep theirs from scratch, or if they are to be sliced."""
     config = None if name in OWN else timm.get_pretrained_cfg(name)
     published = config.to_dict() if config else {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
     name = with_tag(name, published) if pretrained else name
-    slicing = defense.instance if defense and isinstance(defense.instance, Slicing) else None
+    slicing, classes = defenses.slices, classes_of(source)
     sizes: list[Any] = [(size, size)] if size else [tuple(published["input_size"][1:])]
     if not size and (slicing or not pretrained) and (own := small_size(source)):
         sizes = [own] if slicing else [own, *sizes]
     for each in sizes:
         framing = choose_framing(source, _preprocessing(each, published, pretrained), None)
-        refuse_upscaled_cut(defense, framing)
-        each = slicing.input_size(framing.size) if slicing else each
-        design = Design(name, pretrained, each, False, published, framing, defense.spelt_out if defense else None)
+        refuse_upscaled_cut(defenses, framing)
+        each = defenses.sizes(framing.size)[-1] if slicing else each
+        design = Design(name, pretrained, each, False, published, framing, defenses.spelt_out, classes)
         if not pretrained and name not in OWN and max(each) <= SMALL_STEM_UP_TO:
             yield replace(design, small_stem=True)
         yield design
@@ -106,16 +113,3 @@ def _designs(
 
 def _preprocessing(size: Size, published: dict[str, Any], pretrained: bool) -> dict[str, Any]:
     return {"input_size": [3, *size], **{key: published[key] if pretrained else CROP[key] for key in CROP}}
-
-
-def _input_of(layer: nn.Module, model: nn.Module, images: Tensor) -> Tensor:
-    """The pass ends there, so no later layer learns from it."""
-    inputs = []
-
-    def stop(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        inputs.append(arguments[0])
-        raise PassEnded
-
-    with layer.register_forward_pre_hook(stop), suppress(PassEnded), torch.no_grad():
-        model(images)
-    return inputs[0]

@@ -1,0 +1,77 @@
+"""De-randomized smoothing (Levine and Feizi 2020): column bands, each in its place on a grey image, vote.
+
+As in ECViT (Chen et al. 2022), a timm vision transformer runs only the tokens that hold the band. We chose bands that
+run off the edges instead of wrapping around, and plain training on one band for ECViT's progressive reconstruction.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from robustbench_clo import partitions
+from robustbench_clo.models.defended import network_size
+from robustbench_clo.models.sliced import Sliced
+from robustbench_clo.partitions import Size
+
+GREY = 0.5
+
+
+@dataclass(frozen=True)
+class BandSmoothing:
+    width: Annotated[int, Field(ge=1)] | None = None
+    """An eighth of the image's unless given."""
+    stride: Annotated[int, Field(ge=1)] | None = None
+    """A quarter of the width unless given."""
+
+    version: ClassVar[int] = 1
+
+    def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
+        width = self.width or max(1, size[1] // 8)
+        bands = partitions.bands(size, width, self.stride or max(1, width // 4))
+        network = InPlace(classifier, size[1])
+        return Sliced(bands, network, True, network_size=network_size(classifier, size), sample=1, with_columns=True)
+
+
+class InPlace(nn.Module):
+    """Takes bands whose fourth channel numbers their columns, so that each is classified alone."""
+
+    def __init__(self, network: nn.Module, width: int) -> None:
+        super().__init__()
+        self.network, self.width = network, width
+        transformers = [name for name, layer in network.named_modules() if isinstance(layer, VisionTransformer)]
+        self._transformer = transformers[0] if len(transformers) == 1 else None
+
+    def forward(self, bands: Tensor) -> Any:
+        columns = bands[:, 3, 0].long()
+        places = columns[..., None] == torch.arange(self.width, device=bands.device)
+        # A band that the edge cuts short repeats a column, of which one copy is shown.
+        shown = places & (places.cumsum(1) == 1)
+        sources = shown.byte().argmax(1)[:, None, None].expand(-1, 3, bands.shape[2], -1)
+        images = torch.where(shown.any(1)[:, None, None], bands[:, :3].gather(3, sources), GREY)
+        with ExitStack() as hooks:
+            vit: Any = None if self._transformer is None else self.network.get_submodule(self._transformer)
+            if vit and not vit.dynamic_img_size:
+                kept = self._tokens(vit, columns)
+                hooks.enter_context(vit.patch_drop.register_forward_pre_hook(lambda _, tokens: _keep(tokens[0], kept)))
+            return self.network(
+                images if bands.is_contiguous() else images.contiguous(memory_format=torch.channels_last)
+            )
+
+    def _tokens(self, vit: Any, columns: Tensor) -> Tensor:
+        """[bands, tokens]: the class token, and as many columns of tokens as a band can touch."""
+        down, across = vit.patch_embed.grid_size
+        count = min(across, -(-(columns.shape[1] - 1) * across // self.width) + 1)
+        firsts = (columns[:, 0] * across // self.width).clamp(max=across - count)
+        block = (torch.arange(down)[:, None] * across + torch.arange(count)).flatten().to(firsts)
+        prefix = torch.arange(vit.num_prefix_tokens).to(firsts).expand(len(firsts), -1)
+        return torch.cat([prefix, vit.num_prefix_tokens + firsts[:, None] + block], 1)
+
+
+def _keep(tokens: Tensor, kept: Tensor) -> Tensor:
+    """A defense in between may run other batches, whose tokens all stay."""
+    return tokens.take_along_dim(kept[..., None], 1) if len(tokens) == len(kept) else tokens

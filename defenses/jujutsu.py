@@ -1,0 +1,82 @@
+"""Jujutsu (Chen et al. 2023), with SentiNet's test: a region whose label follows it to other images is inpainted.
+
+The most salient square is pasted onto the least salient one of each held-out image. We chose the plain gradient for
+SmoothGrad, fixed images of different classes for random ones, and interpolation for the paper's inpainting GAN.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from robustbench_clo.edits import to_unit
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.partitions import Size
+
+from .saliency import Inpainting
+from .squares import cut, highest, paste, patch_side
+
+REGION = 0.1
+"""Of the image, unless the region is given."""
+CANDIDATES = 64
+
+
+@dataclass(frozen=True)
+class Jujutsu:
+    region: str | None = None
+    """The square that is moved, written as a budget. It should be well larger than a patch."""
+    images: Annotated[int, Field(ge=2, le=16)] = 2
+    """How many are held out. The label must follow to all of them."""
+
+    version: ClassVar[int] = 1
+
+    def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
+        return Transplant(classifier, size, patch_side("jujutsu", self.region, size, REGION), self.images)
+
+    def fit_to(self, classifier: nn.Module, images: Tensor, labels: Tensor, report: Callable[[float], None]) -> None:
+        next(layer for layer in classifier.modules() if isinstance(layer, Transplant)).hold_out(images, labels)
+
+
+class Transplant(Inpainting):
+    hosts: Tensor
+    sites: Tensor
+
+    def __init__(self, network: nn.Module, size: Size, side: int, count: int) -> None:
+        super().__init__(network)
+        self.side = side
+        self.register_buffer("hosts", torch.zeros(count, 3, *size, dtype=torch.uint8))
+        self.register_buffer("sites", torch.zeros(count, 2, dtype=torch.long))
+
+    def hold_out(self, images: Tensor, labels: Tensor) -> None:
+        """Random images, first those that the network gets right. Their labels differ, or one could follow unaided."""
+        rows = torch.randperm(len(images))[:CANDIDATES]
+        if len(rows) < len(self.hosts):
+            raise CloBenchError(f"jujutsu holds out {len(self.hosts)} images, and there are only {len(rows)}.")
+        candidates = to_unit(images[rows]).to(self.hosts.device).contiguous()
+        with torch.no_grad():
+            predicted = torch.cat([self.scores(batch).argmax(1).cpu() for batch in candidates.split(8)])
+        order = (predicted != labels[rows]).byte().argsort(stable=True)
+        repeats = (predicted[order, None] == predicted[order]).tril().sum(1)
+        chosen = order[repeats.argsort(stable=True)][: len(self.hosts)]
+        self.hosts.copy_(images[rows[chosen]])
+        self.sites.copy_(highest(-self.saliency(candidates[chosen])[1], self.side))
+
+    def suspects(self, images: Tensor, saliency: Tensor, labels: Tensor) -> Tensor:
+        corners = highest(saliency, self.side)
+        regions, rows = cut(images, corners, self.side), torch.arange(len(images), device=images.device)
+        for host, site in zip(to_unit(self.hosts), self.sites, strict=True):
+            if len(rows):  # most clean images drop out at the first
+                moved = paste(host.expand(len(rows), -1, -1, -1), site.expand(len(rows), -1), regions[rows])
+                rows = rows[self.scores(moved.contiguous(memory_format=_layout(images))).argmax(1) == labels[rows]]
+        follows = torch.zeros_like(regions[:, :1], dtype=torch.bool).index_fill(0, rows, True)
+        return paste(torch.zeros_like(saliency, dtype=torch.bool), corners, follows)
+
+    def extra_repr(self) -> str:
+        return f"side={self.side}"
+
+
+def _layout(images: Tensor) -> torch.memory_format:
+    return torch.contiguous_format if images.is_contiguous() else torch.channels_last

@@ -1,0 +1,46 @@
+"""Digital watermark removal (Hayes 2018): inpaints dense clusters of salient pixels.
+
+The paper's settings were out of reach, so these are ours. Saliency is the plain gradient, since guided backpropagation
+needs a network of ReLUs. Pixels above `threshold` times their image's mean are closed, opened and then grown.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from robustbench_clo.partitions import Size
+
+from .saliency import Inpainting
+
+
+@dataclass(frozen=True)
+class Watermarking:
+    threshold: Annotated[float, Field(gt=0, le=1000)] = 4
+    radius: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Of the morphology's square. A 32nd of the image's side unless given."""
+
+    version: ClassVar[int] = 1
+
+    def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
+        return WatermarkRemoval(classifier, self.threshold, self.radius or max(1, min(size) // 32))
+
+
+class WatermarkRemoval(Inpainting):
+    def __init__(self, network: nn.Module, threshold: float, radius: int) -> None:
+        super().__init__(network)
+        self.threshold, self.radius = threshold, radius
+
+    def suspects(self, images: Tensor, saliency: Tensor, labels: Tensor) -> Tensor:
+        salient = saliency > self.threshold * saliency.mean((2, 3), keepdim=True)
+        closed = ~self._grown(~self._grown(salient))
+        return self._grown(self._grown(~self._grown(~closed)))
+
+    def _grown(self, mask: Tensor) -> Tensor:
+        side, radius = 2 * self.radius + 1, self.radius
+        return F.max_pool2d(F.max_pool2d(mask.float(), (side, 1), 1, (radius, 0)), (1, side), 1, (0, radius)) > 0
+
+    def extra_repr(self) -> str:
+        return f"threshold={self.threshold}, radius={self.radius}"
