@@ -1,6 +1,6 @@
 """Jujutsu (Chen et al. 2023), with SentiNet's test: a region whose label follows it to other images is inpainted.
 
-The most salient square is pasted onto the least salient one of each held-out image. We chose the plain gradient for
+The most salient square is pasted onto the least salient one of each held-out image. We chose guided backpropagation for
 SmoothGrad, fixed images of different classes for random ones, and interpolation for the paper's inpainting GAN.
 """
 
@@ -19,17 +19,18 @@ from robustbench_clo.partitions import Size
 from .saliency import Inpainting
 from .squares import cut, highest, paste, patch_side
 
-REGION = 0.1
+REGION = 0.2
 """Of the image, unless the region is given."""
 CANDIDATES = 64
+WITNESSES = 2
 
 
 @dataclass(frozen=True)
 class Jujutsu:
     region: str | None = None
     """The square that is moved, written as a budget. It should be well larger than a patch."""
-    images: Annotated[int, Field(ge=2, le=16)] = 2
-    """How many are held out. The label must follow to all of them."""
+    images: Annotated[int, Field(ge=4, le=16)] = 4
+    """How many are held out. The label must follow to two of them. With the paper's two, one bad draw blinds it."""
 
     version: ClassVar[int] = 1
 
@@ -43,15 +44,17 @@ class Jujutsu:
 class Transplant(Inpainting):
     hosts: Tensor
     sites: Tensor
+    host_labels: Tensor
 
     def __init__(self, network: nn.Module, size: Size, side: int, count: int) -> None:
         super().__init__(network)
         self.side = side
         self.register_buffer("hosts", torch.zeros(count, 3, *size, dtype=torch.uint8))
         self.register_buffer("sites", torch.zeros(count, 2, dtype=torch.long))
+        self.register_buffer("host_labels", torch.zeros(count, dtype=torch.long))
 
     def hold_out(self, images: Tensor, labels: Tensor) -> None:
-        """Random images, first those that the network gets right. Their labels differ, or one could follow unaided."""
+        """Random images, of as many classes as can be, and first those that the network gets right."""
         rows = torch.randperm(len(images))[:CANDIDATES]
         if len(rows) < len(self.hosts):
             raise CloBenchError(f"jujutsu holds out {len(self.hosts)} images, and there are only {len(rows)}.")
@@ -62,17 +65,20 @@ class Transplant(Inpainting):
         repeats = (predicted[order, None] == predicted[order]).tril().sum(1)
         chosen = order[repeats.argsort(stable=True)][: len(self.hosts)]
         self.hosts.copy_(images[rows[chosen]])
+        self.host_labels.copy_(predicted[chosen])
         self.sites.copy_(highest(-self.saliency(candidates[chosen])[1], self.side))
 
     def suspects(self, images: Tensor, saliency: Tensor, labels: Tensor) -> Tensor:
         corners = highest(saliency, self.side)
-        regions, rows = cut(images, corners, self.side), torch.arange(len(images), device=images.device)
-        for host, site in zip(to_unit(self.hosts), self.sites, strict=True):
-            if len(rows):  # most clean images drop out at the first
+        regions, followed = cut(images, corners, self.side), torch.zeros_like(labels)
+        able = labels[:, None] != self.host_labels  # a host that has the label anyway proves nothing
+        for number, (host, site) in enumerate(zip(to_unit(self.hosts), self.sites, strict=True)):
+            undecided = able[:, number] & (followed < WITNESSES) & (followed + able[:, number:].sum(1) >= WITNESSES)
+            if len(rows := undecided.nonzero()[:, 0]):
                 moved = paste(host.expand(len(rows), -1, -1, -1), site.expand(len(rows), -1), regions[rows])
-                rows = rows[self.scores(moved.contiguous(memory_format=_layout(images))).argmax(1) == labels[rows]]
-        follows = torch.zeros_like(regions[:, :1], dtype=torch.bool).index_fill(0, rows, True)
-        return paste(torch.zeros_like(saliency, dtype=torch.bool), corners, follows)
+                followed[rows] += self.scores(moved.contiguous(memory_format=_layout(images))).argmax(1) == labels[rows]
+        holes = (followed >= WITNESSES).view(-1, 1, 1, 1).expand_as(regions[:, :1])
+        return paste(torch.zeros_like(saliency, dtype=torch.bool), corners, holes)
 
     def extra_repr(self) -> str:
         return f"side={self.side}"

@@ -1,5 +1,7 @@
 """What the defenses share that find a patch by its saliency, and paint over it."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,8 @@ from torch import Tensor, nn
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.offers import for_search
 from robustbench_clo.referee import as_logits
+
+ACTIVATION = re.compile("(Relu|LeakyRelu|Hardtanh|Elu|Gelu|Silu|Hardswish|Mish)Backward")
 
 
 class Inpainting(nn.Module):
@@ -41,14 +45,29 @@ class Inpainting(nn.Module):
 
     @torch.enable_grad()
     def saliency(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the size [n, 1, height, width] of the gradient of the highest one's lead over their mean."""
+        """The logits, and maps [n, 1, height, width] of the highest one's guided backpropagation.
+
+        The plain gradient would not do: on an optimised patch it is weaker than elsewhere.
+        """
         leaf = images.detach().requires_grad_()
         logits = self.scores(leaf)
         smooth = as_logits(logits if logits.requires_grad else for_search(self.network)(leaf.clone()))
         if not smooth.requires_grad:
             raise CloBenchError("The defense finds patches by their gradients, and the model gives none.")
-        gradient = torch.autograd.grad((smooth.amax(1) - smooth.mean(1)).sum(), leaf)[0]
-        return logits.detach(), gradient.nan_to_num(0, 0, 0).abs().sum(1, keepdim=True)
+        lead = (smooth.amax(1) - smooth.mean(1)).sum()
+        _guide(lead)
+        return logits.detach(), torch.autograd.grad(lead, leaf)[0].nan_to_num(0, 0, 0).abs().sum(1, keepdim=True)
+
+
+def _guide(output: Tensor) -> None:
+    """Let only positive gradients back through activations. The graph shows them also where they are no layers."""
+    seen, unread = set(), [output.grad_fn]
+    while unread:
+        if (node := unread.pop()) is not None and node not in seen:
+            seen.add(node)
+            unread += [earlier for earlier, _ in node.next_functions]
+            if ACTIVATION.match(node.name()):
+                node.register_prehook(lambda gradients: (gradients[0].clamp(min=0),))
 
 
 def inpaint(images: Tensor, holes: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Digital watermark removal (Hayes 2018): inpaints dense clusters of salient pixels.
 
-The paper's settings were out of reach, so these are ours. Saliency is the plain gradient, since guided backpropagation
-needs a network of ReLUs. Pixels above `threshold` times their image's mean are closed, opened and then grown.
+The paper's settings were out of reach, so these are ours. Pixels whose saliency is above `threshold` times
+their image's mean are closed, opened and then grown.
 """
 
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ from .saliency import Inpainting
 
 @dataclass(frozen=True)
 class Watermarking:
-    threshold: Annotated[float, Field(gt=0, le=1000)] = 4
+    threshold: Annotated[float, Field(gt=0, le=1000)] = 5
     radius: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Of the morphology's square. A 32nd of the image's side unless given."""
+    """Of the morphology's square. A 64th of the image's side unless given."""
 
     version: ClassVar[int] = 1
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        return WatermarkRemoval(classifier, self.threshold, self.radius or max(1, min(size) // 32))
+        return WatermarkRemoval(classifier, self.threshold, self.radius or max(1, min(size) // 64))
 
 
 class WatermarkRemoval(Inpainting):

@@ -21,7 +21,7 @@ from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.models import name_of, resolve_model
+from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.modes import borrowed, in_eval_mode
 from robustbench_clo.models.wrappers import Described, Restrict
@@ -118,7 +118,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         )
     source = open_source(recipe.dataset or dataset, recipe.split)
     rows = source.select(recipe.limit, recipe.seed)
-    network = resolve_model(recipe.model or model, recipe.checkpoint, recipe.size)
+    network = load_model(recipe.model or model, recipe.checkpoint, recipe.size)
     trained_on = network.trained_on if isinstance(network, Described) else frozenset()
     overlap = len(rows) - len(unseen_rows(source, rows, trained_on)) if trained_on else 0
     if overlap and not recipe.keep_trained_on:

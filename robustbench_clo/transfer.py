@@ -13,7 +13,7 @@ from robustbench_clo.checks import at_chance, examine
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.models import name_of, resolve_model
+from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.modes import borrowed
 from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.randomness import seeded
@@ -39,7 +39,7 @@ def with_source(task: Task, recipe: Recipe, source: Any) -> Iterator[Task]:
         )
     if spec == UNDEFENDED and not task.defense:
         raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
-    network = task.network if spec == UNDEFENDED else resolve_model(spec or source, None, None)
+    network = task.network if spec == UNDEFENDED else load_model(spec or source)
     batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
     images, outputs = to_unit(batch.images).to(task.original.device), task.vocabulary.outputs
     with borrowed(network, task.original.device), seeded(0, task.original.device):

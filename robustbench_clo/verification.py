@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from robustbench_clo.chains import Chain, Defenses, Stored, listed
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models import resolve_model
+from robustbench_clo.models import load_model
 from robustbench_clo.models.identity import code_digest, weights_digest
 from robustbench_clo.offers import certificates
 from robustbench_clo.protocols import Progress
@@ -67,7 +67,7 @@ def verify(
     if checkpoint and model is None:
         raise CloBenchError("--checkpoint needs --model, to name its architecture.")
     size = next((manifest.recipe.size for manifest in manifests.values() if manifest.recipe.checkpoint), None)
-    network = None if model is None else resolve_model(locate(model) or model, checkpoint, size)
+    network = None if model is None else load_model(locate(model) or model, checkpoint, size)
     chosen = _matching(manifests, network, locate(model), dataset, defense)
     verdicts, refusals = [], []
     for key, manifest in manifests.items():

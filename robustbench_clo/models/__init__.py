@@ -17,15 +17,18 @@ from robustbench_clo.models.wrappers import Described
 from robustbench_clo.usercode import load_object, names_file
 
 
-def load_model(
-    name: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None, size: int | None = None
-) -> nn.Module:
-    """A classifier from a timm name, `googlenet`, a model folder or `file.py:factory`.
+def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size: int | None = None) -> nn.Module:
+    """A classifier from a timm name, `googlenet`, a model folder, `file.py:factory` or a module.
 
     `checkpoint` is a file of weights for a timm architecture, or a folder that `train` wrote around this model.
     """
     if checkpoint and is_model_folder(checkpoint):
-        return load_folder(Path(checkpoint).expanduser(), load_model(name)).eval()
+        network = load_model(name)
+        return load_folder(Path(checkpoint).expanduser(), copy.deepcopy(network)).eval()
+    if not isinstance(name, str | os.PathLike):
+        if checkpoint:
+            raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
+        return as_module(name)
     if is_model_folder(name) and not checkpoint:
         return load_folder(Path(name).expanduser()).eval()
     name = str(name)
@@ -43,14 +46,6 @@ def load_model(
     with explained(f"The factory {name} failed"):
         model = factory if isinstance(factory, nn.Module) else factory()
     return in_eval_mode(as_module(model))
-
-
-def resolve_model(model: Any, checkpoint: str | os.PathLike[str] | None, size: int | None) -> nn.Module:
-    if isinstance(model, str | os.PathLike):
-        return load_model(model, checkpoint, size)
-    if checkpoint:
-        return load_folder(Path(checkpoint).expanduser(), copy.deepcopy(as_module(model))).eval()
-    return as_module(model)
 
 
 def name_of(network: nn.Module, spec: str | None) -> str:

@@ -16,7 +16,7 @@ from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.source import Source
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models import name_of, resolve_model
+from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
 from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, read_config
 from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
@@ -97,7 +97,7 @@ def given_for(
         if label_map:
             raise CloBenchError("--label-map is for a trained --model. A new network takes the data set's classes.")
         return None
-    network = resolve_model(model, None, None)
+    network = load_model(model)
     if network is model:
         with explained("The model cannot be copied, and training would change it"):
             network = copy.deepcopy(network)
