@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from robustbench_clo import partitions
 from robustbench_clo.models.defended import network_size
 from robustbench_clo.models.sliced import Sliced
+from robustbench_clo.models.wrappers import Described
 from robustbench_clo.partitions import Size
 
 GREY = 0.5
@@ -43,8 +44,7 @@ class InPlace(nn.Module):
     def __init__(self, network: nn.Module, width: int) -> None:
         super().__init__()
         self.network, self.width = network, width
-        transformers = [name for name, layer in network.named_modules() if isinstance(layer, VisionTransformer)]
-        self._transformer = transformers[0] if len(transformers) == 1 else None
+        self._transformer = _transformer_in(network)
 
     def forward(self, bands: Tensor) -> Any:
         columns = bands[:, 3, 0].long()
@@ -54,10 +54,12 @@ class InPlace(nn.Module):
         sources = shown.byte().argmax(1)[:, None, None].expand(-1, 3, bands.shape[2], -1)
         images = torch.where(shown.any(1)[:, None, None], bands[:, :3].gather(3, sources), GREY)
         with ExitStack() as hooks:
-            vit: Any = None if self._transformer is None else self.network.get_submodule(self._transformer)
-            if vit and not vit.dynamic_img_size:
-                kept = self._tokens(vit, columns)
-                hooks.enter_context(vit.patch_drop.register_forward_pre_hook(lambda _, tokens: _keep(tokens[0], kept)))
+            if self._transformer is not None:
+                vit: Any = self.network.get_submodule(self._transformer)
+                kept = self._tokens(vit, columns)[..., None]
+                hooks.enter_context(
+                    vit.patch_drop.register_forward_pre_hook(lambda _, each: each[0].take_along_dim(kept, 1))
+                )
             return self.network(
                 images if bands.is_contiguous() else images.contiguous(memory_format=torch.channels_last)
             )
@@ -72,6 +74,11 @@ class InPlace(nn.Module):
         return torch.cat([prefix, vit.num_prefix_tokens + firsts[:, None] + block], 1)
 
 
-def _keep(tokens: Tensor, kept: Tensor) -> Tensor:
-    """A defense in between may run other batches, whose tokens all stay."""
-    return tokens.take_along_dim(kept[..., None], 1) if len(tokens) == len(kept) else tokens
+def _transformer_in(network: nn.Module) -> str | None:
+    """Its name, if it is sure to get each band once and in its place in the batch. Behind another defense it is not."""
+    if isinstance(network, VisionTransformer):
+        return None if network.dynamic_img_size else ""
+    for name, layer in network.named_children() if isinstance(network, Described | nn.Sequential) else ():
+        if (inner := _transformer_in(layer)) is not None:
+            return f"{name}.{inner}".rstrip(".")
+    return None

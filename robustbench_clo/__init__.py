@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from robustbench_clo.prosis import Prosis
     from robustbench_clo.protocols import Attack, Defense
     from robustbench_clo.registry import available
+    from robustbench_clo.reports.api import leaderboard
+    from robustbench_clo.studies.api import ablate, study
     from robustbench_clo.training.api import train
     from robustbench_clo.verification import verify
 
@@ -27,11 +29,14 @@ __all__ = [
     "Edits",
     "PatchTraining",
     "Prosis",
+    "ablate",
     "available",
     "draw",
     "evaluate",
     "inspect",
+    "leaderboard",
     "load_model",
+    "study",
     "to_3d",
     "train",
     "verify",
@@ -46,11 +51,14 @@ _HOMES = {
     "Edits": "edits",
     "PatchTraining": "patch_training",
     "Prosis": "prosis",
+    "ablate": "studies.api",
     "available": "registry",
     "draw": "drawing",
     "evaluate": "evaluation",
     "inspect": "inspection",
+    "leaderboard": "reports.api",
     "load_model": "models",
+    "study": "studies.api",
     "to_3d": "models.volumetric",
     "train": "training.api",
     "verify": "verification",

@@ -44,15 +44,15 @@ class Report:
     notes: list[str]
     """What a reader must know beside the numbers."""
     _store: Store = field(repr=False)
-    _manifests: list[Manifest] = field(repr=False)
+    manifests: list[Manifest] = field(repr=False)
 
     def records(self, attack: str | None = None) -> Iterator[Record]:
         """Stream the records of the first attack, or of the one named as in its rows."""
-        for manifest in self._manifests:
+        for manifest in self.manifests:
             if attack in (None, manifest.attack):
                 return self._store.records(manifest)
         if attack == WORST_CASE:
-            return worst_records(self._manifests, [self._store.records(manifest) for manifest in self._manifests])
+            return worst_records(self.manifests, [self._store.records(manifest) for manifest in self.manifests])
         raise CloBenchError(f"This report has no attack {attack!r}.")
 
 
@@ -87,7 +87,7 @@ def evaluate(
     to logits, or a foolbox or ART model; `dataset` and `train_data` a pair (images, labels) or a Dataset.
     With `out`, a second call resumes or reuses the first.
     """
-    attacks, budgets = _attacks_and_budgets(attack, budget)
+    attacks, budgets = attacks_and_budgets(attack, budget)
     queries, seed = whole_number("queries", queries, 1, MAX_QUERIES), whole_number("seed", seed, 0) or 0
     trained_into = checkpoint if is_model_folder(checkpoint) else None
     if checkpoint and (is_model_folder(model) or not (trained_into or isinstance(model, str))):
@@ -97,6 +97,8 @@ def evaluate(
         raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
     keep_trained_on = (split or "").casefold() == "train"
     dataset, split = _data_for(trained_into or model, dataset, split)
+    if label_map is None and is_model_folder(trained_into or model):
+        label_map = read_config(Path(trained_into or model)).label_map
     recipe = Recipe(
         model=locate(model),
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
@@ -155,7 +157,7 @@ def _data_for(model: Any, dataset: Any, split: str | None) -> tuple[Any, str | N
     return dataset, split or (config.split if config.dataset and locate_dataset(dataset) == config.dataset else None)
 
 
-def _attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:
+def attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:
     """Either one, where it is not given, follows from the other's threat."""
     budgets = None if budget is None else parse_budgets(budget)
     if attack is None:

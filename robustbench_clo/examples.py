@@ -51,8 +51,8 @@ class ExampleWriter:
             fooled = self._name_of(int(record.attacked_scores.argmax()))
             draw.text((left, top), f"image {record.index}: {self._name_of(record.label)[:22]}", "black", font)
             draw.text((left + TILE + 2, top), f"{pixels}: {fooled[:22]}", "black", font)
-            sheet.paste(_tile(clean, []), (left, top + CAPTION))
-            sheet.paste(_tile(attacked, [] if is_patch else record.positions), (left + TILE + 2, top + CAPTION))
+            sheet.paste(tile(clean, []), (left, top + CAPTION))
+            sheet.paste(tile(attacked, [] if is_patch else record.positions), (left + TILE + 2, top + CAPTION))
         self._save(sheet, "sheet.png")
 
     def _clear(self) -> None:
@@ -71,13 +71,13 @@ class ExampleWriter:
             picture.save(self._folder / name)
 
 
-def _tile(picture: Image.Image, positions: Sequence[int]) -> Image.Image:
+def tile(picture: Image.Image, positions: Sequence[int]) -> Image.Image:
     scale = TILE / max(picture.size)
-    tile = picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.NEAREST)
-    draw = ImageDraw.Draw(tile)
+    shown = picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.NEAREST)
+    draw = ImageDraw.Draw(shown)
     for position in positions:
         y, x = ((part + 0.5) * scale for part in divmod(position, picture.width))
         # Two rings, so that one shows on any background.
         for radius, color in ((RING + scale / 2 + 1, "white"), (RING + scale / 2, "red")):
             draw.ellipse((x - radius, y - radius, x + radius, y + radius), outline=color, width=2)
-    return tile
+    return shown

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustbench_clo.errors import explained
+
 
 def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
@@ -37,6 +39,11 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_report(path: Path, content: bytes) -> None:
+    with explained(f"{path} cannot be written", "Free some space, or choose another place."):
+        write_whole(path, content)
 
 
 def cached(key: str, compute: Callable[[], Tensor]) -> Tensor:

@@ -33,19 +33,16 @@ class SearchScores(nn.Module):
 
 def for_search(classifier: nn.Module) -> nn.Module:
     """The classifier with smooth scores in place of each vote, however deep inside. It shares the weights."""
-    core = core_of(classifier)
-    names = [name for name, layer in classifier.named_modules() if isinstance(layer, Smooth)]
-    if isinstance(core, Smooth) and not _altered(classifier):
-        return SearchScores(core)
-    if names and names[0]:
+    outermost = isinstance(core_of(classifier), Smooth) and not _altered(classifier)
+    model = core_of(classifier) if outermost else classifier
+    if names := [name for name, layer in model.named_modules() if name and isinstance(layer, Smooth)]:
         with suppress(Exception):  # some models cannot be copied, and are attacked as they are
-            shared = {id(tensor): tensor for tensor in chain(classifier.parameters(), classifier.buffers())}
-            twin = copy.deepcopy(classifier, shared)
+            twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
             for name in reversed(names):
                 if not _altered(layer := twin.get_submodule(name)):
                     twin.set_submodule(name, SearchScores(layer))
-            return twin
-    return classifier
+            model = twin
+    return SearchScores(model) if outermost else model
 
 
 def rearranges(classifier: nn.Module) -> bool:

@@ -1,17 +1,21 @@
 """Cuts a task into units, and names each by all that can change its records."""
 
+import time
 from collections.abc import Iterator, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 
 import torch
 
 from robustbench_clo.checks import View
 from robustbench_clo.data.framing import UNREPEATABLE
+from robustbench_clo.data.seen import recording
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import key_of
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.models.wrappers import Described
 from robustbench_clo.patch_training import Workshop
 from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
 from robustbench_clo.randomness import seeded
@@ -24,6 +28,7 @@ from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
 from robustbench_clo.tuning import Plan, choose_plan
 
+LATENCY_SECONDS = 0.1
 KEPT_PIXELS = 2**23
 """Images up to this total, 25 MB, stay in memory."""
 
@@ -37,13 +42,15 @@ class Planner:
         # Reading everything first finds an unreadable image before any long work.
         self._digests: list[str] = []
         self._kept: dict[int, Batch] = {}
-        for batch in task.batches(self._groups):
+        fingerprints: set[int] = set()
+        for batch in replace(task, source=recording(task.source, fingerprints)).batches(self._groups):
             if len(rows) * task.framing.pixels <= KEPT_PIXELS:
                 self._kept[batch.indices[0]] = batch
             if not self._digests:
                 self.sample = to_unit(batch.images).to(task.original.device)
             self._digests.append(batch.digest())
             progress("Reading images", len(self._digests) / len(self._groups))
+        self._images_key = key_of(rows, sorted(fingerprints), list(map(task.source.label, rows)))
         if self._kept:
             images = (image for batch in self._kept.values() for image in batch.images)
             task.framing.require_repeatable(task.source, rows, images)
@@ -71,6 +78,18 @@ class Planner:
             if batch.digest() != unit.images_digest:
                 raise CloBenchError(UNREPEATABLE)
             yield batch
+
+    @cached_property
+    def _latency_ms(self) -> float:
+        """The best of a few full batches; a slow model gets one."""
+        engine, seconds = self._task.original, list[float]()
+        rows = torch.arange(engine.batch_size) % len(self.sample)
+        while len(seconds) < 5 and sum(seconds) < LATENCY_SECONDS:
+            started = time.perf_counter()
+            with seeded(0, engine.device):
+                engine.logits(self.sample, rows)
+            seconds.append(time.perf_counter() - started)
+        return 1000 * min(seconds) / len(rows)
 
     def manifest(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> Manifest:
         task, traits = self._task, Traits.of(sweep.attack)
@@ -111,14 +130,16 @@ class Planner:
             for group, digest in zip(self._groups, self._digests, strict=True)
         ]
         key = key_of([unit.key for unit in units])
-        if key in self._store.manifest_keys():
-            plan = self._store.read_manifest(key).plan
+        earlier = self._store.read_manifest(key) if key in self._store.manifest_keys() else None
+        if earlier:
+            plan = earlier.plan
         elif self._tuned:
             self._progress("Tuning", 0)
             passes = len(task.labels) * len(sweep.threats) * sweep.queries
             plan = choose_plan(task.attacked.engine, self.sample, passes)
         else:
             plan = Plan(batch_size=task.original.batch_size)
+        history = task.network.history if isinstance(task.network, Described) else ()
         manifest = Manifest(
             model=task.model_name,
             defense=task.defense.name,
@@ -144,6 +165,12 @@ class Planner:
             score_stages=list(traits.score_stages),
             patches=patches,
             chance=1 / len(task.classes),
+            images_key=self._images_key,
+            trained_on=task.trained_on,
+            class_names={label: task.vocabulary.name_of(label) for label in sorted(set(task.labels.values()))},
+            parameters=sum(parameter.numel() for parameter in task.original.module.parameters()),
+            latency_ms=(earlier and earlier.latency_ms) or self._latency_ms,
+            history=[point.model_copy(update={"sparsity": {}}) for point in history],
         )
         self._store.write_manifest(key, manifest)
         return manifest

@@ -1,6 +1,7 @@
-"""Figures, as PNG bytes. Users' names are drawn as text, never as mathematics."""
+"""Figures, as the bytes of a file. Users' names are drawn as text, never as mathematics."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -14,14 +15,16 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from robustbench_clo.models.folder import Check, Point
+from robustbench_clo.terminal import printable
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+styled = rc_context(STYLE)
 CLASSES_SHOWN = 40
 SHEET_COLUMNS = 8
 RANKS_WRITTEN = 256
 
 
-@rc_context(STYLE)
+@styled
 def history_figure(history: Sequence[Point], checks: Sequence[Check]) -> bytes:
     figure = Figure((10, 7), layout="constrained")
     loss, accuracy, regularization, sparsity = panels = figure.subplots(2, 2).flatten()
@@ -37,8 +40,8 @@ def history_figure(history: Sequence[Point], checks: Sequence[Check]) -> bytes:
     layers = list(history[0].sparsity)
     for depth, layer in enumerate(layers):
         color = colormaps["viridis"](depth / max(1, len(layers) - 1))
-        label = {0: "first layer", len(layers) - 1: "last layer"}.get(depth)
-        sparsity.plot(steps, [point.sparsity[layer] for point in history], color=color, linewidth=0.8, label=label)
+        end = {0: "first layer", len(layers) - 1: "last layer"}.get(depth)
+        sparsity.plot(steps, [point.sparsity[layer] for point in history], color=color, linewidth=0.8, label=end)
     if layers:
         sparsity.plot(steps, [fmean(point.sparsity.values()) for point in history], "k.-", label="mean")
         sparsity.legend()
@@ -48,10 +51,10 @@ def history_figure(history: Sequence[Point], checks: Sequence[Check]) -> bytes:
         panel.set(title=title, xlabel="step")
     loss.legend()
     accuracy.legend()
-    return _png(figure)
+    return rendered(figure)
 
 
-@rc_context(STYLE)
+@styled
 def distribution_figure(measure: str, by_class: Mapping[str, NDArray[Any]]) -> bytes:
     """With many classes, those with the lowest and the highest medians."""
     names = sorted(by_class, key=lambda name: float(np.median(by_class[name])))
@@ -61,13 +64,13 @@ def distribution_figure(measure: str, by_class: Mapping[str, NDArray[Any]]) -> b
     whole, classes = figure.subplots(1, 2)
     whole.hist(np.concatenate(list(by_class.values())), bins=50)
     whole.set(title="All images", xlabel=measure, ylabel="images")
-    ticks = [name[:30] for name in names]
+    ticks = [label(name, 30) for name in names]
     classes.boxplot([by_class[name] for name in names], orientation="horizontal", tick_labels=ticks, sym="")
     classes.set(title="By class" if len(names) == len(by_class) else "The lowest and highest classes", xlabel=measure)
-    return _png(figure)
+    return rendered(figure)
 
 
-@rc_context(STYLE)
+@styled
 def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
     """Titled groups of uint8 images with captions."""
     rows = -(-max(map(len, groups.values())) // SHEET_COLUMNS)
@@ -80,10 +83,10 @@ def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
         for panel, (image, caption) in zip(panels, items, strict=False):
             panel.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest")
             panel.set_title(caption, fontsize=8)
-    return _png(figure)
+    return rendered(figure)
 
 
-@rc_context(STYLE)
+@styled
 def prosis_figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: Tensor, across: int) -> bytes:
     """A uint8 image, its patches' numbers by rank, its patches [Z, 3, side, side] in that order, and their layout."""
     figure, count, side = Figure((14, 4.2), layout="constrained"), len(ranks), volume.shape[-1]
@@ -110,10 +113,21 @@ def prosis_figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid
         shift = 2 * rank / count
         show(stack, F.pad(volume[rank], [side // 24] * 4, value=255), extent=(shift, shift + 1) * 2)
     stack.set(xlim=(0, 3), ylim=(0, 3))
-    return _png(figure)
+    return rendered(figure)
 
 
-def _png(figure: Figure) -> bytes:
+def label(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
+
+
+@rc_context({**STYLE, "svg.hashsalt": "", "pdf.fonttype": 42})
+def rendered(figure: Figure, form: str = "png") -> bytes:
+    """Without a date, so that equal figures are equal files."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        figure.savefig(
+            buffer, format=form, dpi=100, metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(form)
+        )
     return buffer.getvalue()

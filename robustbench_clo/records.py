@@ -12,6 +12,7 @@ from torch import Tensor
 
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.edits import Edits, to_bytes, to_unit
+from robustbench_clo.models.folder import Point
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.tuning import Plan
 
@@ -151,3 +152,13 @@ class Manifest(BaseModel, frozen=True):
     """The accuracy of guessing."""
     trained_with: str | None = None
     """The defense inside a trained model."""
+    images_key: str = ""
+    """A hash of the images and their labels as the data set holds them, whatever the model makes of them."""
+    trained_on: int = 0
+    """How many of them the model is known to have been trained on."""
+    class_names: dict[int, str] = {}
+    """Of the labels."""
+    parameters: int | None = None
+    latency_ms: float | None = None
+    """For one image of a batch, in fp32, when the evaluation was first run."""
+    history: list[Point] = []

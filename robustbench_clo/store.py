@@ -20,7 +20,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import key_of, write_whole
-from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, from_table, to_table
+from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, Unit, from_table, to_table
 
 
 class Store:
@@ -72,10 +72,15 @@ class Store:
 
     def records(self, manifest: Manifest) -> Iterator[Record]:
         for unit in manifest.units:
-            records = self.read_records(unit.key)
-            if records is None:
-                raise CloBenchError(f"{self._records_path(unit.key)} is missing or damaged. Run the evaluation again.")
-            yield from records
+            yield from self.unit_records(unit)
+
+    def unit_records(self, unit: Unit) -> list[Record]:
+        if (records := self.read_records(unit.key)) is None:
+            raise CloBenchError(f"{self._records_path(unit.key)} is missing or damaged. Run the evaluation again.")
+        return records
+
+    def is_finished(self, manifest: Manifest) -> bool:
+        return all(self._records_path(unit.key).exists() for unit in manifest.units)
 
     def write_records(self, key: str, records: Sequence[Record]) -> None:
         buffer = pa.BufferOutputStream()

@@ -22,7 +22,7 @@ from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models import load_model, name_of
-from robustbench_clo.models.defended import defend, network_pixels, refuse_upscaled_cut
+from robustbench_clo.models.defended import Defended, defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.modes import borrowed, in_eval_mode
 from robustbench_clo.models.wrappers import Described, Restrict
 from robustbench_clo.offers import certifier_of, voting_among
@@ -128,6 +128,8 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
     framing = choose_framing(source, network.preprocessing if isinstance(network, Described) else None, recipe.size)
 
     with borrowed(network, device), torch.inference_mode(False):
+        if recipe.size and framing.upscale and isinstance(network, Defended):
+            raise CloBenchError("--size would upscale the images before the model's defense. Leave it out.")
         if recipe.size:
             refuse_upscaled_cut(defenses, framing)
         inner = network

@@ -13,18 +13,24 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from robustbench_clo.intervals import Interval, percent
+
 if TYPE_CHECKING:
     from robustbench_clo.inspection import Inspection
-    from robustbench_clo.intervals import Interval
     from robustbench_clo.models.folder import Config
+    from robustbench_clo.reports import tables
     from robustbench_clo.scores import Row
     from robustbench_clo.verification import Verdict
 
 PROBLEMS_SHOWN = 10
 
 
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def plain(text: str) -> Text:
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
+    return Text(printable(text))
 
 
 def say(text: str, stderr: bool = False) -> None:
@@ -117,6 +123,20 @@ def print_inspection(inspection: Inspection) -> None:
     _print(table)
 
 
+def print_tables(shown: Sequence[tables.Table], notes: Sequence[str], stderr: bool = False) -> None:
+    for each in shown:
+        table = _table()
+        for title, numeric in zip(each.header, each.numeric, strict=True):
+            table.add_column(plain(title), justify="right" if numeric else "left", overflow="fold")
+        for row in each.rows:
+            table.add_row(*(plain(cell.text).append(f"\n{cell.aside}" * bool(cell.aside), "dim") for cell in row))
+        print()
+        say(each.title)
+        _print(table, 12 * len(each.header) + 20)
+    for note in notes:
+        say(note, stderr)
+
+
 def _table(*titles: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for title in titles:
@@ -124,8 +144,8 @@ def _table(*titles: str) -> Table:
     return table
 
 
-def _print(table: Table) -> None:
-    Console(width=max(110, Console().width)).print(table)  # a narrow window must not cut digits
+def _print(table: Table, width: int = 110) -> None:
+    Console(width=max(width, Console().width)).print(table)  # a narrow window must not cut digits
 
 
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
@@ -146,7 +166,5 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
 def _share(value: float | None, interval: Interval | None, bound: str = "") -> Text:
     if value is None or interval is None:
         return Text("undefined")
-    return Text.assemble(
-        f"{bound}{100 * value:.1f} ",
-        (f"({100 * interval[0]:.1f}–{100 * interval[1]:.1f})".replace("100.0", "100").rjust(11), "dim"),
-    )
+    text, aside = percent(value, interval)
+    return Text.assemble(f"{bound}{text} ", (aside.rjust(11), "dim"))

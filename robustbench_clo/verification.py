@@ -114,7 +114,9 @@ def _recipe(manifest: Manifest, network: nn.Module | None, dataset: Any, defense
     if network is not None:
         update["model"] = update["checkpoint"] = None
     elif stored.model is None or names_file(stored.model):
-        raise _unnamed("model", stored.model)
+        raise _unnamed(
+            "model", stored.model and stored.model + f" --checkpoint {stored.checkpoint}" * bool(stored.checkpoint)
+        )
     if manifest.defense and defense is not None:
         update["defense"] = locate_defenses(defense)
     elif (manifest.defense or stored.defense) and (not stored.defense or any(map(names_file, listed(stored.defense)))):

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import foolbox
 import numpy as np
 import pytest
 import timm
@@ -17,6 +18,7 @@ import robustbench_clo as clo
 from robustbench_clo.chains import Chain
 from robustbench_clo.cli import app
 from robustbench_clo.defenses.saliency import inpaint
+from robustbench_clo.engine import Engine
 from robustbench_clo.models import pretrained
 from robustbench_clo.models.identity import weights_digest
 from robustbench_clo.training import api, course
@@ -125,7 +127,7 @@ def test_an_untrained_defense_is_refused(spec, cnn, data):
 @pytest.mark.parametrize(("spec", "most"), [("adversarial:3", 3), ("adversarial:3x3", 9), ("vax-a-net:3x3", 9)])
 def test_an_adversary_edits_half_a_batch_within_its_budget(spec, most, cnn, data):
     images, before = data[0] / 255, weights_digest(cnn)
-    with sparring_with(cnn.train(), 64, CPU, torch.float32) as sparring:
+    with sparring_with(Engine(cnn.train(), CPU, 64)) as sparring:
         attacked = adversary_of(spec)(sparring, images, data[1])
     changed = (attacked != images).any(1).sum((1, 2))
     assert (int((changed > 0).sum()), int(changed.max())) == (12, most)
@@ -137,7 +139,7 @@ def test_an_adversary_edits_half_a_batch_within_its_budget(spec, most, cnn, data
 def test_the_generator_learns_patches_for_its_targets():
     network, generator = Function(lambda images: 200 * images.mean((2, 3))), adversary_of("vax-a-net:3x3", classes=3)
     optimizer, images = torch.optim.Adam(generator.parameters(), 1e-3), torch.full((64, 3, 12, 12), 0.5)
-    with sparring_with(network, 64, CPU, torch.float32) as sparring:
+    with sparring_with(Engine(network, CPU, 64)) as sparring:
         for _ in range(40):
             optimizer.zero_grad()
             patched = generator(sparring, images, None)
@@ -273,6 +275,7 @@ def test_a_file_in_a_chain_runs_only_when_it_is_named(cnn, data):
         (["prosis2d", "volumizer:2"], "No gradient reaches"),
         ("adversarial:3x3,attack=npixel", "cannot attack"),
         ("adversarial:attack=mine.py:Attack", "runs no code"),
+        (["jujutsu", "jujutsu:5x5"], "only once"),
         ("vax-a-net:4", "not one patch"),
     ],
 )
@@ -322,3 +325,44 @@ def test_no_patch_breaks_what_band_smoothing_certifies(device):
     options = {"defense": "band-smoothing:2", "budget": "3x3", "queries": 60, "device": device}
     row = clo.evaluate(network, (images, labels), "standard", **options).rows[0]
     assert 0.5 <= row.certified_acc <= row.attack_acc < 1
+
+
+@torch.no_grad()
+def test_a_transformer_behind_another_defense_keeps_its_tokens():
+    vit = timm.models.VisionTransformer(img_size=12, patch_size=2, embed_dim=16, depth=1, num_heads=2).eval()
+    tokens = []
+    vit.blocks.register_forward_pre_hook(lambda layer, inputs: tokens.append(inputs[0].shape[1]))
+    for inner, count in (("median", 13), ("watermarking", 37)):
+        defended(["band-smoothing:3", inner], vit)(noise(1) / 255)
+        assert tokens[-1] == count
+
+
+def test_a_vote_inside_another_defense_gives_gradients(cnn, data):
+    for specs in (["patchcleanser:masks=2", "volumizer:2"], ["volumizer:2", "band-smoothing:3"]):
+        assert clo.evaluate(cnn, data, defense=specs, budget=1, queries=3, limit=2).rows[0].flags == ()
+
+
+@pytest.mark.parametrize("defense", ["adversarial:2", "vax-a-net", "jujutsu", "denoiser:steps=10", "band-smoothing"])
+def test_a_foolbox_model_that_flattens_with_view_is_trained_as_a_copy(defense):
+    network = nn.Sequential(nn.Conv2d(3, 2, 3, 4), Function(lambda maps: maps.view(len(maps), -1)), nn.Linear(128, 3))
+    before, model = weights_digest(network), foolbox.PyTorchModel(network.eval(), (0, 1))
+    assert clo.train(model, "shapes", "model", defense=defense, steps=1, limit=8).test_accuracy is not None
+    assert weights_digest(network) == before != weights_digest(clo.load_model(model, "model"))
+
+
+def test_a_label_map_is_stored_and_a_changed_module_is_not_reused():
+    network, turned = small_cnn(classes=3), {"ellipse": 1, "rectangle": 2, "triangle": 0}
+    options = {"steps": 1, "limit": 30, "label_map": turned, "size": 40}
+    config = clo.train(network, "shapes", "model", **options)
+    report = clo.evaluate(network, checkpoint="model", limit=30, budget=1, queries=1)
+    assert (report.manifests[0].recipe.label_map, report.rows[0].clean_acc) == (turned, config.test_accuracy)
+    with pytest.raises(clo.CloBenchError, match="would upscale"):
+        clo.evaluate(network, checkpoint="model", size=40)
+    network.offset = 5
+    with pytest.raises(clo.CloBenchError, match="other settings"):
+        clo.train(network, "shapes", "model", **options)
+
+
+def test_validation_leaves_out_what_the_starting_model_was_trained_on(data):
+    clo.train("mlp", data, "first", steps=1, validation=0)
+    assert clo.train("first", data, "second", steps=1, validation=0.25).images["validation"] == 0

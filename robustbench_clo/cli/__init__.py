@@ -7,10 +7,18 @@ import typer
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
-from robustbench_clo.cli import evaluating, training
+from robustbench_clo.cli import evaluating, reporting, training
 
 app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (evaluating.evaluate, evaluating.verify, training.train, training.inspect, training.draw):
+for command in (
+    evaluating.evaluate,
+    evaluating.verify,
+    training.train,
+    reporting.ablate,
+    reporting.leaderboard,
+    training.inspect,
+    training.draw,
+):
     app.command()(command)
 
 

@@ -12,9 +12,15 @@ from robustbench_clo.models.architectures import OWN
 from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, load_folder
 from robustbench_clo.models.foreign import as_module
 from robustbench_clo.models.modes import in_eval_mode
-from robustbench_clo.models.pretrained import load_checkpoint, load_pretrained
+from robustbench_clo.models.pretrained import (
+    ELSEWHERE,
+    GOOGLENET,
+    load_checkpoint,
+    load_pretrained,
+    require_architecture,
+)
 from robustbench_clo.models.wrappers import Described
-from robustbench_clo.usercode import load_object, names_file
+from robustbench_clo.usercode import file_of, load_object, names_file
 
 
 def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size: int | None = None) -> nn.Module:
@@ -34,8 +40,7 @@ def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size
     name = str(name)
     if (Path(name).expanduser() / CHECKPOINT).is_file():
         raise CloBenchError(f"The training of {name} is unfinished. Run its `clo-bench train` command again.")
-    if name in OWN:
-        raise CloBenchError(f"{name} has no trained weights. Train it with `clo-bench train`, and give its folder.")
+    _refuse_untrained(name)
     if not names_file(name):
         return (
             load_checkpoint(name, Path(checkpoint).expanduser(), size) if checkpoint else load_pretrained(name)
@@ -46,6 +51,20 @@ def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size
     with explained(f"The factory {name} failed"):
         model = factory if isinstance(factory, nn.Module) else factory()
     return in_eval_mode(as_module(model))
+
+
+def require_model(name: str) -> None:
+    """Refuse a name that `load_model` would, as far as that shows without loading anything."""
+    _refuse_untrained(name)
+    if names_file(name):
+        file_of(name)
+    elif not (is_model_folder(name) or name == GOOGLENET or name.startswith(ELSEWHERE)):
+        require_architecture(name)
+
+
+def _refuse_untrained(name: str) -> None:
+    if name in OWN:
+        raise CloBenchError(f"{name} has no trained weights. Train it with `clo-bench train`, and give its folder.")
 
 
 def name_of(network: nn.Module, spec: str | None) -> str:

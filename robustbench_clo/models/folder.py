@@ -53,6 +53,8 @@ class Config(BaseModel, frozen=True):
     architecture: str
     small_stem: bool
     class_names: list[str] = Field(min_length=2)
+    label_map: dict[str, int] | str | None = None
+    """From the data's classes to the outputs, if the user gave one."""
     preprocessing: dict[str, Any]
     own_network: bool = False
     """True if the network is the user's, who must name it again: `architecture` only says which it was."""
@@ -74,6 +76,8 @@ class Config(BaseModel, frozen=True):
     history: list[Point] = []
     checks: list[Check] = []
     test_accuracy: float | None = None
+    test_key: str = ""
+    """A hash of the test images, so that a rerun scores them only if they have changed."""
     seconds: float = 0.0
 
     @property
@@ -136,6 +140,7 @@ def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
             names = getattr(network, "class_names", None)
             model = _defended(network, tag, config.preprocessing, names, config.defense, size)
         load_weights(folder, model)
+    model.history = config.history
     return model
 
 

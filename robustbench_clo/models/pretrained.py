@@ -23,7 +23,7 @@ def load_pretrained(name: str) -> Normalized:
     if name == GOOGLENET:
         return _googlenet()
     if not name.startswith(ELSEWHERE):
-        _require_architecture(name)
+        require_architecture(name)
         if not timm.is_model_pretrained(name):
             raise CloBenchError(f"timm has no trained weights for {name}. Give yours with --checkpoint.")
     with explained(f"The weights of {name} could not be loaded", OFFLINE_FIX):
@@ -45,7 +45,7 @@ def with_tag(name: str, config: dict[str, Any]) -> str:
 
 def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:
     """The architecture with the checkpoint's head size. Every weight must come from the file."""
-    _require_architecture(name)
+    require_architecture(name)
     if not checkpoint.is_file():
         raise CloBenchError(f"There is no checkpoint {checkpoint}.")
     with explained(f"{checkpoint} cannot be read", "Give a .safetensors file, or a state dict from torch.save."):
@@ -60,7 +60,7 @@ def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized
     return Normalized(network, f"{name} ({checkpoint.name})", resolve_model_data_config(network), None)
 
 
-def _require_architecture(name: str) -> None:
+def require_architecture(name: str) -> None:
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name not in known:
         hint = "Give a timm name or file.py:factory. See `clo-bench list models`."

@@ -13,6 +13,8 @@ class Described(nn.Module):
 
     trained_on: frozenset[int] = frozenset()
     """Fingerprints of its training images, where they are known."""
+    history: Sequence[Any] = ()
+    """The points of its training, if it comes from a model folder."""
     defense: str | list[str] | None = None
     """Those that it was trained with."""
 

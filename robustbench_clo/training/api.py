@@ -16,7 +16,7 @@ from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.data.labels import LabelMap, read_label_map
 from robustbench_clo.engine import choose_device, exact_cuda
 from robustbench_clo.errors import CloBenchError, explained, whole_number
-from robustbench_clo.files import digest_of, key_of, seed_of, write_whole
+from robustbench_clo.files import key_of, seed_of, write_whole
 from robustbench_clo.models.architectures import require_trainable
 from robustbench_clo.models.defended import Defended
 from robustbench_clo.models.folder import (
@@ -87,6 +87,8 @@ def train(
     if not is_trained(model):
         require_trainable(model := str(model))
     defenses, mapping = Chain.load_installed(defense), None if label_map is None else read_label_map(label_map)
+    if len({type(link.instance) for link in defenses.of(Fitted)}) < len(defenses.of(Fitted)):
+        raise CloBenchError("A fitted defense can be named only once in a run.")
     limit, size = whole_number("limit", limit, 2), whole_number("size", size, 1)
     data.refuse_inside(folder, dataset)
     _claim(folder)
@@ -97,10 +99,18 @@ def train(
         design = given or design_for(model, pretrained, size, source, defenses)
     framing, names = design.framing, design.classes.names
     fits_only = bool(given and defenses and len(defenses.of(Fitted)) == len(defenses) and not (steps or epochs))
+    if fits_only and (chosen or curriculum not in (None, "none") or recipe != "default"):
+        raise CloBenchError(
+            "The network would stay as it is, and ignore the training options. Add --steps or --epochs."
+        )
     with seeded(seed_of(seed, "adversaries"), where), torch.inference_mode(False):
         adversaries = [link.instance.adversary(framing.size, len(names)) for link in defenses.of(Hardening)]
     reading = partial(progress, "Reading images")
-    splits = data.read_splits(source, test_source, limit, validation, framing, design.classes, reading)
+    how = design.classes, design.trained_on, design.channels_last
+    splits = data.remembered(
+        key_of(locate_dataset(dataset), limit, validation, framing.size, framing.crop, mapping, design.digests),
+        partial(data.read_splits, source, test_source, limit, validation, framing, *how, reading),
+    )
     training = splits.training
 
     with seeded(seed_of(seed, "weights"), where), torch.inference_mode(False), torch.enable_grad():
@@ -122,9 +132,8 @@ def train(
             "seed": seed,
             "settings": used | {"recipe": recipe, "pretrained": design.pretrained},
         }
-        # The bytes as they lie in memory. The device and its precision are left out, so that a run can move.
-        pixels, labels = digest_of(training.images.permute(0, 2, 3, 1)), digest_of(training.labels)
-        log = course.Log(key=key_of(run, design.size, precision, pixels, labels, *design.digests))
+        # The device and its precision are left out, so that a run can move.
+        log = course.Log(key=key_of(run, design.size, precision, *training.digests, *design.digests))
 
         @cache
         def sampler_of(spec: Spec) -> Curriculum:
@@ -145,10 +154,13 @@ def train(
             run["settings"] |= {"precision": str(dtype).removeprefix("torch."), "device": where.type}
             run |= log.model_dump(include={"key", "history", "checks", "seconds"})
             run["preprocessing"], trained.trained_on = trained.preprocessing, trained.trained_on | splits.fingerprints
-        progress("Testing", 0)
-        accuracy = score(classifier.eval(), splits.test, where)[1] if splits.test else None
-    # Also for a finished folder, since the data may have moved or gained other test images.
-    run |= {"dataset": locate_dataset(dataset), "split": split, "images": splits.counts, "test_accuracy": accuracy}
+        # Also for a finished folder, since the data may have moved or gained other test images.
+        run |= {"dataset": locate_dataset(dataset), "split": split, "images": splits.counts}
+        if run.get("test_key") != (test_key := key_of(splits.test.digests if splits.test else None)):
+            progress("Testing", 0)
+            with explained("The trained model failed on the test images"):
+                accuracy = score(classifier.eval(), splits.test, where)[1] if splits.test else None
+            run |= {"test_accuracy": accuracy, "test_key": test_key}
     config = Config(**run)
     with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
         if not is_model_folder(folder):

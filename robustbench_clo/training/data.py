@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from robustbench_clo.classes import interleave
 from robustbench_clo.data.catalog import catalog_name, open_source
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
-from robustbench_clo.data.seen import recording
+from robustbench_clo.data.seen import recording, unseen_rows
 from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source
 from robustbench_clo.errors import CloBenchError
+from robustbench_clo.files import digest_of
 
 MAX_BYTES = 8 * 2**30
 MAX_CLASSES = 100_000
@@ -33,6 +35,10 @@ class Labelled:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        return digest_of(self.images.permute(0, 2, 3, 1)), digest_of(self.labels)  # as the bytes mostly lie in memory
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,28 @@ class Classes:
     names: list[str]
     in_training: Indices
     in_test: Indices
+
+
+_last: ContextVar[dict[str, Splits] | None] = ContextVar("last splits", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Inside, a run that needs the images of the run before does not read them again."""
+    token = _last.set({})
+    try:
+        yield
+    finally:
+        _last.reset(token)
+
+
+def remembered(key: str, read: Callable[[], Splits]) -> Splits:
+    if (last := _last.get()) is None:
+        return read()
+    if key not in last:
+        last.clear()
+        last[key] = read()
+    return last[key]
 
 
 def open_splits(dataset: Any) -> tuple[Source, str | None, Source | None]:
@@ -141,12 +169,20 @@ def read_splits(
     validation: float | None,
     framing: Framing,
     classes: Classes,
+    trained_on: frozenset[int],
+    channels_last: bool,
     report: Callable[[float], None],
 ) -> Splits:
+    """Images that the model was `trained_on` before are left out of validation and test."""
+
+    def unseen(source: Source, rows: Sequence[int]) -> Sequence[int]:
+        return unseen_rows(source, rows, trained_on) if trained_on and rows else rows
+
     def labelled(source: Source, rows: Sequence[int], indices: Indices) -> Labelled:
         mapping = indices(source, set(map(source.label, rows)))
         found = read(source, rows, framing, report)
-        return Labelled(found.images, torch.tensor([mapping[label] for label in found.labels.tolist()]).long())
+        images = found.images if channels_last else found.images.contiguous()
+        return Labelled(images, torch.tensor([mapping[label] for label in found.labels.tolist()]).long())
 
     rows, seen = source.select(limit, 0), set[int]()
     # Without a test split, the validation images are also the ones that `evaluate` scores.
@@ -154,7 +190,9 @@ def read_splits(
     kept, apart = set_apart(source, rows, 0.1 if validation is None else validation, most)
     return Splits(
         labelled(recording(source, seen), kept, classes.in_training),
-        labelled(source, apart, classes.in_training),
-        labelled(test_source, test_source.select(limit, 0), classes.in_test) if test_source else None,
+        labelled(source, unseen(source, apart), classes.in_training),
+        labelled(test_source, unseen(test_source, test_source.select(limit, 0)), classes.in_test)
+        if test_source
+        else None,
         frozenset(seen),
     )

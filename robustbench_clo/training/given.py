@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
 from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, read_config
-from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
+from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
 from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET
 from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.partitions import Size
@@ -43,7 +44,13 @@ class Given:
     own_network: bool
     """True if only the user's code can build it."""
     digests: tuple[str, ...]
+    label_map: dict[str, int] | str | None
+    channels_last: bool
     pretrained: bool = True
+
+    @property
+    def trained_on(self) -> frozenset[int]:
+        return self.network.trained_on if isinstance(self.network, Described) else frozenset()
 
     def described(self) -> dict[str, Any]:
         """Its part of the model folder's config."""
@@ -53,6 +60,7 @@ class Given:
             "defense": self._all_defenses,
             "network_size": self.size,
             "own_network": self.own_network,
+            "label_map": self.label_map,
         }
 
     def start(self, images: Tensor) -> Described:
@@ -64,7 +72,7 @@ class Given:
         defended = defend(self.defenses, inner, self.framing.size, self.framing.upscale)
         preprocessing = crop | {"input_size": [3, *self.framing.size]}
         model = Defended(defended, self._all_defenses, self.architecture, preprocessing, self.classes.names)
-        model.trained_on = network.trained_on if isinstance(network, Described) else frozenset()
+        model.trained_on = self.trained_on
         return model.train()
 
     @property
@@ -97,15 +105,21 @@ def given_for(
         if label_map:
             raise CloBenchError("--label-map is for a trained --model. A new network takes the data set's classes.")
         return None
+    config = read_config(Path(model)) if is_model_folder(model) else None
+    if config and config.own_network:
+        raise CloBenchError(
+            f"{model} was trained around {config.architecture}, and holds no code. Train that model with all the "
+            "defenses at once, or in Python give `load_model(model, folder)`."
+        )
+    label_map = label_map or (config.label_map if config else None)
     network = load_model(model)
-    if network is model:
+    if not isinstance(model, str | os.PathLike):
         with explained("The model cannot be copied, and training would change it"):
             network = copy.deepcopy(network)
     declared = getattr(network, "class_names", None)
     if from_timm and not label_map and not _knows(declared, source):
         return None
 
-    config = read_config(Path(model)) if is_model_folder(model) else None
     if config and size:
         raise CloBenchError(f"{model} is built for one input size. Leave out --size.")
     framing = choose_framing(source, network.preprocessing if isinstance(network, Described) else None, size)
@@ -133,8 +147,19 @@ def given_for(
         config.architecture if config else name_of(network, locate(model)),
         bool(config and config.small_stem),
         own_network,
-        (weights_digest(network), code_digest(network, locate(model))),
+        (weights_digest(network), code_digest(network, locate(model)), attributes_digest(network)),
+        label_map,
+        _takes_channels_last(whole, framing.size),
     )
+
+
+def _takes_channels_last(network: nn.Module, size: Size) -> bool:
+    """It is faster, but a network that flattens with `view` fails on it."""
+    with suppress(Exception), torch.no_grad():
+        twin = copy.deepcopy(network).to(memory_format=torch.channels_last)
+        twin(fixed_images(size).contiguous(memory_format=torch.channels_last))
+        return True
+    return False
 
 
 def _knows(declared: list[str] | None, source: Source) -> bool:

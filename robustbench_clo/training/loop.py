@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import batch_size_for, exact_cuda
+from robustbench_clo.engine import Engine, batch_size_for, exact_cuda
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
 from robustbench_clo.models.defended import core_of
@@ -45,11 +45,14 @@ class Trainer:
         dtype: torch.dtype,
         adversaries: Sequence[nn.Module] = (),
     ) -> None:
-        self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        """It runs in the memory layout of the data's images."""
+        self._layout = torch.contiguous_format if data.images.is_contiguous() else torch.channels_last
+        self.model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
         self.data, self.settings, self._seed, self._device = data, settings, seed, device
         self._autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
-        self._adversaries = nn.ModuleList(adversaries).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._sparring = partial(sparring_with, model, batch_size_for(device, data.images[0, 0].numel()), device, dtype)
+        self._adversaries = nn.ModuleList(adversaries).to(device, memory_format=self._layout)  # type: ignore[call-overload]
+        batch_size = batch_size_for(device, data.images[0, 0].numel())
+        self._engine = Engine(model, device, batch_size, self._layout == torch.channels_last, dtype)
         self._in_parts = next((layer for layer in model.modules() if isinstance(layer, InParts)), None)
         self._kernels = [parameter for parameter in model.parameters() if parameter.ndim > 1]
         others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
@@ -78,7 +81,8 @@ class Trainer:
                 parts, logits = _outputs(self.model, self._in_parts, images)
             if not parts.requires_grad:
                 raise CloBenchError(
-                    "No gradient reaches the network. If it votes behind another defense, add that one at evaluation."
+                    "No gradient reaches the network's weights. They are all frozen, or it votes behind another "
+                    "defense, which you can add at evaluation."
                 )
             loss = _loss(parts, labels, settings.label_smoothing)
             if not loss.item() < RUNAWAY * math.log(logits.shape[1]):
@@ -94,14 +98,15 @@ class Trainer:
         return _loss(parts.detach(), labels).item(), _hits(logits, labels) / len(labels)
 
     def _attacked(self, images: Tensor, labels: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=self._layout)
         if not self._adversaries:
             return images
         self._adversaries_optimizer.zero_grad()
-        with self._sparring() as sparring:
+        with sparring_with(self._engine) as sparring:
             for adversary in self._adversaries:
-                images = adversary(sparring, images, labels).detach()
+                images = adversary(sparring, images, labels).detach().contiguous(memory_format=self._layout)
         self._adversaries_optimizer.step()
-        return images.contiguous(memory_format=torch.channels_last)
+        return images
 
     def score(self, data: Labelled) -> tuple[float, float]:
         with self._running(training=False):
@@ -146,7 +151,7 @@ class Trainer:
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in state.items():
             owner, _, name = key.partition("/")
-            layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+            layout = self._layout if tensor.ndim == 4 else torch.contiguous_format
             parts[owner][name] = tensor.clone(memory_format=layout)
         for prefix, module, optimizer in self._learners:
             module.load_state_dict(parts[f"{prefix}model"])

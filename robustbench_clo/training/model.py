@@ -42,6 +42,8 @@ class Design:
     classes: Classes
     digests: tuple[str, ...] = ()
     """Of a model that the run starts from. A name says all about these."""
+    trained_on: frozenset[int] = frozenset()
+    channels_last: bool = True
 
     def described(self) -> dict[str, Any]:
         """Its part of the model folder's config."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import to_bytes
@@ -32,7 +32,7 @@ class Sparring:
 
 
 @contextmanager
-def sparring_with(model: nn.Module, batch_size: int, device: torch.device, dtype: torch.dtype) -> Iterator[Sparring]:
+def sparring_with(engine: Engine) -> Iterator[Sparring]:
     """Inside, the model is frozen and in eval mode. Nothing outlasts the step, so a resumed run repeats it exactly."""
-    with borrowed(model, device):
-        yield Sparring(Engine(for_search(model), device, batch_size, channels_last=True, dtype=dtype))
+    with borrowed(engine.module, engine.device):
+        yield Sparring(replace(engine, module=for_search(engine.module)))

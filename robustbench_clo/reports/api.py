@@ -1,0 +1,96 @@
+"""`leaderboard`: gathers stored evaluations, ranks them and writes the files."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robustbench_clo.chains import listed
+from robustbench_clo.errors import CloBenchError, whole_number
+from robustbench_clo.files import write_report
+from robustbench_clo.plots import rendered
+from robustbench_clo.protocols import Progress
+from robustbench_clo.records import Manifest
+from robustbench_clo.reports.boards import LEGEND, boards
+from robustbench_clo.reports.figures import figures as figures_of
+from robustbench_clo.reports.gallery import MAX_EXAMPLES
+from robustbench_clo.reports.page import as_html
+from robustbench_clo.reports.ranking import rank
+from robustbench_clo.reports.results import find_evaluations, read_results
+from robustbench_clo.reports.subjects import subjects
+from robustbench_clo.reports.tables import Table, as_csv, as_latex, as_markdown
+from robustbench_clo.store import Store
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+FORMATS = ".csv", ".md", ".tex", ".html"
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    rows: list[dict[str, Any]]
+    """As in the CSV file."""
+    tables: list[Table]
+    notes: list[str]
+
+
+def leaderboard(
+    folders: Paths,
+    out: Paths | None = None,
+    *,
+    figures: PathLike | None = None,
+    gallery: int = 0,
+    dataset: Any = None,
+    progress: Progress = lambda stage, share: None,
+) -> Leaderboard:
+    """Rank the evaluations in results folders. No model is loaded, and no code of theirs runs.
+
+    The options are those of `clo-bench leaderboard`.
+    """
+    files = [Path(each).expanduser() for each in listed(out)]
+    for file in files:
+        if file.suffix.lower() not in FORMATS:
+            raise CloBenchError(f"--out {file} must end in one of {', '.join(FORMATS)}.")
+    if whole_number("gallery", gallery, 0, MAX_EXAMPLES) and not any(file.suffix.lower() == ".html" for file in files):
+        raise CloBenchError("--gallery is part of the HTML page. Add --out leaderboard.html.")
+    if not listed(folders):
+        raise CloBenchError("Name at least one results folder.")
+    return publish(find_evaluations(listed(folders)), files, figures, gallery, dataset, progress)
+
+
+def publish(
+    evaluations: Sequence[tuple[Store, Manifest]],
+    files: Sequence[Path],
+    figures: PathLike | None,
+    gallery: int,
+    dataset: Any,
+    progress: Progress,
+) -> Leaderboard:
+    finished, notes = [], [LEGEND]
+    for store, manifest in evaluations:
+        if store.is_finished(manifest):
+            finished.append((store, manifest))
+        else:
+            notes.append(f"Left out, since it is unfinished: {manifest.model} under {manifest.attack}.")
+    if not finished:
+        raise CloBenchError("No evaluation is finished. Run the `evaluate` commands again.")
+    places = rank(read_results(finished, progress))
+    if not places[0].rank:
+        notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
+    board, shown = Leaderboard([place.flat() for place in places], boards(places), notes), subjects(places)
+    progress("Writing", 0)
+    writers = {
+        ".csv": lambda: as_csv(board.rows),
+        ".md": lambda: as_markdown(board.tables, notes),
+        ".tex": lambda: as_latex(board.tables, notes),
+        ".html": lambda: as_html(board.tables, notes, shown, gallery, dataset),
+    }
+    for file in files:
+        write_report(file, writers[file.suffix.lower()]())
+    for number, subject in enumerate(shown if figures else (), 1):
+        for name, figure in figures_of(subject):
+            for form in ("png", "pdf"):
+                write_report(Path(figures or "").expanduser() / f"{number}-{name}.{form}", rendered(figure, form))
+    return board

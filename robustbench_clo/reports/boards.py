@@ -1,0 +1,50 @@
+"""Ranked places as tables for reading."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from robustbench_clo.intervals import percent
+from robustbench_clo.reports.ranking import SHARES, Place
+from robustbench_clo.reports.tables import Cell, Table, number
+
+TITLES = dict(zip(SHARES, ("clean", "attacked", "best known", "certified", "δ", "β"), strict=True))
+BOUNDS = {"attack_acc": "≤", "beta": "≤", "delta": "≥"}
+LEGEND = (
+    "Percent, with 95% Wilson intervals. Attacks bound robust accuracy from above, and certificates from below. "
+    "≤ marks a search that had not converged. Best known joins every attack on the same images. "
+    "p is McNemar's test against the next row."
+)
+
+
+def boards(places: Sequence[Place]) -> list[Table]:
+    return [
+        Table.of(title or "Not ranked", list(map(_cells, group)))
+        for title, group in groupby(places, lambda place: place.board)
+    ]
+
+
+def _cells(place: Place) -> dict[str, Cell]:
+    flat, row = place.flat(), place.result.row
+    cells = {"rank": number(place.rank), "model": Cell(place.name)}
+    if not place.board:
+        source = f" from {row.source}" if row.source else ""
+        cells |= {
+            "data": Cell(row.dataset),
+            "budget": Cell(str(row.budget), place.result.pixels),
+            "attack": Cell(row.attack + source),
+            "passes": number(row.queries),
+        }
+    for share, title in TITLES.items():
+        if (value := flat[share]) is None:
+            cells[title] = Cell("")
+        else:
+            text, interval = percent(value, (flat[f"{share}_low"], flat[f"{share}_high"]))
+            cells[title] = Cell(BOUNDS.get(share, "") * (not row.converged) + text, value, interval)
+    return cells | {
+        "p": number(place.p_next, ".2g"),
+        "n": number(row.n),
+        "parameters": number(flat["parameters"]),
+        "ms": number(flat["latency_ms"], ".3g" if (flat["latency_ms"] or 0) < 999 else ",.0f"),
+        "flags": Cell(flat["flags"] or ""),
+        "why not": Cell(place.reason),
+    }

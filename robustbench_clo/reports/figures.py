@@ -1,0 +1,118 @@
+"""The leaderboard's figures. A classifier keeps its colour throughout a subject."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from robustbench_clo.plots import CLASSES_SHOWN, label, styled
+from robustbench_clo.reports.subjects import Subject
+
+MARKERS = "osD^vP*X<>"
+
+
+def figures(subject: Subject) -> Iterator[tuple[str, Figure]]:
+    yield "budgets", _budgets(subject)
+    yield "roc", _roc(subject)
+    yield "classes", _classes(subject)
+    if any(curve.focus.manifest.history for curve in subject.curves):
+        yield "training", _training(subject)
+
+
+@styled
+def _budgets(subject: Subject) -> Figure:
+    figure, panels = _with_legend(
+        subject, "Accuracy under attack; dashed, certified", "δ, accuracy lost", "β, share kept"
+    )
+    budgets = {result.pixels: str(result.row.budget) for curve in subject.curves for result in curve.results}
+    for number, curve in enumerate(subject.curves):
+        for panel, share in zip(panels, ("attack_acc", "delta", "beta"), strict=True):
+            if known := [result for result in curve.results if getattr(result.row, share) is not None]:
+                values = np.array([getattr(result.row, share) for result in known])
+                ends = np.array([getattr(result.row, f"{share}_ci") for result in known]).T
+                # Side by side, so that equal values do not hide each other.
+                places = np.array([result.pixels for result in known]) * 1.025 ** (number - len(subject.curves) / 2)
+                panel.errorbar(places, values, abs(ends - values), elinewidth=0.6, **_look(number))
+                if share == "attack_acc" and known[0].row.certified_acc is not None:
+                    proven = [result.row.certified_acc for result in known]
+                    panel.plot(places, proven, linestyle="--", fillstyle="none", **_look(number))
+    for panel in panels:
+        unit = "pixels" if subject.curves[0].focus.row.threat == "pixels" else "patch"
+        panel.set(xscale="log", xlabel=unit, ylim=(-0.02, 1.02), xlim=(min(budgets) / 1.3, max(budgets) * 1.3))
+        panel.set_xticks(list(budgets), list(budgets.values()))
+        panel.minorticks_off()
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+@styled
+def _roc(subject: Subject) -> Figure:
+    figure, panels = _with_legend(subject, "ROC, clean", f"ROC, attacked at {_focus(subject)}")
+    for panel, state in zip(panels, ("clean", "attacked"), strict=True):
+        for number, curve in enumerate(subject.curves):
+            metrics = getattr(curve.focus, state)
+            panel.plot(*metrics.roc, color=f"C{number}", label=f"{metrics.auc:.3f}")
+        panel.set(xlabel="false positive rate", ylabel="true positive rate")
+        panel.legend(title="AUC, micro-averaged", loc="lower right", ncols=2, fontsize=8, title_fontsize=8)
+    return figure
+
+
+@styled
+def _classes(subject: Subject) -> Figure:
+    """With many classes, those that the first classifier loses most."""
+    first = subject.curves[0]
+    count = len(first.focus.attacked.classes)
+    shown = sorted(np.argsort([each.recall for each in first.focus.attacked.classes], stable=True)[:CLASSES_SHOWN])
+    labels = [first.focus.attacked.classes[at].label for at in shown]
+    titles = "Recall, clean", f"Recall, attacked at {_focus(subject)}"
+    figure, panels = _with_legend(subject, *titles, height=max(3.4, 1 + len(shown) / 4))
+    names = [first.class_name(each) for each in labels]
+    for panel, state in zip(panels, ("clean", "attacked"), strict=True):
+        for number, curve in enumerate(subject.curves):
+            # By name, since models may number their classes differently.
+            recalls = {curve.class_name(each.label): each.recall for each in getattr(curve.focus, state).classes}
+            places = np.arange(len(names)) + 0.6 * ((number + 0.5) / len(subject.curves) - 0.5)
+            panel.plot([recalls.get(name, np.nan) for name in names], places, linestyle="", **_look(number))
+        panel.set_yticks(range(len(names)), [label(name, 24) for name in names])
+        panel.set_yticks(np.arange(len(names)) + 0.5, minor=True)
+        panel.grid(axis="y", which="minor", linewidth=0.4)
+        panel.set(xlim=(-0.03, 1.03), ylim=(len(names) - 0.5, -0.5))
+        panel.set_xlabel(f"the {len(names)} weakest of {count:,} classes" * (count > len(names)))
+        panel.xaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+@styled
+def _training(subject: Subject) -> Figure:
+    figure, panels = _with_legend(subject, "Training loss", "Validation accuracy")
+    for panel, name in zip(panels, ("loss", "validation_accuracy"), strict=True):
+        for number, curve in enumerate(subject.curves):
+            history = curve.focus.manifest.history
+            panel.plot([point.step for point in history], [getattr(point, name) for point in history], **_look(number))
+        panel.set_xlabel("step")
+    panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def _with_legend(subject: Subject, *titles: str, height: float = 3.8) -> tuple[Figure, Any]:
+    figure = Figure((11, height + 0.2 * -(-len(subject.curves) // 2)), layout="constrained")
+    figure.suptitle(label(subject.title, 120))
+    panels = figure.subplots(1, len(titles))
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set_title(title, fontsize=10)
+    handles = [Line2D([], [], **_look(number)) for number in range(len(subject.curves))]
+    names = [" " + label(curve.name, 80) for curve in subject.curves]  # a leading underscore would hide it
+    figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    return figure, panels
+
+
+def _focus(subject: Subject) -> str:
+    budgets = {curve.focus.pixels: str(curve.focus.row.budget) for curve in subject.curves}
+    return " or ".join(budgets.values()) + " px" * (subject.curves[0].focus.row.threat == "pixels")
+
+
+def _look(number: int) -> dict[str, Any]:
+    return {"color": f"C{number}", "marker": MARKERS[number], "markersize": 4}

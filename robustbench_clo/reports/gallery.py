@@ -1,0 +1,59 @@
+"""Attacked images for the page, painted from the records onto the data set's own."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision.transforms.functional import to_pil_image
+
+from robustbench_clo.data.catalog import open_source
+from robustbench_clo.errors import CloBenchError
+from robustbench_clo.examples import tile
+from robustbench_clo.reports.subjects import Curve
+from robustbench_clo.task import Batch
+
+MAX_EXAMPLES = 24
+
+
+@dataclass(frozen=True)
+class Example:
+    clean: bytes
+    attacked: bytes
+    label: str
+    predicted: str
+
+
+def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
+    """The first successes. `dataset` stands in for one that has moved, or was a Python object."""
+    result, manifest = curve.focus, curve.focus.manifest
+    if dataset is None and manifest.recipe.dataset is None:
+        raise CloBenchError(f"{manifest.model} was scored on a Python object. For a gallery, give it as --dataset.")
+    source = open_source(manifest.recipe.dataset if dataset is None else dataset, manifest.recipe.split)
+    for unit in manifest.units:
+        records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]
+        if not (broken := [at for at, record in enumerate(records) if record.broken][:count]):
+            continue
+        changed = CloBenchError(f"{source.name} no longer holds the images that were scored. Name them with --dataset.")
+        if unit.indices[-1] >= source.size:
+            raise changed
+        names, images = zip(*manifest.framing.read(source, unit.indices), strict=True)
+        batch = Batch(unit.indices, names, torch.stack(images), torch.tensor([record.label for record in records]))
+        if batch.digest() != unit.images_digest:
+            raise changed
+        for at in broken:
+            record = records[at]
+            rings = record.positions if result.row.threat == "pixels" else []
+            pair = tile(to_pil_image(images[at]), []), tile(to_pil_image(record.paint(images[at])), rings)
+            classes = curve.class_name(record.label), curve.class_name(int(record.attacked_scores.argmax()))
+            yield Example(_png(pair[0]), _png(pair[1]), *classes)
+        if not (count := count - len(broken)):
+            return
+
+
+def _png(picture: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG")
+    return buffer.getvalue()

@@ -1,0 +1,55 @@
+"""The leaderboard as one HTML file that loads nothing."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from robustbench_clo.plots import rendered
+from robustbench_clo.reports.figures import figures
+from robustbench_clo.reports.gallery import examples
+from robustbench_clo.reports.subjects import Curve, Subject
+from robustbench_clo.reports.tables import Cell, Table, number
+from robustbench_clo.terminal import printable
+
+MAX_CLASSES = 1000
+
+
+def as_html(
+    tables: Sequence[Table], notes: Sequence[str], subjects: Sequence[Subject], gallery: int, dataset: Any
+) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    sections = [
+        {
+            "subject": subject,
+            "figures": [(name, rendered(figure, "svg")) for name, figure in figures(subject)],
+            "details": [
+                (curve, _classes(curve), list(examples(curve, gallery, dataset)) if gallery else [])
+                for curve in subject.curves
+            ],
+        }
+        for subject in subjects
+    ]
+    return templates.get_template("leaderboard.html").render(tables=tables, notes=notes, sections=sections).encode()
+
+
+def _classes(curve: Curve) -> Table:
+    pairs = sorted(
+        zip(curve.focus.clean.classes, curve.focus.attacked.classes, strict=True), key=lambda pair: pair[1].f1
+    )
+    rows = []
+    for pair in pairs[:MAX_CLASSES]:
+        cells = {"class": Cell(curve.class_name(pair[0].label)), "n": number(pair[0].n)}
+        for state, scores in zip(("clean", "attacked"), pair, strict=True):
+            shares = {"precision": scores.precision, "recall": scores.recall, "F1": scores.f1}
+            cells |= {f"{name}, {state}": number(100 * share, ".1f") for name, share in shares.items()}
+        rows.append(cells)
+    return Table.of("", rows)

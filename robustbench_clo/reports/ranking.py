@@ -1,0 +1,148 @@
+"""Decides which results may be compared, and ranks them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from scipy.stats import binomtest
+
+from robustbench_clo.intervals import wilson
+from robustbench_clo.reports.results import STANDARD, Result
+
+SHARES = "clean_acc", "attack_acc", "best_known_acc", "certified_acc", "delta", "beta"
+
+
+@dataclass(frozen=True)
+class Place:
+    result: Result
+    name: str
+    """The classifier's, with a mark where another one has the same."""
+    board: str
+    """The title of those that it is ranked among. Empty if it is not ranked."""
+    rank: int | None
+    reason: str
+    """Why it is not ranked."""
+    best_known: int
+    """The images that withstood every attack on this classifier, up to this budget."""
+    p_next: float | None
+
+    def flat(self) -> dict[str, Any]:
+        """A row of the CSV file."""
+        result, row, manifest = self.result, self.result.row, self.result.manifest
+        columns: dict[str, Any] = {"board": self.board or None, "rank": self.rank, "name": self.name}
+        columns |= {key: getattr(row, key) for key in ("model", "defense", "dataset", "threat", "budget", "side")}
+        columns |= {"pixels": result.pixels}
+        columns |= {key: getattr(row, key) for key in ("attack", "attack_version", "queries", "source", "target", "n")}
+        best = {"best_known_acc": self.best_known / row.n, "best_known_acc_ci": wilson(self.best_known, row.n)}
+        values: dict[str, Any] = vars(row) | best
+        for share in SHARES:
+            low, high = values[f"{share}_ci"] or (None, None)
+            columns |= {share: values[share], f"{share}_low": low, f"{share}_high": high}
+        for state, metrics in (("clean", result.clean), ("attacked", result.attacked)):
+            columns |= {f"{state}_{score}": metrics.mean(score) for score in ("precision", "recall", "f1")}
+            columns |= {f"{state}_auc": metrics.auc}
+        return columns | {
+            "p_next": self.p_next,
+            "converged": row.converged,
+            "parameters": manifest.parameters,
+            "latency_ms": manifest.latency_ms,
+            "device": manifest.identity.get("device"),
+            "flags": " ".join(row.flags) or None,
+            "unranked_because": self.reason or None,
+        }
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return list(groups.values())
+
+
+def rank(results: Sequence[Result]) -> list[Place]:
+    """Board after board, and then the unranked."""
+    results = sorted(results, key=_order)
+    names, fields, best = _names(results), field_titles(results), _best_known(results)
+    reasons = {result: reason for result in results if (reason := _weakness(result))}
+    places = []
+    for board in grouped((result for result in results if result not in reasons), _board):
+        runs = grouped(reversed(board), lambda result: result.classifier)
+        reasons |= {other: "another run of it found as much or more" for _, *others in runs for other in others}
+        board = sorted((strongest for strongest, *_ in runs), key=_order)
+        row = board[0].row
+        budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
+        title = f"{fields[board[0].field]}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
+        counts = [result.row.n_robust for result in board]
+        for result, p_next in zip(board, [*(_mcnemar(*pair) for pair in pairwise(board)), None], strict=True):
+            position = 1 + counts.index(result.row.n_robust)
+            places.append(Place(result, names[result.classifier], title, position, "", best[result], p_next))
+    unranked = (result for result in results if result in reasons)
+    return places + [
+        Place(each, names[each.classifier], "", None, reasons[each], best[each], None) for each in unranked
+    ]
+
+
+def field_titles(results: Sequence[Result]) -> dict[str, str]:
+    def title(result: Result) -> str:
+        row, (height, width) = result.row, result.manifest.framing.size
+        return f"{row.dataset}, {row.n:,} images of {height}×{width}{', own classes only' * row.restricted_classes}"
+
+    titles: dict[str, str] = {}
+    for kind in grouped(results, lambda result: result.row.threat):
+        titles |= _told_apart({result.field: title(result) for result in reversed(kind)})
+    return titles
+
+
+def _order(result: Result) -> tuple[Any, ...]:
+    row = result.row
+    setting = row.dataset, -row.n, row.threat != "pixels", result.field, result.pixels, -row.queries
+    return *setting, -row.n_robust, -row.n_correct, row.model, row.defense or "", row.attack
+
+
+def _board(result: Result) -> Hashable:
+    return result.field, result.pixels, result.row.attack_version, result.row.queries
+
+
+def _weakness(result: Result) -> str:
+    row = result.row
+    reasons = {
+        "the attack did not search on this model": row.setting != "adaptive",
+        f"the attack is not {STANDARD}": not result.is_standard,
+        "the attack aimed at one class": row.target is not None,
+        "the model gives only labels, so the attack could only guess": "labels-only" in row.flags,
+        "the model was trained on some of these images": result.manifest.trained_on > 0,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), "")
+
+
+def _best_known(results: Sequence[Result]) -> dict[Result, int]:
+    """An edit that fits one budget fits every larger one."""
+    best: dict[Result, int] = {}
+    for attempts in grouped(results, lambda result: (result.field, result.classifier)):
+        robust = np.ones(attempts[0].row.n, bool)
+        for equals in grouped(sorted(attempts, key=lambda result: result.pixels), lambda result: result.pixels):
+            robust &= np.all([result.robust for result in equals], 0)
+            best |= dict.fromkeys(equals, int(robust.sum()))
+    return best
+
+
+def _names(results: Sequence[Result]) -> dict[str, str]:
+    return _told_apart(
+        {result.classifier: " + ".join(filter(None, (result.row.model, result.row.defense))) for result in results}
+    )
+
+
+def _told_apart(names: dict[str, str]) -> dict[str, str]:
+    bearers = defaultdict(list)
+    for key, name in names.items():
+        bearers[name].append(key)
+    return {key: name if len(bearers[name]) == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
+
+
+def _mcnemar(first: Result, second: Result) -> float:
+    """The exact test, on the images that only one of the two keeps."""
+    only_first, differing = int((first.robust & ~second.robust).sum()), int((first.robust != second.robust).sum())
+    return float(binomtest(only_first, differing).pvalue) if differing else 1.0

@@ -1,0 +1,103 @@
+"""Finds the evaluations in folders, and reads each one's records once."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.files import key_of
+from robustbench_clo.protocols import Progress
+from robustbench_clo.records import Manifest, Record
+from robustbench_clo.reports.metrics import Metrics, Tally
+from robustbench_clo.scores import Row, summarise
+from robustbench_clo.store import Store
+
+STANDARD = "standard"
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One evaluation at one budget."""
+
+    store: Store
+    manifest: Manifest
+    row: Row
+    robust: NDArray[np.bool_]
+    """For each image."""
+    clean: Metrics
+    attacked: Metrics
+
+    @property
+    def classifier(self) -> str:
+        """The same for equal weights, code, defenses and preprocessing, whatever their names."""
+        return key_of([self.manifest.identity.get(part) for part in ("model", "defense", "framing")])
+
+    @property
+    def field(self) -> str:
+        """The same for all results on these images, at this size, and under this kind of threat."""
+        manifest = self.manifest
+        images = manifest.images_key or [unit.images_digest for unit in manifest.units]
+        return key_of(images, manifest.framing.size, self.row.threat, self.row.restricted_classes)
+
+    @property
+    def pixels(self) -> int:
+        return int(self.row.budget) if self.row.side is None else self.row.side**2
+
+    @property
+    def is_standard(self) -> bool:
+        attack = self.manifest.identity.get("attack")
+        return isinstance(attack, dict) and attack.get("name") == STANDARD and "source" not in attack
+
+
+def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[tuple[Store, Manifest]]:
+    """In these folders and below. An evaluation that several hold counts once, and a finished copy comes first."""
+    found: dict[str, tuple[Store, Manifest]] = {}
+    for folder in (Path(each).expanduser() for each in folders):
+        stores = [Store(path.parent) for path in sorted(folder.rglob("evaluations"))]
+        if not (keys := [(store, key) for store in stores for key in store.manifest_keys()]):
+            raise CloBenchError(f"{folder} holds no evaluations. Name a folder that `evaluate` was given as --out.")
+        for store, key in keys:
+            if key not in found or not found[key][0].is_finished(found[key][1]):
+                found[key] = store, store.read_manifest(key)
+    return list(found.values())
+
+
+def read_results(evaluations: Sequence[tuple[Store, Manifest]], progress: Progress) -> list[Result]:
+    results = []
+    for done, (store, manifest) in enumerate(evaluations):
+        progress("Reading records", done / len(evaluations))
+        with explained(f"The records of {manifest.model} under {manifest.attack} in {store.root} are damaged"):
+            results += _read(store, manifest)
+    return results
+
+
+def _read(store: Store, manifest: Manifest) -> list[Result]:
+    tallies: dict[str | None, Tally] = {}
+    robust: dict[str, list[bool]] = defaultdict(list)
+
+    def count(budget: str | None, scores: list[NDArray[np.float32]], records: list[Record]) -> None:
+        if budget not in tallies:
+            tallies[budget] = Tally(len(scores[0]))
+        tallies[budget].add(np.stack(scores), np.array([record.label for record in records]))
+
+    def counted() -> Iterator[Record]:
+        for unit in manifest.units:
+            for budget, group in groupby(store.unit_records(unit), lambda record: record.budget):
+                records = list(group)
+                if budget == manifest.budgets[0]:
+                    count(None, [record.clean_scores for record in records], records)
+                count(budget, [record.attacked_scores for record in records], records)
+                robust[budget] += [record.robust for record in records]
+                yield from records
+
+    rows, clean = summarise(manifest, counted()), tallies[None].metrics()
+    return [
+        Result(store, manifest, row, np.array(robust[budget]), clean, tallies[budget].metrics())
+        for budget, row in zip(manifest.budgets, rows, strict=True)
+    ]

@@ -1,0 +1,59 @@
+"""Chooses what the figures show: for each set of images and threat, one evaluation of each leading classifier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from robustbench_clo.reports.ranking import Place, field_titles, grouped
+from robustbench_clo.reports.results import Result
+
+MAX_SUBJECTS, MAX_CLASSIFIERS = 8, 10
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    results: list[Result]
+    """By budget."""
+    focus: Result
+    """At the budget that most classifiers share."""
+
+    def class_name(self, label: int) -> str:
+        return self.focus.manifest.class_names.get(label, f"class {label}")
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    curves: list[Curve]
+    left_out: int
+
+
+def subjects(places: Sequence[Place]) -> list[Subject]:
+    """In the order of the tables, so the ranked come first."""
+    place_of = {place.result: place for place in places}
+    titles, found = field_titles(list(place_of)), []
+    for field in grouped(place_of, lambda result: result.field)[:MAX_SUBJECTS]:
+        by_budget = grouped(sorted(field, key=lambda result: result.pixels), lambda result: result.pixels)
+        common = max(by_budget, key=lambda results: len({result.classifier for result in results}))[0].pixels
+        curves = []
+        for own in grouped(field, lambda result: result.classifier):
+            # Its strongest kind of evaluation. One attack may have been run a budget at a time.
+            lead = min(own, key=lambda each: (not place_of[each].rank, each.row.setting, -each.row.queries))
+            alike = sorted((each for each in own if _kind(each) == _kind(lead)), key=lambda each: each.pixels)
+            results = [min(equals, key=_robust) for equals in grouped(alike, lambda each: each.pixels)]
+            name = place_of[lead].name + ("" if place_of[lead].rank else f" ({lead.row.attack}, not ranked)")
+            curves.append(Curve(name, results, min(results, key=lambda each: abs(each.pixels - common))))
+        curves.sort(key=lambda curve: (not place_of[curve.focus].rank, -_robust(curve.focus)))
+        threat = "pixels" if field[0].row.threat == "pixels" else "a patch"
+        title = f"{titles[field[0].field]}, against {threat}"
+        found.append(Subject(title, curves[:MAX_CLASSIFIERS], max(0, len(curves) - MAX_CLASSIFIERS)))
+    return found
+
+
+def _kind(result: Result) -> object:
+    row = result.row
+    return result.manifest.identity.get("attack"), row.queries, row.source, row.target
+
+
+def _robust(result: Result) -> int:
+    return result.row.n_robust

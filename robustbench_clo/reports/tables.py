@@ -1,0 +1,108 @@
+"""Tables as CSV, Markdown and LaTeX. Users' text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from robustbench_clo.terminal import printable
+
+FORMULA = re.compile(r"\s*[=+@-]")
+"""What a spreadsheet would run."""
+LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "δ": r"$\delta$",
+    "β": r"$\beta$",
+    "≤": r"$\le$",
+    "≥": r"$\ge$",
+    "×": r"$\times$",
+    "−": "$-$",
+    "–": "--",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    value: float | None = None
+    """What it sorts by, if it is a number."""
+    aside: str = ""
+    """Its interval."""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.aside}".rstrip()
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    @classmethod
+    def of(cls, title: str, rows: Sequence[Mapping[str, Cell]]) -> "Table":
+        """Columns that are empty throughout are left out."""
+        header = [name for name in dict.fromkeys(name for row in rows for name in row) if _filled(rows, name)]
+        return cls(title, header, [[row.get(name, Cell("")) for name in header] for row in rows])
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [any(cell.value is not None for cell in column) for column in zip(*self.rows, strict=True)]
+
+
+def _filled(rows: Sequence[Mapping[str, Cell]], name: str) -> bool:
+    return any(name in row and row[name].text for row in rows)
+
+
+def number(value: float | None, form: str = ",") -> Cell:
+    return Cell("" if value is None else format(value, form), value)
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """With a byte order mark, without which Excel misreads all but ASCII."""
+
+    def safe(value: Any) -> Any:
+        return "'" * bool(FORMULA.match(value)) + printable(value) if isinstance(value, str) else value
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    writer.writeheader()
+    writer.writerows({name: safe(value) for name, value in row.items()} for row in rows)
+    return text.getvalue().encode("utf-8-sig")
+
+
+def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
+    def text(value: object) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(str(value)))
+
+    blocks = []
+    for table in tables:
+        rule = ["--:" if numeric else "---" for numeric in table.numeric]
+        lines = [map(text, table.header), rule, *(map(text, row) for row in table.rows)]
+        blocks += [f"## {text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    return "\n\n".join([*blocks, *map(text, notes)]).encode() + b"\n"
+
+
+def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
+    """To be included with \\input. It needs no package."""
+
+    def text(value: object) -> str:
+        return printable(str(value)).translate(str.maketrans(LATEX))
+
+    lines = [f"% {printable(note)}" for note in notes]
+    for table in tables:
+        header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.header, *table.rows))
+        columns = "".join("r" if numeric else "l" for numeric in table.numeric)
+        lines += [r"\begin{table*}", r"\centering\scriptsize", rf"\caption{{{text(table.title)}}}"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        lines += [r"\end{table*}", ""]
+    return "\n".join(lines).encode()

@@ -1,0 +1,1 @@
+"""Studies: grids of training runs and evaluations, and their effects over seeds."""

@@ -1,0 +1,140 @@
+"""`study` runs any grid, and `ablate` the one of a defense against a curriculum."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from robustbench_clo.chains import listed
+from robustbench_clo.engine import choose_device
+from robustbench_clo.evaluation import attacks_and_budgets
+from robustbench_clo.files import write_report
+from robustbench_clo.plots import rendered
+from robustbench_clo.protocols import Progress
+from robustbench_clo.reports.api import FORMATS, publish
+from robustbench_clo.reports.tables import Table, as_csv, as_markdown
+from robustbench_clo.store import Store
+from robustbench_clo.studies import summary
+from robustbench_clo.studies.definition import Study, read_study, study_of
+from robustbench_clo.studies.effects import Effect, Measurement, doubt_about, effects, measurements
+from robustbench_clo.studies.planning import check, size_of
+from robustbench_clo.studies.running import Outcome, run_study
+from robustbench_clo.threats import Budgets
+from robustbench_clo.training.data import refuse_inside
+
+PathLike = str | os.PathLike[str]
+
+ARMS = "neither", "curriculum only", "volumizer only", "both"
+CONTRASTS = {"curriculum": (-0.5, 0.5, -0.5, 0.5), "volumizer": (-0.5, -0.5, 0.5, 0.5), "interaction": (1, -1, -1, 1)}
+
+
+@dataclass(frozen=True)
+class Findings:
+    tables: list[Table]
+    notes: list[str]
+    measurements: list[Measurement] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
+
+
+def study(
+    definition: PathLike | Mapping[str, Any],
+    out: PathLike = "runs",
+    *,
+    settings: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+    device: str | None = None,
+    progress: Progress = lambda stage, share: None,
+) -> Findings:
+    """Run the study in a TOML file, or in a mapping of that form. A second call resumes or reuses it."""
+    if isinstance(definition, Mapping):
+        return _run(study_of(definition, settings or {}), "study", out, dry_run, device, progress)
+    path = Path(definition).expanduser()
+    return _run(read_study(path, settings or {}), path.stem, out, dry_run, device, progress)
+
+
+def ablate(
+    model: str,
+    dataset: PathLike,
+    out: PathLike = "runs",
+    *,
+    seeds: int = 3,
+    defense: str | Sequence[str] = "prosis3d",
+    curriculum: str = "mi",
+    pretrained: bool = False,
+    steps: int = 2000,
+    batch_size: int = 64,
+    size: int | None = None,
+    train_limit: int | None = None,
+    attack: str | Sequence[str] = ("npixel-random", "standard:quick"),
+    budget: Budgets | None = None,
+    queries: int | None = None,
+    limit: int = 100,
+    dry_run: bool = False,
+    device: str | None = None,
+    progress: Progress = lambda stage, share: None,
+) -> Findings:
+    """Train and evaluate four arms: with and without the defense, and with and without the curriculum."""
+    training = {"steps": steps, "batch_size": batch_size, "limit": train_limit, "pretrained": pretrained or None}
+    parts = [(None, "none"), (None, curriculum), (listed(defense), "none"), (listed(defense), curriculum)]
+    budgets = attacks_and_budgets(attack, budget)[1]
+    definition = {
+        "title": f"{' + '.join(listed(defense))} against the curriculum {curriculum}",
+        "seeds": seeds,
+        "defaults": {"model": str(model), "dataset": str(dataset), "size": size, "train": training},
+        "arm": [
+            {"name": name, "defense": defenses, "train": {"curriculum": order}}
+            for name, (defenses, order) in zip(ARMS, parts, strict=True)
+        ],
+        "evaluate": [
+            {"attack": each, "budget": budgets[:1] if budget is None else budgets, "queries": queries, "limit": limit}
+            for each in listed(attack)
+        ],
+        "contrast": [{"name": name, "weights": dict(zip(ARMS, row, strict=True))} for name, row in CONTRASTS.items()],
+    }
+    return _run(study_of(definition, {}), "ablation", out, dry_run, device, progress)
+
+
+def _run(study: Study, name: str, out: PathLike, dry_run: bool, device: str | None, progress: Progress) -> Findings:
+    root = Path(out).expanduser()
+    choose_device(device)
+    check(study, root)
+    for arm in study.arm:
+        refuse_inside(root, arm.dataset)
+    if dry_run:
+        table, sentence = size_of(study, root)
+        return Findings([table], [sentence])
+    outcomes = run_study(study, root, device, progress)
+    findings, folder = _findings(study, outcomes), root / "studies" / name
+    write_report(folder / "summary.md", as_markdown(findings.tables, findings.notes))
+    write_report(folder / "measurements.csv", as_csv(list(map(asdict, findings.measurements))))
+    if findings.effects:
+        write_report(folder / "effects.csv", as_csv(list(map(asdict, findings.effects))))
+        figure = summary.effects_figure(study.title, findings.effects)
+        for form in ("png", "pdf"):
+            write_report(folder / f"effects.{form}", rendered(figure, form))
+    manifests = {
+        each.units[0].key + each.units[-1].key: each
+        for outcome in outcomes
+        for _, report in outcome.reports
+        for each in report.manifests
+    }
+    if manifests:
+        files = [folder / f"leaderboard{suffix}" for suffix in FORMATS]
+        publish([(Store(root), each) for each in manifests.values()], files, folder / "figures", 0, None, progress)
+    findings.notes.append(f"Tables and figures are in {folder}.")
+    return findings
+
+
+def _findings(study: Study, outcomes: Sequence[Outcome]) -> Findings:
+    doubts = {
+        arm.name: doubt_about([each.config for each in outcomes if each.config and each.run.arm is arm])
+        for arm in study.arm
+        if arm.train
+    }
+    measured = list(dict.fromkeys(measurements(study, outcomes)))
+    found = list(effects(study.contrasts, measured, doubts))
+    tables = [summary.arms_table(measured), summary.compute_table(outcomes, doubts), summary.effects_table(found)]
+    return Findings(
+        [table for table in tables if table.rows], [summary.LEGEND, *summary.sentences(found)], measured, found
+    )

@@ -1,0 +1,208 @@
+"""A study as its TOML file describes it, with the grid multiplied out."""
+
+import json
+import math
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from robustbench_clo.errors import CloBenchError, explained, unknown_name
+
+MAX_RUNS, MAX_SEEDS = 10_000, 100
+AXIS = re.compile(r"\{(\w+)\}")
+ARM = "arm:"
+"""Before an arm's name, as the source of a transfer."""
+
+Count = Annotated[int, Field(ge=1)]
+
+
+class Strict(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class Training(Strict, frozen=True):
+    curriculum: str | None = None
+    pretrained: bool | None = None
+    recipe: str | None = None
+    steps: Count | None = None
+    epochs: float | None = None
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    batch_size: Count | None = None
+    weight_decay: float | None = None
+    augment: bool | None = None
+    validation: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    precision: str | None = None
+    limit: Annotated[int, Field(ge=2)] | None = None
+
+
+class Arm(Strict, frozen=True):
+    name: str
+    model: str
+    dataset: str
+    defense: str | list[str] | None = None
+    size: Count | None = None
+    label_map: str | None = None
+    checkpoint: str | None = None
+    train: Training | None = None
+
+
+class Evaluation(Strict, frozen=True):
+    attack: str
+    budget: int | str | list[int | str]
+    name: str | None = None
+    queries: Count | None = None
+    limit: Count | None = None
+    target: int | str | None = None
+    source: str | None = None
+    train_data: str | None = None
+    split: str | None = None
+    restrict_classes: bool | None = None
+    skip_certified: bool | None = None
+    arms: list[str] | None = None
+
+    @property
+    def title(self) -> str:
+        return self.name or self.attack + (f" from {self.source.removeprefix(ARM)}" if self.source else "")
+
+    @property
+    def source_arm(self) -> str | None:
+        return self.source.removeprefix(ARM) if self.source and self.source.startswith(ARM) else None
+
+    def applies_to(self, arm: Arm) -> bool:
+        return self.arms is None or arm.name in self.arms
+
+
+class Contrast(Strict, frozen=True):
+    name: str
+    weights: Annotated[dict[str, float], Field(min_length=2)]
+
+
+class Study(Strict, frozen=True):
+    title: str = ""
+    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 3
+    arm: Annotated[list[Arm], Field(min_length=1)]
+    evaluate: list[Evaluation] = []
+    contrast: list[Contrast] | None = None
+
+    def seeds_of(self, arm: Arm) -> range:
+        """A model that is only evaluated is the same for every seed."""
+        return range(self.seeds if arm.train else 1)
+
+    def baseline_of(self, arm: Arm) -> Arm:
+        """The first trained arm on the same data."""
+        return next((other for other in self.arm if other.train and other.dataset == arm.dataset), arm)
+
+    @property
+    def contrasts(self) -> list[Contrast]:
+        pairs = ((arm.name, self.baseline_of(arm).name) for arm in self.arm if arm.train)
+        if self.contrast is not None:
+            return self.contrast
+        return [
+            Contrast(name=f"{name} − {baseline}", weights={name: 1, baseline: -1})
+            for name, baseline in pairs
+            if name != baseline
+        ]
+
+
+def read_study(path: Path, settings: Mapping[str, Any]) -> Study:
+    with explained(f"The study {path} cannot be read"):
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+    return study_of(content, settings)
+
+
+def study_of(content: Mapping[str, Any], settings: Mapping[str, Any]) -> Study:
+    """`settings` replace axes of the grid."""
+    content = dict(content)
+    grid, defaults = content.pop("grid", {}), content.pop("defaults", {})
+    tables = {kind: content.get(kind, []) for kind in ("arm", "evaluate", "contrast") if kind in content}
+    for kind, entries in tables.items():
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise CloBenchError(f"Write each {kind} of the study as a table under [[{kind}]], with double brackets.")
+    if not isinstance(grid, dict) or not isinstance(defaults, dict):
+        raise CloBenchError("Write the study's [grid] and [defaults] as tables, with single brackets.")
+    for axis in settings.keys() - grid.keys():
+        raise unknown_name("axis", axis, grid, f"The study's grid has: {', '.join(grid) or 'none'}.")
+    axes = {axis: values if isinstance(values, list) else [values] for axis, values in (grid | dict(settings)).items()}
+    tables["arm"] = [_merged(defaults, arm) for arm in tables.get("arm", [])]
+    _refuse_large(
+        sum(math.prod(map(len, _axes_in(entry, axes).values())) for each in tables.values() for entry in each)
+    )
+    content |= {kind: [one for entry in entries for one in _expanded(entry, axes)] for kind, entries in tables.items()}
+    try:
+        study = Study.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"][:4])
+        problem = "there is no such key" if first["type"] == "extra_forbidden" else first["msg"]
+        raise CloBenchError(f"In the study, {where}: {problem}. See docs/studies.md.") from error
+    _refuse_large(sum(len(study.seeds_of(arm)) for arm in study.arm) * max(1, len(study.evaluate)))
+    _check_names(study)
+    return study
+
+
+def _refuse_large(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise CloBenchError(f"The study has {runs:,} runs or more, and the limit is {MAX_RUNS:,}. Split it.")
+
+
+def _merged(defaults: dict[str, Any], arm: dict[str, Any]) -> dict[str, Any]:
+    """`train = false` takes an arm out of the defaults' training."""
+    merged = defaults | arm
+    if isinstance(defaults.get("train"), dict) and isinstance(arm.get("train"), dict):
+        merged["train"] = defaults["train"] | arm["train"]
+    if isinstance(merged.get("train"), bool):
+        merged["train"] = (defaults.get("train") or {}) if merged["train"] else None
+    return merged
+
+
+def _axes_in(entry: dict[str, Any], axes: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    named = dict.fromkeys(AXIS.findall(json.dumps(entry, default=str)))
+    for axis in named:
+        if axis not in axes:
+            raise unknown_name("axis", axis, axes, "Give it values under [grid].")
+        if not axes[axis]:
+            raise CloBenchError(f"The study's axis {axis} has no values. Give it one with --set {axis}=VALUE.")
+    return {axis: axes[axis] for axis in named}
+
+
+def _expanded(entry: dict[str, Any], axes: dict[str, list[Any]]) -> Iterator[Any]:
+    named = _axes_in(entry, axes)
+    for values in product(*named.values()):
+        yield _filled(entry, dict(zip(named, values, strict=True)))
+
+
+def _filled(value: Any, point: dict[str, Any]) -> Any:
+    if isinstance(value, dict):
+        return {str(_filled(key, point)): _filled(item, point) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_filled(item, point) for item in value]
+    if not isinstance(value, str):
+        return value
+    whole = AXIS.fullmatch(value)
+    return point[whole[1]] if whole else AXIS.sub(lambda axis: str(point[axis[1]]), value)
+
+
+def _check_names(study: Study) -> None:
+    names = [arm.name for arm in study.arm]
+    for kind, titles in (("arms", names), ("contrasts", [each.name for each in study.contrasts])):
+        for title, count in Counter(titles).items():
+            if count > 1:
+                raise CloBenchError(f"{count} {kind} are named {title!r}. Put each axis that they use in their name.")
+    named = [name for contrast in study.contrasts for name in contrast.weights]
+    for evaluation in study.evaluate:
+        named += evaluation.arms or []
+        named += filter(None, [evaluation.source_arm])
+    for name in set(named) - set(names):
+        raise unknown_name("arm", name, names, "Check the study's contrasts, sources and lists of arms.")
+    untrained = {arm.name for arm in study.arm if not arm.train}
+    for contrast in study.contrasts:
+        for name in untrained & contrast.weights.keys():
+            raise CloBenchError(f"The contrast {contrast.name!r} is taken over training seeds, and {name!r} has none.")

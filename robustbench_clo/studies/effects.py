@@ -1,0 +1,148 @@
+"""What a study measured for each arm and seed, and the contrasts between arms. The training seed is the replication."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+from scipy.stats import t
+
+from robustbench_clo.checks import at_chance
+from robustbench_clo.intervals import Interval
+from robustbench_clo.models.folder import Config
+from robustbench_clo.studies.definition import Contrast, Study
+from robustbench_clo.studies.running import Outcome
+
+CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
+LAST_SHARE, STILL_RISING = 0.1, 0.01
+"""An arm has not converged if its validation accuracy rose by more than this over the last tenth of its steps."""
+
+Verdict = Literal["higher", "lower", "within noise", "no verdict"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    arm: str
+    seed: int
+    metric: str
+    value: float | None
+    """A fraction. None if the baseline's accuracy was never reached."""
+    n: int
+    converged: bool = True
+    """False for an attack that was still finding successes."""
+    images: str = ""
+    """Equal for equal images."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    contrast: str
+    metric: str
+    seeds: int
+    mean: float | None
+    low: float | None
+    high: float | None
+    verdict: Verdict
+    reason: str
+
+
+def mean_and_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
+    """Student's 95% interval."""
+    mean = fmean(values)
+    if len(values) < 2:
+        return mean, None
+    radius = float(t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
+    return mean, (mean - radius, mean + radius)
+
+
+def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurement]:
+    configs = {(outcome.run.arm.name, outcome.run.seed): outcome.config for outcome in outcomes}
+    compared = {name for contrast in study.contrasts for name in contrast.weights}
+    for outcome in outcomes:
+        arm, seed, config = outcome.run.arm, outcome.run.seed, outcome.config
+        if config and config.test_accuracy is not None:
+            n = config.images["test"]
+            yield Measurement(arm.name, seed, CLEAN, config.test_accuracy, n, images=f"{config.dataset} {n}")
+        elif outcome.reports:
+            report = outcome.reports[0][1]
+            row, images = report.rows[0], report.manifests[0].images_key
+            yield Measurement(arm.name, seed, CLEAN, row.clean_acc, row.n, images=images)
+        if (
+            config
+            and arm.name in compared
+            and (baseline := configs[study.baseline_of(arm).name, seed])
+            and _validated(config, baseline)
+        ):
+            yield Measurement(arm.name, seed, REACHED, _reached(config, baseline), config.images["validation"])
+        for title, report in outcome.reports:
+            images = report.manifests[0].images_key
+            for row in report.rows:
+                yield Measurement(
+                    arm.name, seed, f"{title} at {row.budget}", row.attack_acc, row.n, row.converged, images
+                )
+                if row.certified_acc is not None and row.setting == "adaptive":
+                    yield Measurement(
+                        arm.name, seed, f"certified at {row.budget}", row.certified_acc, row.n, True, images
+                    )
+
+
+def _validated(*configs: Config) -> bool:
+    return all(config.history and config.history[-1].validation_accuracy is not None for config in configs)
+
+
+def _reached(config: Config, baseline: Config) -> float | None:
+    """Within `STILL_RISING` of where the baseline ends, since an equal arm would otherwise miss it half the time."""
+    goal, steps = (baseline.history[-1].validation_accuracy or 0) - STILL_RISING, baseline.history[-1].step
+    return next((point.step / steps for point in config.history if (point.validation_accuracy or 0) >= goal), None)
+
+
+def doubt_about(configs: Sequence[Config]) -> str:
+    """Why an arm with these runs has not converged, if it has not."""
+    if not configs[0].history:
+        return ""
+    if not _validated(*configs):
+        return "it has no validation images to tell by"
+    config, accuracy = configs[0], fmean(config.history[-1].validation_accuracy or 0 for config in configs)
+    steps, images = config.history[-1].step, config.images["validation"]
+    if steps * config.settings["batch_size"] < config.images["training"] or len(config.history) < 1 / LAST_SHARE:
+        return "it had under an epoch or under ten steps"
+    if at_chance(round(accuracy * images), images, 1 / len(config.class_names)):
+        return "it is at chance"
+    before = max(at for at, point in enumerate(config.history) if point.step <= (1 - LAST_SHARE) * steps + 0.5)
+    rise = accuracy - fmean(config.history[before].validation_accuracy or 0 for config in configs)
+    return f"its validation accuracy rose {100 * rise:.1f} points in the last tenth" if rise > STILL_RISING else ""
+
+
+def effects(contrasts: Sequence[Contrast], measured: Sequence[Measurement], doubts: dict[str, str]) -> Iterator[Effect]:
+    by_metric: dict[str, dict[str, dict[int, Measurement]]] = defaultdict(lambda: defaultdict(dict))
+    for each in measured:
+        by_metric[each.metric][each.arm][each.seed] = each
+    for contrast in contrasts:
+        for metric, arms in by_metric.items():
+            if contrast.weights.keys() <= arms.keys():
+                yield _effect(contrast, metric, {name: arms[name] for name in contrast.weights}, doubts)
+
+
+def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measurement]], doubts: dict[str, str]) -> Effect:
+    seeds, parts = list(next(iter(arms.values()))), [each for arm in arms.values() for each in arm.values()]
+    if missed := [each.arm for each in parts if each.value is None]:
+        return Effect(
+            contrast.name, metric, len(seeds), None, None, None, "no verdict", f"{missed[0]} did not reach it"
+        )
+    paired = [
+        sum(weight * (arms[name][seed].value or 0) for name, weight in contrast.weights.items()) for seed in seeds
+    ]
+    mean, interval = mean_and_interval(paired)
+    reasons = [f"{name} has not converged" for name in arms if doubts.get(name)]
+    reasons += ["the arms were scored on different images"] * (len({each.images for each in parts}) > 1)
+    reasons += ["there is one seed"] * (interval is None)
+    verdict: Verdict = "no verdict"
+    if interval and not reasons:
+        # Seeds may agree to the last image by luck, and one image is no effect.
+        least = max(abs(weight) for weight in contrast.weights.values()) / min(each.n for each in parts) * 1.001
+        clear = not interval[0] <= 0 <= interval[1] and (abs(mean) > least or metric == REACHED)
+        verdict = ("higher" if mean > 0 else "lower") if clear else "within noise"
+        reasons += ["an attack had not converged"] * (not all(each.converged for each in parts))
+    low, high = interval or (None, None)
+    return Effect(contrast.name, metric, len(seeds), mean, low, high, verdict, next(iter(reasons), ""))

@@ -1,0 +1,123 @@
+"""A study's findings as tables, sentences and a figure."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from robustbench_clo.plots import label, styled
+from robustbench_clo.reports.tables import Cell, Table, number
+from robustbench_clo.studies.effects import Effect, Measurement, mean_and_interval
+from robustbench_clo.studies.running import Outcome
+
+LEGEND = (
+    "Percent or points: means over seeds, with 95% t intervals. Attacks' columns hold the accuracy that is left. "
+    "Effects are paired by seed, and not corrected for their number."
+)
+EFFECTS_DRAWN = 120
+
+
+def arms_table(measured: Sequence[Measurement]) -> Table:
+    values: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+    for each in measured:
+        values[each.arm][each.metric].append(each)
+    rows = []
+    for arm, metrics in values.items():
+        cells = {"arm": Cell(arm)}
+        for metric, seeds in metrics.items():
+            known = [each.value for each in seeds if each.value is not None]
+            if len(known) < len(seeds):
+                cells[metric] = Cell(f"reached by {len(known)} of {len(seeds)}")
+            else:
+                mean, interval = mean_and_interval(known)
+                low, high = interval or (None, None)
+                cells[metric] = _cell(mean, low, high, "≤" * any(not each.converged for each in seeds))
+        rows.append(cells)
+    return Table.of("Accuracy", rows)
+
+
+def compute_table(outcomes: Sequence[Outcome], doubts: dict[str, str]) -> Table:
+    arms: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        arms[outcome.run.arm.name].append(outcome)
+    rows = []
+    for arm, runs in arms.items():
+        configs = [run.config for run in runs if run.config]
+        reports = [report for run in runs for _, report in run.reports]
+        latencies = [report.manifests[0].latency_ms or 0 for report in reports]
+        settings = configs[0].settings if configs else {}
+        cells = {
+            "arm": Cell(arm),
+            "seeds": number(len(configs) or None),
+            "steps": number(settings.get("steps")),
+            "batch": number(settings.get("batch_size")),
+            "training, s": number(fmean(config.seconds for config in configs) if configs else None, ",.0f"),
+            "attacks, s": number(sum(row.seconds for each in reports for row in each.rows) / len(runs) or None, ",.0f"),
+            "parameters": number(reports[0].manifests[0].parameters if reports else None),
+            "ms an image": number(min(latencies, default=None), ".2f"),
+            "converged": Cell(f"no: {doubts[arm]}" if doubts.get(arm) else "yes" * bool(configs)),
+        }
+        rows.append(cells)
+    return Table.of("Compute, for one seed", rows)
+
+
+def effects_table(effects: Sequence[Effect]) -> Table:
+    rows = [
+        {
+            "effect": Cell(effect.contrast),
+            "on": Cell(effect.metric),
+            "points": _cell(effect.mean, effect.low, effect.high, sign="+"),
+            "verdict": Cell(effect.verdict),
+            "note": Cell(effect.reason),
+        }
+        for effect in effects
+    ]
+    return Table.of("Effects", rows)
+
+
+def _cell(mean: float | None, low: float | None, high: float | None, bound: str = "", sign: str = "") -> Cell:
+    if mean is None:
+        return Cell("")
+    interval = "" if low is None or high is None else f"({100 * low:{sign}z.1f} to {100 * high:{sign}z.1f})"
+    return Cell(f"{bound}{100 * mean:{sign}z.1f}", mean, interval)
+
+
+def sentences(effects: Sequence[Effect]) -> Iterator[str]:
+    clear = [
+        f"{effect.contrast} on {effect.metric} ({100 * (effect.mean or 0):+.1f} points)"
+        for effect in effects
+        if effect.verdict in ("higher", "lower")
+    ]
+    if clear:
+        noise = sum(effect.verdict == "within noise" for effect in effects)
+        yield f"Distinguishable from noise: {'; '.join(clear)}." + f" {noise} more are not." * bool(noise)
+    elif any(effect.verdict == "within noise" for effect in effects):
+        yield "No effect is distinguishable from noise."
+    if reasons := [effect.reason for effect in effects if effect.verdict == "no verdict"]:
+        yield (
+            f"For {len(reasons)} of {len(effects)} effects, noise cannot be told from signal, and there is no verdict: "
+            f"{'; '.join(dict.fromkeys(reasons))}."
+        )
+
+
+@styled
+def effects_figure(title: str, effects: Sequence[Effect]) -> Figure:
+    shown = sorted((effect for effect in effects if effect.mean is not None), key=lambda effect: effect.metric)
+    shown = shown[:EFFECTS_DRAWN]
+    figure = Figure((10, 1.4 + 0.22 * len(shown)), layout="constrained")
+    figure.suptitle(label(title, 110))
+    panel = figure.subplots()
+    panel.axvline(0, color="black", linewidth=0.8)
+    for place, effect in enumerate(shown):
+        color = {"higher": "C0", "lower": "C3", "within noise": "black", "no verdict": "darkgrey"}[effect.verdict]
+        panel.plot(
+            [100 * (end or 0) for end in (effect.low, effect.high) if end is not None],
+            [place] * 2 * (effect.low is not None),
+            color=color,
+        )
+        panel.plot(100 * (effect.mean or 0), place, "o", color=color, markersize=4)
+    names = [f"{label(effect.metric, 45)}: {label(effect.contrast, 45)}" for effect in shown]
+    panel.set_yticks(range(len(shown)), names, fontsize=8)
+    panel.set(xlabel="points, with 95% intervals. Coloured: beyond noise. Grey: no verdict", ylim=(len(shown), -1))
+    return figure
