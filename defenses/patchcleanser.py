@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from robustbench_clo.certificates import UNSURE, acts_alone, ballots_of
 from robustbench_clo.engine import batch_size_for
 from robustbench_clo.models.defended import network_pixels
+from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.partitions import Size
 from robustbench_clo.recall import Recall
@@ -55,6 +56,7 @@ class DoubleMasking(nn.Module):
         super().__init__()
         self.network, self.size, self.side, self.count = network, size, side, count
         self._pixels = network_pixels(network, size)
+        self._layout = torch.channels_last if takes_channels_last(network, size) else torch.contiguous_format
         down, across = (covering(length, side, count) for length in size)
         self.register_buffer("masks", (down[:, None, :, None] & across[:, None]).view(-1, 1, *size), persistent=False)
 
@@ -146,7 +148,8 @@ class DoubleMasking(nn.Module):
         return self._run(images.clone().masked_fill_(self.masks[firsts] | self.masks[seconds], GREY))
 
     def _run(self, images: Tensor) -> Tensor:
-        return torch.cat([self.network(piece.clone()).float() for piece in images.split(self._batch_size)])
+        pieces = (piece.clone(memory_format=self._layout) for piece in images.split(self._batch_size))
+        return torch.cat([self.network(piece).float() for piece in pieces])
 
     @property
     def _batch_size(self) -> int:

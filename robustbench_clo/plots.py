@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.utils import make_grid
 
+from robustbench_clo.files import write_report
 from robustbench_clo.models.folder import Check, Point
 from robustbench_clo.terminal import printable
 
@@ -131,3 +133,8 @@ def rendered(figure: Figure, form: str = "png") -> bytes:
             buffer, format=form, dpi=100, metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(form)
         )
     return buffer.getvalue()
+
+
+def export(figure: Figure, folder: Path, name: str) -> None:
+    for form in ("png", "pdf"):
+        write_report(folder / f"{name}.{form}", rendered(figure, form))

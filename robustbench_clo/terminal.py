@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from robustbench_clo.verification import Verdict
 
 PROBLEMS_SHOWN = 10
+WIDEST_COLUMN, INTERVAL_WIDTH = 30, 12
 
 
 def printable(text: str) -> str:
@@ -132,7 +133,9 @@ def print_tables(shown: Sequence[tables.Table], notes: Sequence[str], stderr: bo
             table.add_row(*(plain(cell.text).append(f"\n{cell.aside}" * bool(cell.aside), "dim") for cell in row))
         print()
         say(each.title)
-        _print(table, 12 * len(each.header) + 20)
+        # Wide enough that only names and headings are folded.
+        widths = (max(len(cell.text) for cell in column) for column in zip(*each.rows, strict=True))
+        _print(table, sum(min(WIDEST_COLUMN, max(width, INTERVAL_WIDTH)) + 2 for width in widths))
     for note in notes:
         say(note, stderr)
 

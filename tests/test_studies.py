@@ -204,5 +204,5 @@ def test_the_documented_study_is_sound():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("results/*.toml")), ids=lambda path: path.stem)
 def test_the_committed_studies_can_be_read(path):
-    needed = re.findall(r"^(\w+) = \[\]", path.read_text(), re.MULTILINE)
+    needed = re.findall(r"^(data|resnet20) = \[\]", path.read_text(), re.MULTILINE)
     assert read_study(path, dict.fromkeys(needed, "given")).arm

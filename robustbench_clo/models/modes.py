@@ -50,6 +50,14 @@ def tried_out(network: nn.Module) -> Iterator[torch.device]:
         yield device
 
 
+def takes_channels_last(network: nn.Module, size: tuple[int, int]) -> bool:
+    """That layout is faster, but a network that flattens with `view` fails on it."""
+    with suppress(Exception), tried_out(network) as device:
+        network(torch.zeros(2, 3, *size).to(device, memory_format=torch.channels_last))
+        return True
+    return False
+
+
 def input_of(layer: nn.Module, model: nn.Module, images: Tensor) -> Tensor:
     """What one of the model's layers gets. The pass ends there, so no later layer learns from it."""
     inputs = []

@@ -9,7 +9,7 @@ from typing import Any
 from robustbench_clo.chains import listed
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.files import write_report
-from robustbench_clo.plots import rendered
+from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.records import Manifest
 from robustbench_clo.reports.boards import LEGEND, boards
@@ -91,6 +91,5 @@ def publish(
         write_report(file, writers[file.suffix.lower()]())
     for number, subject in enumerate(shown if figures else (), 1):
         for name, figure in figures_of(subject):
-            for form in ("png", "pdf"):
-                write_report(Path(figures or "").expanduser() / f"{number}-{name}.{form}", rendered(figure, form))
+            export(figure, Path(figures or "").expanduser(), f"{number}-{name}")
     return board

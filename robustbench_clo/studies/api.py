@@ -10,7 +10,7 @@ from robustbench_clo.chains import listed
 from robustbench_clo.engine import choose_device
 from robustbench_clo.evaluation import attacks_and_budgets
 from robustbench_clo.files import write_report
-from robustbench_clo.plots import rendered
+from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.api import FORMATS, publish
 from robustbench_clo.reports.tables import Table, as_csv, as_markdown
@@ -18,6 +18,7 @@ from robustbench_clo.store import Store
 from robustbench_clo.studies import summary
 from robustbench_clo.studies.definition import Study, read_study, study_of
 from robustbench_clo.studies.effects import Effect, Measurement, doubt_about, effects, measurements
+from robustbench_clo.studies.figures import effects_figure, training_figure
 from robustbench_clo.studies.planning import check, size_of
 from robustbench_clo.studies.running import Outcome, run_study
 from robustbench_clo.threats import Budgets
@@ -110,9 +111,13 @@ def _run(study: Study, name: str, out: PathLike, dry_run: bool, device: str | No
     write_report(folder / "measurements.csv", as_csv(list(map(asdict, findings.measurements))))
     if findings.effects:
         write_report(folder / "effects.csv", as_csv(list(map(asdict, findings.effects))))
-        figure = summary.effects_figure(study.title, findings.effects)
-        for form in ("png", "pdf"):
-            write_report(folder / f"effects.{form}", rendered(figure, form))
+    drawn = {
+        "effects": effects_figure(study.title, findings.effects),
+        "training": training_figure(study.title, outcomes),
+    }
+    for subject, figure in drawn.items():
+        if figure:
+            export(figure, folder, subject)
     manifests = {
         each.units[0].key + each.units[-1].key: each
         for outcome in outcomes

@@ -72,7 +72,7 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
             config
             and arm.name in compared
             and (baseline := configs[study.baseline_of(arm).name, seed])
-            and _validated(config, baseline)
+            and validated(config, baseline)
         ):
             yield Measurement(arm.name, seed, REACHED, _reached(config, baseline), config.images["validation"])
         for title, report in outcome.reports:
@@ -87,7 +87,7 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
                     )
 
 
-def _validated(*configs: Config) -> bool:
+def validated(*configs: Config) -> bool:
     return all(config.history and config.history[-1].validation_accuracy is not None for config in configs)
 
 
@@ -101,7 +101,7 @@ def doubt_about(configs: Sequence[Config]) -> str:
     """Why an arm with these runs has not converged, if it has not."""
     if not configs[0].history:
         return ""
-    if not _validated(*configs):
+    if not validated(*configs):
         return "it has no validation images to tell by"
     config, accuracy = configs[0], fmean(config.history[-1].validation_accuracy or 0 for config in configs)
     steps, images = config.history[-1].step, config.images["validation"]

@@ -69,7 +69,7 @@ def check(study: Study, root: Path) -> None:
     for dataset in {arm.dataset for arm in study.arm}:
         if not catalog_name(dataset) and not Path(dataset).expanduser().exists():
             open_source(dataset)
-    by_name = {arm.name: arm for arm in study.arm}
+    wrapped = {arm.name for arm in study.arm if not arm.train and Run(arm, 0, root).defenses}
     for arm in study.arm:
         try:
             _check_arm(Run(arm, 0, root))
@@ -77,8 +77,8 @@ def check(study: Study, root: Path) -> None:
             for evaluation in (each for each in study.evaluate if each.applies_to(arm)):
                 budgets = attacks_and_budgets(evaluation.attack, evaluation.budget)[1]
                 measured.update(f"{evaluation.title} at {budget}" for budget in budgets)
-                if (lender := by_name.get(evaluation.source_arm or "")) and lender.defense and not lender.train:
-                    raise CloBenchError(f"The source {lender.name!r} has a defense that is not trained in.")
+                if evaluation.source_arm in wrapped:
+                    raise CloBenchError(f"The source {evaluation.source_arm!r} has a defense that is not trained in.")
             for title in (title for title, count in measured.items() if count > 1):
                 raise CloBenchError(f"Two evaluations are both {title}. Give each a `name`.")
         except CloBenchError as error:

@@ -1,12 +1,9 @@
-"""A study's findings as tables, sentences and a figure."""
+"""A study's findings as tables and sentences."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from matplotlib.figure import Figure
-
-from robustbench_clo.plots import label, styled
 from robustbench_clo.reports.tables import Cell, Table, number
 from robustbench_clo.studies.effects import Effect, Measurement, mean_and_interval
 from robustbench_clo.studies.running import Outcome
@@ -15,7 +12,6 @@ LEGEND = (
     "Percent or points: means over seeds, with 95% t intervals. Attacks' columns hold the accuracy that is left. "
     "Effects are paired by seed, and not corrected for their number."
 )
-EFFECTS_DRAWN = 120
 
 
 def arms_table(measured: Sequence[Measurement]) -> Table:
@@ -99,25 +95,3 @@ def sentences(effects: Sequence[Effect]) -> Iterator[str]:
             f"For {len(reasons)} of {len(effects)} effects, noise cannot be told from signal, and there is no verdict: "
             f"{'; '.join(dict.fromkeys(reasons))}."
         )
-
-
-@styled
-def effects_figure(title: str, effects: Sequence[Effect]) -> Figure:
-    shown = sorted((effect for effect in effects if effect.mean is not None), key=lambda effect: effect.metric)
-    shown = shown[:EFFECTS_DRAWN]
-    figure = Figure((10, 1.4 + 0.22 * len(shown)), layout="constrained")
-    figure.suptitle(label(title, 110))
-    panel = figure.subplots()
-    panel.axvline(0, color="black", linewidth=0.8)
-    for place, effect in enumerate(shown):
-        color = {"higher": "C0", "lower": "C3", "within noise": "black", "no verdict": "darkgrey"}[effect.verdict]
-        panel.plot(
-            [100 * (end or 0) for end in (effect.low, effect.high) if end is not None],
-            [place] * 2 * (effect.low is not None),
-            color=color,
-        )
-        panel.plot(100 * (effect.mean or 0), place, "o", color=color, markersize=4)
-    names = [f"{label(effect.metric, 45)}: {label(effect.contrast, 45)}" for effect in shown]
-    panel.set_yticks(range(len(shown)), names, fontsize=8)
-    panel.set(xlabel="points, with 95% intervals. Coloured: beyond noise. Grey: no verdict", ylim=(len(shown), -1))
-    return figure

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
 from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, read_config
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET
 from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.partitions import Size
@@ -149,17 +149,8 @@ def given_for(
         own_network,
         (weights_digest(network), code_digest(network, locate(model)), attributes_digest(network)),
         label_map,
-        _takes_channels_last(whole, framing.size),
+        takes_channels_last(copy.deepcopy(whole).to(memory_format=torch.channels_last), framing.size),
     )
-
-
-def _takes_channels_last(network: nn.Module, size: Size) -> bool:
-    """It is faster, but a network that flattens with `view` fails on it."""
-    with suppress(Exception), torch.no_grad():
-        twin = copy.deepcopy(network).to(memory_format=torch.channels_last)
-        twin(fixed_images(size).contiguous(memory_format=torch.channels_last))
-        return True
-    return False
 
 
 def _knows(declared: list[str] | None, source: Source) -> bool:

@@ -1,0 +1,60 @@
+"""A study's effects and training curves, drawn."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from robustbench_clo.models.folder import Point
+from robustbench_clo.plots import label, styled
+from robustbench_clo.studies.effects import Effect, validated
+from robustbench_clo.studies.running import Outcome
+
+EFFECTS, PANELS, CURVES = 120, 8, 10
+"""The most that are drawn."""
+COLORS = {"higher": "C0", "lower": "C3", "within noise": "black", "no verdict": "darkgrey"}
+
+
+@styled
+def effects_figure(title: str, effects: Sequence[Effect]) -> Figure | None:
+    known = [(effect, effect.mean) for effect in effects if effect.mean is not None]
+    if not (shown := sorted(known, key=lambda pair: pair[0].metric)[:EFFECTS]):
+        return None
+    figure = Figure((10, 1.4 + 0.22 * len(shown)), layout="constrained")
+    figure.suptitle(label(title, 110))
+    panel = figure.subplots()
+    panel.axvline(0, color="black", linewidth=0.8)
+    for place, (effect, mean) in enumerate(shown):
+        radius = 0 if effect.high is None else effect.high - mean
+        panel.errorbar(100 * mean, place, xerr=100 * radius, fmt="o", color=COLORS[effect.verdict], markersize=4)
+    names = [f"{label(effect.metric, 45)}: {label(effect.contrast, 45)}" for effect, _ in shown]
+    panel.set_yticks(range(len(shown)), names, fontsize=8)
+    panel.set(xlabel="points, with 95% intervals. Coloured: beyond noise. Grey: no verdict", ylim=(len(shown), -1))
+    return figure
+
+
+@styled
+def training_figure(title: str, outcomes: Sequence[Outcome]) -> Figure | None:
+    """Each arm's validation accuracy, averaged over seeds, with a panel for each data set."""
+    curves: dict[str, dict[str, list[list[Point]]]] = defaultdict(lambda: defaultdict(list))
+    for outcome in outcomes:
+        if outcome.config and validated(outcome.config):
+            curves[outcome.run.arm.dataset][outcome.run.arm.name].append(outcome.config.history)
+    if not (shown := list(curves.items())[:PANELS]):
+        return None
+    columns, rows = min(2, len(shown)), -(-len(shown) // 2)
+    figure = Figure((5.5 * columns + 1, 3.8 * rows), layout="constrained")
+    figure.suptitle(label(title, 60 * columns))
+    for number, (dataset, arms) in enumerate(shown, 1):
+        panel = figure.add_subplot(rows, columns, number)
+        for name, histories in list(arms.items())[:CURVES]:
+            means = [
+                100 * fmean(point.validation_accuracy or 0 for point in points)
+                for points in zip(*histories, strict=True)
+            ]
+            panel.plot([point.step for point in histories[0]], means, label=" " + label(name, 40))
+        panel.set(title=label(Path(dataset).name, 50), xlabel="step", ylabel="validation accuracy, %")
+        panel.legend(fontsize=8, frameon=False)
+    return figure
