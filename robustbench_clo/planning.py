@@ -1,5 +1,6 @@
 """Cuts a task into units, and names each by all that can change its records."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -169,7 +170,7 @@ class Planner:
             trained_on=task.trained_on,
             class_names={label: task.vocabulary.name_of(label) for label in sorted(set(task.labels.values()))},
             parameters=sum(parameter.numel() for parameter in task.original.module.parameters()),
-            latency_ms=(earlier and earlier.latency_ms) or self._latency_ms,
+            latency_ms=min(self._latency_ms, (earlier and earlier.latency_ms) or math.inf),
             history=[point.model_copy(update={"sparsity": {}}) for point in history],
         )
         self._store.write_manifest(key, manifest)

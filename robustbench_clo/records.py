@@ -160,5 +160,5 @@ class Manifest(BaseModel, frozen=True):
     """Of the labels."""
     parameters: int | None = None
     latency_ms: float | None = None
-    """For one image of a batch, in fp32, when the evaluation was first run."""
+    """For one image of a batch, in fp32: the lowest of all the times that the evaluation was run."""
     history: list[Point] = []

@@ -197,3 +197,13 @@ def test_the_page_sorts_filters_and_loads_nothing():
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (3 + 3 * 2 * 2)
         assert CLASSES[0] in page.inner_text("details")
         assert (page.title(), trouble) == ("clo-bench leaderboard", [])
+
+
+def test_one_data_set_under_two_names_is_one_board_in_order():
+    write_folders(Path("a"), IMAGES, [CLASSES[label][-1] for label in DATA[1]])
+    shutil.copytree("a", "z")
+    options = {"budget": 1, "queries": 3, "out": "runs", "label_map": {name[-1]: at for at, name in enumerate(CLASSES)}}
+    for name, wobble, folder in (("worst", 0.3, "a"), ("best", 0, "z"), ("middle", 0.05, "a")):
+        clo.evaluate(named(name, wobble), folder, "standard", **options)
+    ranked = [(row["rank"], row["name"]) for row in clo.leaderboard("runs").rows]
+    assert ranked == [(1, "best"), (2, "middle"), (3, "worst")]

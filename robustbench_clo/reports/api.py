@@ -11,16 +11,14 @@ from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.files import write_report
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
-from robustbench_clo.records import Manifest
 from robustbench_clo.reports.boards import LEGEND, boards
 from robustbench_clo.reports.figures import figures as figures_of
 from robustbench_clo.reports.gallery import MAX_EXAMPLES
 from robustbench_clo.reports.page import as_html
 from robustbench_clo.reports.ranking import rank
-from robustbench_clo.reports.results import find_evaluations, read_results
+from robustbench_clo.reports.results import Evaluation, find_evaluations, read_results
 from robustbench_clo.reports.subjects import subjects
 from robustbench_clo.reports.tables import Table, as_csv, as_latex, as_markdown
-from robustbench_clo.store import Store
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -61,7 +59,7 @@ def leaderboard(
 
 
 def publish(
-    evaluations: Sequence[tuple[Store, Manifest]],
+    evaluations: Sequence[Evaluation],
     files: Sequence[Path],
     figures: PathLike | None,
     gallery: int,
@@ -69,9 +67,9 @@ def publish(
     progress: Progress,
 ) -> Leaderboard:
     finished, notes = [], [LEGEND]
-    for store, manifest in evaluations:
+    for store, manifest, alias in evaluations:
         if store.is_finished(manifest):
-            finished.append((store, manifest))
+            finished.append(Evaluation(store, manifest, alias))
         else:
             notes.append(f"Left out, since it is unfinished: {manifest.model} under {manifest.attack}.")
     if not finished:

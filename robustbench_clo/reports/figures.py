@@ -50,7 +50,7 @@ def _budgets(subject: Subject) -> Figure:
 
 @styled
 def _roc(subject: Subject) -> Figure:
-    figure, panels = _with_legend(subject, "ROC, clean", f"ROC, attacked at {_focus(subject)}")
+    figure, panels = _with_legend(subject, "ROC, clean", f"ROC at {_focus(subject)}, where each attack stopped")
     for panel, state in zip(panels, ("clean", "attacked"), strict=True):
         for number, curve in enumerate(subject.curves):
             metrics = getattr(curve.focus, state)
@@ -93,7 +93,7 @@ def _training(subject: Subject) -> Figure:
             history = curve.focus.manifest.history
             panel.plot([point.step for point in history], [getattr(point, name) for point in history], **_look(number))
         panel.set_xlabel("step")
-    panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    panels[1].yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     return figure
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +29,7 @@ class Place:
     best_known: int
     """The images that withstood every attack on this classifier, up to this budget."""
     p_next: float | None
+    latency_ms: float | None
 
     def flat(self) -> dict[str, Any]:
         """A row of the CSV file."""
@@ -48,7 +50,7 @@ class Place:
             "p_next": self.p_next,
             "converged": row.converged,
             "parameters": manifest.parameters,
-            "latency_ms": manifest.latency_ms,
+            "latency_ms": self.latency_ms,
             "device": manifest.identity.get("device"),
             "flags": " ".join(row.flags) or None,
             "unranked_because": self.reason or None,
@@ -64,25 +66,27 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> lis
 
 def rank(results: Sequence[Result]) -> list[Place]:
     """Board after board, and then the unranked."""
-    results = sorted(results, key=_order)
     names, fields, best = _names(results), field_titles(results), _best_known(results)
+    order, latencies = partial(_order, fields), _latencies(results)
+    results = sorted(results, key=order)
+
+    def placed(result: Result, board: str = "", rank: int | None = None, p_next: float | None = None) -> Place:
+        name, reason = names[result.classifier], reasons.get(result, "")
+        return Place(result, name, board, rank, reason, best[result], p_next, latencies[result])
+
     reasons = {result: reason for result in results if (reason := _weakness(result))}
     places = []
     for board in grouped((result for result in results if result not in reasons), _board):
         runs = grouped(reversed(board), lambda result: result.classifier)
         reasons |= {other: "another run of it found as much or more" for _, *others in runs for other in others}
-        board = sorted((strongest for strongest, *_ in runs), key=_order)
+        board = sorted((strongest for strongest, *_ in runs), key=order)
         row = board[0].row
         budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
         title = f"{fields[board[0].field]}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
         counts = [result.row.n_robust for result in board]
         for result, p_next in zip(board, [*(_mcnemar(*pair) for pair in pairwise(board)), None], strict=True):
-            position = 1 + counts.index(result.row.n_robust)
-            places.append(Place(result, names[result.classifier], title, position, "", best[result], p_next))
-    unranked = (result for result in results if result in reasons)
-    return places + [
-        Place(each, names[each.classifier], "", None, reasons[each], best[each], None) for each in unranked
-    ]
+            places.append(placed(result, title, 1 + counts.index(result.row.n_robust), p_next))
+    return places + [placed(result) for result in results if result in reasons]
 
 
 def field_titles(results: Sequence[Result]) -> dict[str, str]:
@@ -92,13 +96,15 @@ def field_titles(results: Sequence[Result]) -> dict[str, str]:
 
     titles: dict[str, str] = {}
     for kind in grouped(results, lambda result: result.row.threat):
-        titles |= _told_apart({result.field: title(result) for result in reversed(kind)})
+        # One data set may go by several names, as cifar10 and cifar10/test.
+        fields = grouped(kind, lambda result: result.field)
+        titles |= _told_apart({field[0].field: min(map(title, field)) for field in fields})
     return titles
 
 
-def _order(result: Result) -> tuple[Any, ...]:
+def _order(fields: dict[str, str], result: Result) -> tuple[Any, ...]:
     row = result.row
-    setting = row.dataset, -row.n, row.threat != "pixels", result.field, result.pixels, -row.queries
+    setting = -row.n, fields[result.field], row.threat != "pixels", result.pixels, -row.queries
     return *setting, -row.n_robust, -row.n_correct, row.model, row.defense or "", row.attack
 
 
@@ -129,10 +135,19 @@ def _best_known(results: Sequence[Result]) -> dict[Result, int]:
     return best
 
 
+def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
+    """A classifier's lowest on each kind of device, since a busy machine only ever adds to it."""
+    found: dict[Result, float | None] = {}
+    for runs in grouped(results, lambda result: (result.classifier, result.manifest.identity.get("device"))):
+        found |= dict.fromkeys(runs, min(filter(None, (run.manifest.latency_ms for run in runs)), default=None))
+    return found
+
+
 def _names(results: Sequence[Result]) -> dict[str, str]:
-    return _told_apart(
-        {result.classifier: " + ".join(filter(None, (result.row.model, result.row.defense))) for result in results}
-    )
+    def name(result: Result) -> str:
+        return result.alias or " + ".join(filter(None, (result.row.model, result.row.defense)))
+
+    return _told_apart({result.classifier: name(result) for result in results})
 
 
 def _told_apart(names: dict[str, str]) -> dict[str, str]:

@@ -4,8 +4,10 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,14 @@ from robustbench_clo.scores import Row, summarise
 from robustbench_clo.store import Store
 
 STANDARD = "standard"
+QUICKLY_READ = 100
+
+
+class Evaluation(NamedTuple):
+    store: Store
+    manifest: Manifest
+    alias: str = ""
+    """What a study calls the model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +37,19 @@ class Result:
 
     store: Store
     manifest: Manifest
+    alias: str
     row: Row
     robust: NDArray[np.bool_]
     """For each image."""
     clean: Metrics
     attacked: Metrics
 
-    @property
+    @cached_property
     def classifier(self) -> str:
         """The same for equal weights, code, defenses and preprocessing, whatever their names."""
         return key_of([self.manifest.identity.get(part) for part in ("model", "defense", "framing")])
 
-    @property
+    @cached_property
     def field(self) -> str:
         """The same for all results on these images, at this size, and under this kind of threat."""
         manifest = self.manifest
@@ -55,29 +66,30 @@ class Result:
         return isinstance(attack, dict) and attack.get("name") == STANDARD and "source" not in attack
 
 
-def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[tuple[Store, Manifest]]:
+def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[Evaluation]:
     """In these folders and below. An evaluation that several hold counts once, and a finished copy comes first."""
-    found: dict[str, tuple[Store, Manifest]] = {}
+    found: dict[str, Evaluation] = {}
     for folder in (Path(each).expanduser() for each in folders):
         stores = [Store(path.parent) for path in sorted(folder.rglob("evaluations"))]
         if not (keys := [(store, key) for store in stores for key in store.manifest_keys()]):
             raise CloBenchError(f"{folder} holds no evaluations. Name a folder that `evaluate` was given as --out.")
         for store, key in keys:
-            if key not in found or not found[key][0].is_finished(found[key][1]):
-                found[key] = store, store.read_manifest(key)
+            if key not in found or not found[key].store.is_finished(found[key].manifest):
+                found[key] = Evaluation(store, store.read_manifest(key))
     return list(found.values())
 
 
-def read_results(evaluations: Sequence[tuple[Store, Manifest]], progress: Progress) -> list[Result]:
+def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> list[Result]:
     results = []
-    for done, (store, manifest) in enumerate(evaluations):
-        progress("Reading records", done / len(evaluations))
+    for done, (store, manifest, alias) in enumerate(evaluations):
+        if len(evaluations) > QUICKLY_READ:
+            progress("Reading records", done / len(evaluations))
         with explained(f"The records of {manifest.model} under {manifest.attack} in {store.root} are damaged"):
-            results += _read(store, manifest)
+            results += _read(store, manifest, alias)
     return results
 
 
-def _read(store: Store, manifest: Manifest) -> list[Result]:
+def _read(store: Store, manifest: Manifest, alias: str) -> list[Result]:
     tallies: dict[str | None, Tally] = {}
     robust: dict[str, list[bool]] = defaultdict(list)
 
@@ -98,6 +110,6 @@ def _read(store: Store, manifest: Manifest) -> list[Result]:
 
     rows, clean = summarise(manifest, counted()), tallies[None].metrics()
     return [
-        Result(store, manifest, row, np.array(robust[budget]), clean, tallies[budget].metrics())
+        Result(store, manifest, alias, row, np.array(robust[budget]), clean, tallies[budget].metrics())
         for budget, row in zip(manifest.budgets, rows, strict=True)
     ]

@@ -15,7 +15,7 @@ class Curve:
     results: list[Result]
     """By budget."""
     focus: Result
-    """At the budget that most classifiers share."""
+    """At the largest budget that most classifiers share."""
 
     def class_name(self, label: int) -> str:
         return self.focus.manifest.class_names.get(label, f"class {label}")
@@ -34,7 +34,7 @@ def subjects(places: Sequence[Place]) -> list[Subject]:
     titles, found = field_titles(list(place_of)), []
     for field in grouped(place_of, lambda result: result.field)[:MAX_SUBJECTS]:
         by_budget = grouped(sorted(field, key=lambda result: result.pixels), lambda result: result.pixels)
-        common = max(by_budget, key=lambda results: len({result.classifier for result in results}))[0].pixels
+        common = max(reversed(by_budget), key=lambda results: len({result.classifier for result in results}))[0].pixels
         curves = []
         for own in grouped(field, lambda result: result.classifier):
             # Its strongest kind of evaluation. One attack may have been run a budget at a time.

@@ -13,6 +13,7 @@ from robustbench_clo.files import write_report
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.api import FORMATS, publish
+from robustbench_clo.reports.results import Evaluation
 from robustbench_clo.reports.tables import Table, as_csv, as_markdown
 from robustbench_clo.store import Store
 from robustbench_clo.studies import summary
@@ -118,15 +119,14 @@ def _run(study: Study, name: str, out: PathLike, dry_run: bool, device: str | No
     for subject, figure in drawn.items():
         if figure:
             export(figure, folder, subject)
-    manifests = {
-        each.units[0].key + each.units[-1].key: each
-        for outcome in outcomes
-        for _, report in outcome.reports
-        for each in report.manifests
-    }
-    if manifests:
+    store, evaluations = Store(root), {}
+    for outcome in outcomes:
+        alias = outcome.run.arm.name + f", seed {outcome.run.seed}" * (len(study.seeds_of(outcome.run.arm)) > 1)
+        for [manifest] in (report.manifests for _, report in outcome.reports):
+            evaluations[tuple(unit.key for unit in manifest.units)] = Evaluation(store, manifest, alias)
+    if evaluations:
         files = [folder / f"leaderboard{suffix}" for suffix in FORMATS]
-        publish([(Store(root), each) for each in manifests.values()], files, folder / "figures", 0, None, progress)
+        publish(list(evaluations.values()), files, folder / "figures", 0, None, progress)
     findings.notes.append(f"Tables and figures are in {folder}.")
     return findings
 
