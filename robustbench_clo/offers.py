@@ -50,6 +50,11 @@ def rearranges(classifier: nn.Module) -> bool:
     return any(isinstance(layer, Prosis | Sliced) for layer in classifier.modules())
 
 
+def branches(classifier: nn.Module) -> bool:
+    """Whether it is known to choose its steps by the data, which a compiled graph cannot."""
+    return any(isinstance(layer, Prosis | Smooth) for layer in classifier.modules())
+
+
 def recalls(classifier: nn.Module) -> bool:
     """Whether a query runs only the slices that it changes."""
     return any(isinstance(layer, Sliced) and layer.independent for layer in classifier.modules())

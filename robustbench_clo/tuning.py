@@ -15,7 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from robustbench_clo.edits import CORNERS, Edits
 from robustbench_clo.engine import Engine
-from robustbench_clo.offers import rearranges
+from robustbench_clo.offers import branches
 from robustbench_clo.randomness import seeded
 from robustbench_clo.referee import lead
 
@@ -95,8 +95,7 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             yield {"fold": True}
         if precision := _native_precision(original.device):
             yield {"precision": precision}
-        # Ranking and recall branch on the data, which a compiled graph cannot.
-        if passes * best_seconds / count > COMPILE_AFTER_SECONDS and not rearranges(original.module):
+        if passes * best_seconds / count > COMPILE_AFTER_SECONDS and not branches(original.module):
             yield {"compile": True}
 
     for option in options():
@@ -115,7 +114,8 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
 
 
 def _compile(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    compiled = torch.compile(module, options={"freezing": True})
+    # In pieces, a model that branches on its data would be compiled again and again.
+    compiled = torch.compile(module, fullgraph=True, options={"freezing": True})
 
     def run(images: Tensor) -> Any:
         # Batches shrink as images break, so the graph that is timed must serve every size.
