@@ -143,7 +143,7 @@ def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -
         seconds=seconds,
         threat=threat.kind,
         side=threat.side if isinstance(threat, Patch) else None,
-        attack_version=attack["version"] if isinstance(attack, dict) else None,
+        attack_version=str(attack["version"]) if isinstance(attack, dict) else None,
         setting="adaptive" if manifest.searches else "non-adaptive",
         source=manifest.source,
         flags=(*manifest.flags, *(flag for flag in found if found[flag])),

@@ -9,10 +9,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
@@ -21,6 +23,12 @@ from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import key_of, write_whole
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, Unit, from_table, to_table
+
+HASH = re.compile(r"[0-9a-f]+")
+
+
+def same_logits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return first.shape == second.shape and bool(np.abs(first - second).max() <= 1e-4 * np.abs(first).max())
 
 
 class Store:
@@ -37,20 +45,21 @@ class Store:
         Logits catch that, but vary in their last bits, so they are compared with stored ones and not hashed.
         """
         key = content
-        while (path := self.root / "models" / f"{key}.json").exists():
-            with explained(
-                f"{path} is damaged", "Delete it and the records folder beside it, or choose another --out."
-            ):
-                stored = np.array(json.loads(path.read_bytes()))
-            scale = np.abs(stored).max()
-            if stored.shape == signature.shape and np.abs(stored - signature.numpy()).max() <= 1e-4 * scale:
+        while (stored := self.signature(key)) is not None:
+            if same_logits(stored, signature.numpy()):
                 return key
             key = key_of(key)
-        self._write(path, json.dumps(signature.tolist()).encode())
+        self._write(self._path("models", key, "json"), json.dumps(signature.tolist()).encode())
         return key
 
+    def signature(self, key: str) -> NDArray[np.float64] | None:
+        if not (path := self._path("models", key, "json")).exists():
+            return None
+        with explained(f"{path} is damaged", "Delete it and the records folder beside it, or choose another --out."):
+            return np.array(json.loads(path.read_bytes()), np.float64)
+
     def manifest_keys(self) -> list[str]:
-        return sorted(path.stem for path in self.root.glob("evaluations/[!.]*.json"))
+        return sorted(path.stem for path in self.root.glob("evaluations/*.json") if HASH.fullmatch(path.stem))
 
     def read_manifest(self, key: str) -> Manifest:
         path = self._manifest_path(key)
@@ -107,9 +116,12 @@ class Store:
         return self.root / "evaluations" / f"{key}.json"
 
     def _records_path(self, key: str) -> Path:
-        if not re.fullmatch(r"[0-9a-f]+", key):
-            raise CloBenchError(f"A manifest in {self.root} names the unit {key!r}, which is no hash.")
-        return self.root / "records" / f"{key}.parquet"
+        return self._path("records", key, "parquet")
+
+    def _path(self, folder: str, key: str, suffix: str) -> Path:
+        if not HASH.fullmatch(key):
+            raise CloBenchError(f"A manifest in {self.root} names {key!r}, which is no hash.")
+        return self.root / folder / f"{key}.{suffix}"
 
     def _write(self, path: Path, content: bytes) -> None:
         with explained(f"Results cannot be written to {self.root}", "Free some space, or choose another --out."):

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from scipy.special import softmax
 from scipy.stats import binom
 from sklearn import metrics
-from toys import linear, noise, write_folders
+from toys import Function, linear, noise, write_folders
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
@@ -207,3 +207,24 @@ def test_one_data_set_under_two_names_is_one_board_in_order():
         clo.evaluate(named(name, wobble), folder, "standard", **options)
     ranked = [(row["rank"], row["name"]) for row in clo.leaderboard("runs").rows]
     assert ranked == [(1, "best"), (2, "middle"), (3, "worst")]
+
+
+def test_head_starts_label_maps_and_hidden_differences_are_kept_apart():
+    options = {"attack": "standard", "queries": 2}
+    for budget in ("2", "1,2"):
+        clo.evaluate(named("m"), DATA, budget=budget, out="sweeps", **options)
+    assert sorted(row["board"].partition("passes")[2] for row in clo.leaderboard("sweeps").rows) == [
+        "",
+        "",
+        ", after 1",
+    ]
+    for turn in (0, 1):
+        turned = {str(label): (label + turn) % 4 for label in range(4)}
+        clo.evaluate(named("m"), DATA, budget=1, label_map=turned, out="maps", **options)
+        shift = [turn]
+        model = Function(lambda logits, shift=shift: logits.roll(shift[0], 1), named("m"))
+        clo.evaluate(model, DATA, budget=1, out=f"hidden/{turn}", **options)
+    Path("hidden/thesis/evaluations").mkdir(parents=True)
+    Path("hidden/thesis/evaluations/scores.json").write_text("[]")
+    for folder in ("maps", "hidden"):
+        assert [(row["rank"], row["clean_acc"]) for row in clo.leaderboard(folder).rows] == [(1, 1), (2, 0)]

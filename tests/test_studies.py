@@ -64,7 +64,7 @@ def test_the_four_arms_are_trained_alike_and_their_effects_follow_from_the_measu
     arms = {(bool(each.defense), each.curriculum["name"], each.seed) for each in configs}
     assert arms == {(defense, order, seed) for defense in (False, True) for order in ("none", "mi") for seed in (0, 1)}
     assert {(each.history[-1].step, each.settings["batch_size"], len(each.checks)) for each in configs} == {(4, 8, 0)}
-    folder = Path("out/studies/ablation")
+    folder = next(Path("out/studies").glob("ablation-*"))
     measured, found = pd.read_csv(folder / "measurements.csv"), pd.read_csv(folder / "effects.csv")
     for metric in ("clean accuracy", "standard:quick at 1"):
         neither, ordered, cut, both = (
@@ -99,6 +99,9 @@ def test_a_study_shows_its_size_resumes_and_shares_finished_work(monkeypatch):
     whole = json.loads(run("grid.toml", "--json").stdout)
     assert {each["contrast"] for each in whole["effects"]} == {"by l1 − plain", "by entropy − plain"}
     records = {path: path.stat().st_mtime_ns for path in Path("runs/records").iterdir()}
+    Path("grid.toml").write_text("contrast = []" + GRID)
+    clo.study("grid.toml")
+    assert {file.stem for file in Path("runs/studies/grid").iterdir()} == {"summary", "measurements", "training"}
     monkeypatch.setattr(course, "run", lambda *arguments: pytest.fail("trained again"))
     Path("other.toml").write_text(GRID.replace("by {measure}", "renamed {measure}"))
     part = json.loads(run("other.toml", "--set", "measure=l1", "--json").stdout)
@@ -140,6 +143,10 @@ def test_arms_that_are_only_evaluated_run_once(monkeypatch):
         ('"npixel"', '"patch"', "takes no pixel budget"),
         ('"mlp"', '"mpl"', "Unknown model"),
         ('"data"', '"date"', "Unknown dataset"),
+        ('"arm:plain"', '"resnett18"', "Unknown model"),
+        ("limit = 6", 'target = "z"', "not one class"),
+        ("limit = 6", 'split = "tset"', "tset"),
+        ("train.curriculum", 'defense = "prosis3d"\ntrain.curriculum', "convolution"),
         ("[grid]", "[grid", "cannot be read"),
         ('name = "plain"', 'name = "plain"\ntrain = false', "Train it"),
     ],
@@ -185,15 +192,16 @@ def test_intervals_are_scipys_and_verdicts_need_seeds_convergence_and_equal_imag
     ("curve", "steps", "doubt"),
     [
         (lambda share: min(share, 0.7), 100, ""),
-        (lambda share: 0.8 * share, 100, "rose 8.0"),
-        (lambda share: 0.1, 100, "chance"),
+        (lambda share: 0.8 * share, 100, "+8.0"),
+        (lambda share: 0.1, 100, "guessing"),
+        (lambda share: 0.9 - 0.3 * (share == 1), 100, "-30.0"),
         (lambda share: 0.9, 20, "epoch"),
     ],
 )
 def test_convergence(curve, steps, doubt):
     history = [Point.model_construct(step=steps * at // 20, validation_accuracy=curve(at / 20)) for at in range(1, 21)]
     sizes = {"images": {"training": 500, "validation": 500}, "settings": {"batch_size": 10}}
-    found = doubt_about([Config.model_construct(history=history, class_names=list("0123456789"), **sizes)])
+    found = doubt_about([Config.model_construct(history=history, majority=0.1, **sizes)])
     assert (doubt in found, bool(found)) == (True, bool(doubt))
 
 

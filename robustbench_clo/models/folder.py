@@ -71,6 +71,8 @@ class Config(BaseModel, frozen=True):
     """Where `evaluate` looks for images that were not trained on."""
     images: dict[str, int]
     """How many were for training, validation and test."""
+    majority: float = 0.0
+    """The largest class's share of the training images: what guessing gets."""
     key: str
     """A hash of all that decides the weights."""
     history: list[Point] = []

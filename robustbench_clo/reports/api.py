@@ -67,9 +67,10 @@ def publish(
     progress: Progress,
 ) -> Leaderboard:
     finished, notes = [], [LEGEND]
-    for store, manifest, alias in evaluations:
+    for evaluation in evaluations:
+        store, manifest, *_ = evaluation
         if store.is_finished(manifest):
-            finished.append(Evaluation(store, manifest, alias))
+            finished.append(evaluation)
         else:
             notes.append(f"Left out, since it is unfinished: {manifest.model} under {manifest.attack}.")
     if not finished:

@@ -33,6 +33,7 @@ def _cells(place: Place) -> dict[str, Cell]:
             "budget": Cell(str(row.budget), place.result.pixels),
             "attack": Cell(row.attack + source),
             "passes": number(row.queries),
+            "why not": Cell(place.reason),
         }
     for share, title in TITLES.items():
         if (value := flat[share]) is None:
@@ -46,5 +47,4 @@ def _cells(place: Place) -> dict[str, Cell]:
         "parameters": number(flat["parameters"]),
         "ms": number(flat["latency_ms"], ".3g" if (flat["latency_ms"] or 0) < 999 else ",.0f"),
         "flags": Cell(flat["flags"] or ""),
-        "why not": Cell(place.reason),
     }

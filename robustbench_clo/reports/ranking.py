@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,10 @@ def rank(results: Sequence[Result]) -> list[Place]:
         row = board[0].row
         budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
         title = f"{fields[board[0].field]}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
+        if before := board[0].head_start:
+            title += (
+                f", after {', '.join(f'{isqrt(each)}×{isqrt(each)}' if row.side else str(each) for each in before)}"
+            )
         counts = [result.row.n_robust for result in board]
         for result, p_next in zip(board, [*(_mcnemar(*pair) for pair in pairwise(board)), None], strict=True):
             places.append(placed(result, title, 1 + counts.index(result.row.n_robust), p_next))
@@ -104,12 +109,12 @@ def field_titles(results: Sequence[Result]) -> dict[str, str]:
 
 def _order(fields: dict[str, str], result: Result) -> tuple[Any, ...]:
     row = result.row
-    setting = -row.n, fields[result.field], row.threat != "pixels", result.pixels, -row.queries
+    setting = -row.n, fields[result.field], row.threat != "pixels", result.pixels, -row.queries, result.head_start
     return *setting, -row.n_robust, -row.n_correct, row.model, row.defense or "", row.attack
 
 
 def _board(result: Result) -> Hashable:
-    return result.field, result.pixels, result.row.attack_version, result.row.queries
+    return result.field, result.pixels, result.head_start, result.row.attack_version, result.row.queries
 
 
 def _weakness(result: Result) -> str:

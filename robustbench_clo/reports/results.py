@@ -18,7 +18,8 @@ from robustbench_clo.protocols import Progress
 from robustbench_clo.records import Manifest, Record
 from robustbench_clo.reports.metrics import Metrics, Tally
 from robustbench_clo.scores import Row, summarise
-from robustbench_clo.store import Store
+from robustbench_clo.store import Store, same_logits
+from robustbench_clo.threats import threat_of
 
 STANDARD = "standard"
 QUICKLY_READ = 100
@@ -29,6 +30,8 @@ class Evaluation(NamedTuple):
     manifest: Manifest
     alias: str = ""
     """What a study calls the model."""
+    variant: int = 0
+    """Which of the models it is that folders know by one key, though their logits differ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,7 @@ class Result:
     store: Store
     manifest: Manifest
     alias: str
+    variant: int
     row: Row
     robust: NDArray[np.bool_]
     """For each image."""
@@ -46,8 +50,9 @@ class Result:
 
     @cached_property
     def classifier(self) -> str:
-        """The same for equal weights, code, defenses and preprocessing, whatever their names."""
-        return key_of([self.manifest.identity.get(part) for part in ("model", "defense", "framing")])
+        """The same for equal weights, code, defenses, preprocessing and label map, whatever their names."""
+        parts = [self.manifest.identity.get(part) for part in ("model", "defense", "framing")]
+        return key_of(parts, self.variant, self.manifest.recipe.label_map)
 
     @cached_property
     def field(self) -> str:
@@ -61,6 +66,12 @@ class Result:
         return int(self.row.budget) if self.row.side is None else self.row.side**2
 
     @property
+    def head_start(self) -> tuple[int, ...]:
+        """The pixels of the smaller budgets in its run, whose searches it goes on from."""
+        budgets = self.manifest.budgets[: self.manifest.budgets.index(str(self.row.budget))]
+        return tuple(threat_of(budget, self.manifest.framing.size).count for budget in budgets)
+
+    @property
     def is_standard(self) -> bool:
         attack = self.manifest.identity.get("attack")
         return isinstance(attack, dict) and attack.get("name") == STANDARD and "source" not in attack
@@ -68,28 +79,41 @@ class Result:
 
 def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[Evaluation]:
     """In these folders and below. An evaluation that several hold counts once, and a finished copy comes first."""
-    found: dict[str, Evaluation] = {}
+    found: dict[tuple[str, int], Evaluation] = {}
+    signatures: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
     for folder in (Path(each).expanduser() for each in folders):
         stores = [Store(path.parent) for path in sorted(folder.rglob("evaluations"))]
         if not (keys := [(store, key) for store in stores for key in store.manifest_keys()]):
             raise CloBenchError(f"{folder} holds no evaluations. Name a folder that `evaluate` was given as --out.")
         for store, key in keys:
-            if key not in found or not found[key].store.is_finished(found[key].manifest):
-                found[key] = Evaluation(store, store.read_manifest(key))
+            manifest = store.read_manifest(key)
+            model = str(manifest.identity.get("model"))
+            variant = _variant(signatures[model], store.signature(model))
+            if (key, variant) not in found or store.is_finished(manifest):
+                found[key, variant] = Evaluation(store, manifest, variant=variant)
     return list(found.values())
+
+
+def _variant(known: list[NDArray[np.float64]], signature: NDArray[np.float64] | None) -> int:
+    if signature is None:
+        return 0
+    if not any(same_logits(each, signature) for each in known):
+        known.append(signature)
+    return next(number for number, each in enumerate(known) if same_logits(each, signature))
 
 
 def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> list[Result]:
     results = []
-    for done, (store, manifest, alias) in enumerate(evaluations):
+    for done, evaluation in enumerate(evaluations):
         if len(evaluations) > QUICKLY_READ:
             progress("Reading records", done / len(evaluations))
+        store, manifest, *_ = evaluation
         with explained(f"The records of {manifest.model} under {manifest.attack} in {store.root} are damaged"):
-            results += _read(store, manifest, alias)
+            results += _read(*evaluation)
     return results
 
 
-def _read(store: Store, manifest: Manifest, alias: str) -> list[Result]:
+def _read(store: Store, manifest: Manifest, alias: str, variant: int) -> list[Result]:
     tallies: dict[str | None, Tally] = {}
     robust: dict[str, list[bool]] = defaultdict(list)
 
@@ -110,6 +134,6 @@ def _read(store: Store, manifest: Manifest, alias: str) -> list[Result]:
 
     rows, clean = summarise(manifest, counted()), tallies[None].metrics()
     return [
-        Result(store, manifest, alias, row, np.array(robust[budget]), clean, tallies[budget].metrics())
+        Result(store, manifest, alias, variant, row, np.array(robust[budget]), clean, tallies[budget].metrics())
         for budget, row in zip(manifest.budgets, rows, strict=True)
     ]

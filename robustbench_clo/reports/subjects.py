@@ -1,7 +1,7 @@
 """Chooses what the figures show: for each set of images and threat, one evaluation of each leading classifier."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from robustbench_clo.reports.ranking import Place, field_titles, grouped
 from robustbench_clo.reports.results import Result
@@ -43,7 +43,9 @@ def subjects(places: Sequence[Place]) -> list[Subject]:
             results = [min(equals, key=_robust) for equals in grouped(alike, lambda each: each.pixels)]
             name = place_of[lead].name + ("" if place_of[lead].rank else f" ({lead.row.attack}, not ranked)")
             curves.append(Curve(name, results, min(results, key=lambda each: abs(each.pixels - common))))
-        curves.sort(key=lambda curve: (not place_of[curve.focus].rank, -_robust(curve.focus)))
+        curves.sort(key=lambda each: (not place_of[each.focus].rank, -each.focus.row.queries, -_robust(each.focus)))
+        if len({curve.focus.row.queries for curve in curves}) > 1:
+            curves = [replace(curve, name=f"{curve.focus.row.queries:,} passes: {curve.name}") for curve in curves]
         threat = "pixels" if field[0].row.threat == "pixels" else "a patch"
         title = f"{titles[field[0].field]}, against {threat}"
         found.append(Subject(title, curves[:MAX_CLASSIFIERS], max(0, len(curves) - MAX_CLASSIFIERS)))

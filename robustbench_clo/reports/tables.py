@@ -98,7 +98,7 @@ def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
     def text(value: object) -> str:
         return printable(str(value)).translate(str.maketrans(LATEX))
 
-    lines = [f"% {printable(note)}" for note in notes]
+    lines = [line for note in notes for line in (text(note), "")]
     for table in tables:
         header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.header, *table.rows))
         columns = "".join("r" if numeric else "l" for numeric in table.numeric)

@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.chains import listed
+from robustbench_clo.chains import joined, listed
+from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.engine import choose_device
+from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.evaluation import attacks_and_budgets
-from robustbench_clo.files import write_report
+from robustbench_clo.files import key_of, write_report
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.api import FORMATS, publish
@@ -17,16 +19,23 @@ from robustbench_clo.reports.results import Evaluation
 from robustbench_clo.reports.tables import Table, as_csv, as_markdown
 from robustbench_clo.store import Store
 from robustbench_clo.studies import summary
+from robustbench_clo.studies.checking import check_against_data, check_names
 from robustbench_clo.studies.definition import Study, read_study, study_of
 from robustbench_clo.studies.effects import Effect, Measurement, doubt_about, effects, measurements
 from robustbench_clo.studies.figures import effects_figure, training_figure
-from robustbench_clo.studies.planning import check, size_of
+from robustbench_clo.studies.planning import size_of
 from robustbench_clo.studies.running import Outcome, run_study
 from robustbench_clo.threats import Budgets
-from robustbench_clo.training.data import refuse_inside
 
 PathLike = str | os.PathLike[str]
 
+OUTPUTS = (
+    "effects.csv",
+    "effects.p[nd][gf]",
+    "training.p[nd][gf]",
+    *(f"leaderboard{each}" for each in FORMATS),
+    "figures/[0-9]-*.p[nd][gf]",
+)
 ARMS = "neither", "curriculum only", "volumizer only", "both"
 CONTRASTS = {"curriculum": (-0.5, 0.5, -0.5, 0.5), "volumizer": (-0.5, -0.5, 0.5, 0.5), "interaction": (1, -1, -1, 1)}
 
@@ -50,9 +59,9 @@ def study(
 ) -> Findings:
     """Run the study in a TOML file, or in a mapping of that form. A second call resumes or reuses it."""
     if isinstance(definition, Mapping):
-        return _run(study_of(definition, settings or {}), "study", out, dry_run, device, progress)
+        return _run(study_of(definition, settings or {}), "study", True, out, dry_run, device, progress)
     path = Path(definition).expanduser()
-    return _run(read_study(path, settings or {}), path.stem, out, dry_run, device, progress)
+    return _run(read_study(path, settings or {}), path.stem, bool(settings), out, dry_run, device, progress)
 
 
 def ablate(
@@ -77,11 +86,20 @@ def ablate(
     progress: Progress = lambda stage, share: None,
 ) -> Findings:
     """Train and evaluate four arms: with and without the defense, and with and without the curriculum."""
+    if set(listed(defense)) <= {"none"} or Spec.parse(curriculum).name == "none":
+        raise CloBenchError("The four arms need a --defense and a --curriculum. Compare fewer with a study file.")
+    for option, value, least in (
+        ("seeds", seeds, 1),
+        ("steps", steps, 1),
+        ("batch-size", batch_size, 2),
+        ("limit", limit, 1),
+    ):
+        whole_number(option, value, least)
     training = {"steps": steps, "batch_size": batch_size, "limit": train_limit, "pretrained": pretrained or None}
     parts = [(None, "none"), (None, curriculum), (listed(defense), "none"), (listed(defense), curriculum)]
     budgets = attacks_and_budgets(attack, budget)[1]
     definition = {
-        "title": f"{' + '.join(listed(defense))} against the curriculum {curriculum}",
+        "title": f"{Path(model).name} on {Path(dataset).name}: {joined(listed(defense))} against the {curriculum} order",
         "seeds": seeds,
         "defaults": {"model": str(model), "dataset": str(dataset), "size": size, "train": training},
         "arm": [
@@ -94,20 +112,24 @@ def ablate(
         ],
         "contrast": [{"name": name, "weights": dict(zip(ARMS, row, strict=True))} for name, row in CONTRASTS.items()],
     }
-    return _run(study_of(definition, {}), "ablation", out, dry_run, device, progress)
+    return _run(study_of(definition, {}), "ablation", True, out, dry_run, device, progress)
 
 
-def _run(study: Study, name: str, out: PathLike, dry_run: bool, device: str | None, progress: Progress) -> Findings:
-    root = Path(out).expanduser()
+def _run(
+    study: Study, name: str, varied: bool, out: PathLike, dry_run: bool, device: str | None, progress: Progress
+) -> Findings:
+    """A name that several `varied` studies may have gets a hash, so that none replaces another's tables."""
+    root, name = Path(out).expanduser(), name + f"-{key_of(study.model_dump(exclude={'seeds'}))[:6]}" * varied
     choose_device(device)
-    check(study, root)
-    for arm in study.arm:
-        refuse_inside(root, arm.dataset)
+    check_names(study, root)
     if dry_run:
         table, sentence = size_of(study, root)
         return Findings([table], [sentence])
+    check_against_data(study, root)
     outcomes = run_study(study, root, device, progress)
     findings, folder = _findings(study, outcomes), root / "studies" / name
+    for earlier in (file for pattern in OUTPUTS for file in folder.glob(pattern)):  # or it would pass for this run's
+        earlier.unlink()
     write_report(folder / "summary.md", as_markdown(findings.tables, findings.notes))
     write_report(folder / "measurements.csv", as_csv(list(map(asdict, findings.measurements))))
     if findings.effects:
@@ -137,9 +159,13 @@ def _findings(study: Study, outcomes: Sequence[Outcome]) -> Findings:
         for arm in study.arm
         if arm.train
     }
-    measured = list(dict.fromkeys(measurements(study, outcomes)))
+    measured = list(measurements(study, outcomes))
     found = list(effects(study.contrasts, measured, doubts))
-    tables = [summary.arms_table(measured), summary.compute_table(outcomes, doubts), summary.effects_table(found)]
+    tables = [
+        summary.arms_table(study.title or "Accuracy", measured),
+        summary.compute_table(outcomes, doubts),
+        summary.effects_table(found),
+    ]
     return Findings(
         [table for table in tables if table.rows], [summary.LEGEND, *summary.sentences(found)], measured, found
     )

@@ -8,21 +8,23 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
+from robustbench_clo.evaluation import MAX_QUERIES
 
 MAX_RUNS, MAX_SEEDS = 10_000, 100
 AXIS = re.compile(r"\{(\w+)\}")
+LENGTHS = {"steps", "epochs"}
 ARM = "arm:"
 """Before an arm's name, as the source of a transfer."""
 
 Count = Annotated[int, Field(ge=1)]
 
 
-class Strict(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class Strict(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True):
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
 
@@ -39,7 +41,7 @@ class Training(Strict, frozen=True):
     weight_decay: float | None = None
     augment: bool | None = None
     validation: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    precision: str | None = None
+    precision: Literal["float32", "bfloat16"] | None = None
     limit: Annotated[int, Field(ge=2)] | None = None
 
 
@@ -58,7 +60,7 @@ class Evaluation(Strict, frozen=True):
     attack: str
     budget: int | str | list[int | str]
     name: str | None = None
-    queries: Count | None = None
+    queries: Annotated[int, Field(ge=1, le=MAX_QUERIES)] | None = None
     limit: Count | None = None
     target: int | str | None = None
     source: str | None = None
@@ -76,9 +78,6 @@ class Evaluation(Strict, frozen=True):
     def source_arm(self) -> str | None:
         return self.source.removeprefix(ARM) if self.source and self.source.startswith(ARM) else None
 
-    def applies_to(self, arm: Arm) -> bool:
-        return self.arms is None or arm.name in self.arms
-
 
 class Contrast(Strict, frozen=True):
     name: str
@@ -95,6 +94,9 @@ class Study(Strict, frozen=True):
     def seeds_of(self, arm: Arm) -> range:
         """A model that is only evaluated is the same for every seed."""
         return range(self.seeds if arm.train else 1)
+
+    def evaluations_of(self, arm: Arm) -> list[Evaluation]:
+        return [each for each in self.evaluate if each.arms is None or arm.name in each.arms]
 
     def baseline_of(self, arm: Arm) -> Arm:
         """The first trained arm on the same data."""
@@ -157,7 +159,8 @@ def _merged(defaults: dict[str, Any], arm: dict[str, Any]) -> dict[str, Any]:
     """`train = false` takes an arm out of the defaults' training."""
     merged = defaults | arm
     if isinstance(defaults.get("train"), dict) and isinstance(arm.get("train"), dict):
-        merged["train"] = defaults["train"] | arm["train"]
+        replaced = LENGTHS if arm["train"].keys() & LENGTHS else ()
+        merged["train"] = {key: value for key, value in defaults["train"].items() if key not in replaced} | arm["train"]
     if isinstance(merged.get("train"), bool):
         merged["train"] = (defaults.get("train") or {}) if merged["train"] else None
     return merged

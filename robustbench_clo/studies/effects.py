@@ -15,8 +15,9 @@ from robustbench_clo.studies.definition import Contrast, Study
 from robustbench_clo.studies.running import Outcome
 
 CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
+LEAST_VALIDATION = 50
 LAST_SHARE, STILL_RISING = 0.1, 0.01
-"""An arm has not converged if its validation accuracy rose by more than this over the last tenth of its steps."""
+"""An arm has not converged if its validation accuracy moved by more than this over the last tenth of its steps."""
 
 Verdict = Literal["higher", "lower", "within noise", "no verdict"]
 
@@ -74,14 +75,19 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
             and (baseline := configs[study.baseline_of(arm).name, seed])
             and validated(config, baseline)
         ):
-            yield Measurement(arm.name, seed, REACHED, _reached(config, baseline), config.images["validation"])
+            n = config.images["validation"]
+            yield Measurement(
+                arm.name, seed, REACHED, _reached(config, baseline), n, images=f"{config.dataset} {config.images}"
+            )
+        certified = set()
         for title, report in outcome.reports:
             images = report.manifests[0].images_key
             for row in report.rows:
                 yield Measurement(
                     arm.name, seed, f"{title} at {row.budget}", row.attack_acc, row.n, row.converged, images
                 )
-                if row.certified_acc is not None and row.setting == "adaptive":
+                if row.certified_acc is not None and row.budget not in certified:
+                    certified.add(row.budget)
                     yield Measurement(
                         arm.name, seed, f"certified at {row.budget}", row.certified_acc, row.n, True, images
                     )
@@ -101,17 +107,18 @@ def doubt_about(configs: Sequence[Config]) -> str:
     """Why an arm with these runs has not converged, if it has not."""
     if not configs[0].history:
         return ""
-    if not validated(*configs):
-        return "it has no validation images to tell by"
-    config, accuracy = configs[0], fmean(config.history[-1].validation_accuracy or 0 for config in configs)
-    steps, images = config.history[-1].step, config.images["validation"]
+    config, steps = configs[0], configs[0].history[-1].step
+    if (images := config.images["validation"]) < LEAST_VALIDATION:
+        return f"it has under {LEAST_VALIDATION} validation images to tell by"
     if steps * config.settings["batch_size"] < config.images["training"] or len(config.history) < 1 / LAST_SHARE:
         return "it had under an epoch or under ten steps"
-    if at_chance(round(accuracy * images), images, 1 / len(config.class_names)):
-        return "it is at chance"
+    last = [each.history[-1].validation_accuracy or 0 for each in configs]
+    if at_chance(round(min(last) * images), images, config.majority):
+        return "a seed does no better than guessing"
     before = max(at for at, point in enumerate(config.history) if point.step <= (1 - LAST_SHARE) * steps + 0.5)
-    rise = accuracy - fmean(config.history[before].validation_accuracy or 0 for config in configs)
-    return f"its validation accuracy rose {100 * rise:.1f} points in the last tenth" if rise > STILL_RISING else ""
+    change = fmean(last) - fmean(each.history[before].validation_accuracy or 0 for each in configs)
+    moving = abs(change) > STILL_RISING + 1e-9
+    return f"its validation accuracy moved {100 * change:+.1f} points in the last tenth" * moving
 
 
 def effects(contrasts: Sequence[Contrast], measured: Sequence[Measurement], doubts: dict[str, str]) -> Iterator[Effect]:

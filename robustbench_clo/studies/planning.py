@@ -1,25 +1,18 @@
-"""A study's runs: where each is kept, whether its options are sound, and how much work they are."""
+"""A study's runs: where each is kept, and how much work they are."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robustbench_clo.chains import Chain, listed
 from robustbench_clo.curricula.specs import Ordering, Spec
-from robustbench_clo.data.catalog import catalog_name, open_source
-from robustbench_clo.errors import CloBenchError
 from robustbench_clo.evaluation import attacks_and_budgets
 from robustbench_clo.files import key_of
-from robustbench_clo.models import require_model
-from robustbench_clo.models.architectures import require_trainable
 from robustbench_clo.models.folder import is_model_folder
 from robustbench_clo.recipe import locate, locate_dataset
 from robustbench_clo.reports.tables import Cell, Table, number
 from robustbench_clo.studies.definition import Arm, Evaluation, Study
-from robustbench_clo.training.given import is_trained
-from robustbench_clo.training.settings import Settings, check_choices
 
 SOME_PIXELS = 224 * 224
 """For an attack's default effort, before the images' size is known."""
@@ -64,49 +57,13 @@ def runs_of(study: Study, root: Path) -> list[Run]:
     return [Run(arm, seed, root) for seed in range(study.seeds) for arm in study.arm if seed in study.seeds_of(arm)]
 
 
-def check(study: Study, root: Path) -> None:
-    """Refuse a misspelt name in the last arm before the first is trained."""
-    for dataset in {arm.dataset for arm in study.arm}:
-        if not catalog_name(dataset) and not Path(dataset).expanduser().exists():
-            open_source(dataset)
-    wrapped = {arm.name for arm in study.arm if not arm.train and Run(arm, 0, root).defenses}
-    for arm in study.arm:
-        try:
-            _check_arm(Run(arm, 0, root))
-            measured: Counter[str] = Counter()
-            for evaluation in (each for each in study.evaluate if each.applies_to(arm)):
-                budgets = attacks_and_budgets(evaluation.attack, evaluation.budget)[1]
-                measured.update(f"{evaluation.title} at {budget}" for budget in budgets)
-                if evaluation.source_arm in wrapped:
-                    raise CloBenchError(f"The source {evaluation.source_arm!r} has a defense that is not trained in.")
-            for title in (title for title, count in measured.items() if count > 1):
-                raise CloBenchError(f"Two evaluations are both {title}. Give each a `name`.")
-        except CloBenchError as error:
-            raise CloBenchError(f"Arm {arm.name!r}: {error}") from error
-
-
-def _check_arm(run: Run) -> None:
-    arm = run.arm
-    if not arm.train:
-        require_model(arm.model)
-        for link in Chain.load(run.defenses).needs_training:
-            raise CloBenchError(f"{link.name} must be trained. Give the arm `train = {{}}`.")
-        return
-    if arm.checkpoint:
-        raise CloBenchError("A checkpoint is for arms that are not trained.")
-    (require_model if is_trained(arm.model) else require_trainable)(arm.model)
-    Chain.load_installed(run.defenses)
-    settings = {name: value for name, value in run.training.items() if name in (*Settings.model_fields, "epochs")}
-    check_choices(arm.train.recipe or "default", settings)
-
-
 def size_of(study: Study, root: Path) -> tuple[Table, str]:
     """Each arm's work, and a sentence on the whole."""
     rows, folders, total, evaluations = [], set[Path](), 0, 0
     for arm in study.arm:
         runs = [Run(arm, seed, root) for seed in study.seeds_of(arm)]
         own, trained = (
-            [each for each in study.evaluate if each.applies_to(arm)],
+            study.evaluations_of(arm),
             {run.folder for run in runs if arm.train},
         )
         passes = len(runs) * sum(_passes(evaluation) for evaluation in own)
@@ -122,10 +79,8 @@ def size_of(study: Study, root: Path) -> tuple[Table, str]:
         rows.append({name: Cell(text) for name, text in cells.items()} | {"passes at most": number(passes or None)})
     sentence = f"{len(folders):,} models to train, of which {sum(map(is_model_folder, folders)):,} are finished. "
     sentence += f"{evaluations:,} evaluations, with at most {total:,} passes"
-    unlimited = any(each.limit is None for each in study.evaluate)
-    return Table.of(
-        study.title or "The study", rows
-    ), sentence + ", counting 10,000 images where there is no limit." * unlimited + "." * (not unlimited)
+    sentence += ", counting 10,000 images where there is no limit" * any(not each.limit for each in study.evaluate)
+    return Table.of(study.title or "The study", rows), f"{sentence}."
 
 
 def _passes(evaluation: Evaluation) -> int:

@@ -59,7 +59,7 @@ def _evaluate(
 ) -> None:
     """Every run gets the same images and the same attack seed."""
     outcome = outcomes[run.arm.name, run.seed]
-    for evaluation in (each for each in study.evaluate if each.applies_to(run.arm)):
+    for evaluation in study.evaluations_of(run.arm):
         options = evaluation.model_dump(exclude={"name", "arms"}, exclude_none=True)
         if name := evaluation.source_arm:
             source = outcomes.get((name, run.seed), outcomes[name, 0]).model

@@ -14,7 +14,7 @@ LEGEND = (
 )
 
 
-def arms_table(measured: Sequence[Measurement]) -> Table:
+def arms_table(title: str, measured: Sequence[Measurement]) -> Table:
     values: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for each in measured:
         values[each.arm][each.metric].append(each)
@@ -30,7 +30,7 @@ def arms_table(measured: Sequence[Measurement]) -> Table:
                 low, high = interval or (None, None)
                 cells[metric] = _cell(mean, low, high, "≤" * any(not each.converged for each in seeds))
         rows.append(cells)
-    return Table.of("Accuracy", rows)
+    return Table.of(title, rows)
 
 
 def compute_table(outcomes: Sequence[Outcome], doubts: dict[str, str]) -> Table:
@@ -48,6 +48,7 @@ def compute_table(outcomes: Sequence[Outcome], doubts: dict[str, str]) -> Table:
             "seeds": number(len(configs) or None),
             "steps": number(settings.get("steps")),
             "batch": number(settings.get("batch_size")),
+            "test images": number(configs[0].images["test"] or None if configs else None),
             "training, s": number(fmean(config.seconds for config in configs) if configs else None, ",.0f"),
             "attacks, s": number(sum(row.seconds for each in reports for row in each.rows) / len(runs) or None, ",.0f"),
             "parameters": number(reports[0].manifests[0].parameters if reports else None),
@@ -81,7 +82,8 @@ def _cell(mean: float | None, low: float | None, high: float | None, bound: str 
 
 def sentences(effects: Sequence[Effect]) -> Iterator[str]:
     clear = [
-        f"{effect.contrast} on {effect.metric} ({100 * (effect.mean or 0):+.1f} points)"
+        f"{effect.contrast} on {effect.metric} ({100 * (effect.mean or 0):+.1f} points"
+        + (f", though {effect.reason})" if effect.reason else ")")
         for effect in effects
         if effect.verdict in ("higher", "lower")
     ]

@@ -37,9 +37,8 @@ from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import locate_dataset
 from robustbench_clo.training import course, data
 from robustbench_clo.training.controller import Controller
-from robustbench_clo.training.given import given_for, is_trained
+from robustbench_clo.training.given import Given, design_of, is_trained
 from robustbench_clo.training.loop import Trainer, score
-from robustbench_clo.training.model import design_for
 from robustbench_clo.training.settings import check_choices, choose_settings
 from robustbench_clo.tuning import has_bfloat16
 
@@ -95,10 +94,9 @@ def train(
 
     source, split, test_source = data.open_splits(dataset)
     with seeded(0, where), torch.inference_mode(False):
-        given = given_for(model, pretrained, size, source, defenses, mapping)
-        design = given or design_for(model, pretrained, size, source, defenses)
+        design = design_of(model, pretrained, size, source, defenses, mapping)
     framing, names = design.framing, design.classes.names
-    fits_only = bool(given and defenses and len(defenses.of(Fitted)) == len(defenses) and not (steps or epochs))
+    fits_only = isinstance(design, Given) and 0 < len(defenses) == len(defenses.of(Fitted)) and not (steps or epochs)
     if fits_only and (chosen or curriculum not in (None, "none") or recipe != "default"):
         raise CloBenchError(
             "The network would stay as it is, and ignore the training options. Add --steps or --epochs."
@@ -148,14 +146,21 @@ def train(
             if not fits_only:
                 trainer = Trainer(classifier, training, settings, seed, where, dtype, adversaries)
                 log, controller = course.resume(folder, log.key, trainer), Controller(spec, trainer, sampler_of)
+                started = time.perf_counter()
                 sampler_of(spec)
+                log.seconds += time.perf_counter() - started
                 course.run(log, trainer, controller, splits.validation, folder, partial(progress, "Training"))
             log.seconds += _fit(defenses, classifier, training, seed, where, progress)
             run["settings"] |= {"precision": str(dtype).removeprefix("torch."), "device": where.type}
             run |= log.model_dump(include={"key", "history", "checks", "seconds"})
             run["preprocessing"], trained.trained_on = trained.preprocessing, trained.trained_on | splits.fingerprints
         # Also for a finished folder, since the data may have moved or gained other test images.
-        run |= {"dataset": locate_dataset(dataset), "split": split, "images": splits.counts}
+        run |= {
+            "dataset": locate_dataset(dataset),
+            "split": split,
+            "images": splits.counts,
+            "majority": splits.majority,
+        }
         if run.get("test_key") != (test_key := key_of(splits.test.digests if splits.test else None)):
             progress("Testing", 0)
             with explained("The trained model failed on the test images"):

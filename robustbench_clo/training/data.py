@@ -50,6 +50,10 @@ class Splits:
     """Of the training images."""
 
     @property
+    def majority(self) -> float:
+        return int(self.training.labels.bincount().max()) / len(self.training)
+
+    @property
     def counts(self) -> dict[str, int]:
         return {"training": len(self.training), "validation": len(self.validation), "test": len(self.test or ())}
 

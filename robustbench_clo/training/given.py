@@ -26,7 +26,7 @@ from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.partitions import Size
 from robustbench_clo.recipe import locate
 from robustbench_clo.training.data import Classes
-from robustbench_clo.training.model import CROP
+from robustbench_clo.training.model import CROP, Design, design_for
 from robustbench_clo.usercode import names_file
 
 
@@ -90,7 +90,19 @@ def is_trained(model: Any) -> bool:
     return is_folder or names_file(name) or name.startswith(ELSEWHERE) or name == GOOGLENET
 
 
-def given_for(
+def design_of(
+    model: Any,
+    pretrained: bool,
+    size: int | None,
+    source: Source,
+    defenses: Chain,
+    label_map: dict[str, int] | str | None,
+) -> Given | Design:
+    given = _given(model, pretrained, size, source, defenses, label_map)
+    return given or design_for(model, pretrained, size, source, defenses)
+
+
+def _given(
     model: Any,
     pretrained: bool,
     size: int | None,
