@@ -99,7 +99,7 @@ def ablate(
     parts = [(None, "none"), (None, curriculum), (listed(defense), "none"), (listed(defense), curriculum)]
     budgets = attacks_and_budgets(attack, budget)[1]
     definition = {
-        "title": f"{Path(model).name} on {Path(dataset).name}: {joined(listed(defense))} against the {curriculum} order",
+        "title": f"{Path(model).name} on {Path(dataset).name}: {joined(listed(defense))} against {curriculum}",
         "seeds": seeds,
         "defaults": {"model": str(model), "dataset": str(dataset), "size": size, "train": training},
         "arm": [
