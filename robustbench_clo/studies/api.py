@@ -131,7 +131,10 @@ def _run(
     for earlier in (file for pattern in OUTPUTS for file in folder.glob(pattern)):  # or it would pass for this run's
         earlier.unlink()
     write_report(folder / "summary.md", as_markdown(findings.tables, findings.notes))
-    write_report(folder / "measurements.csv", as_csv(list(map(asdict, findings.measurements))))
+    measured = [
+        {name: value for name, value in asdict(each).items() if name != "images"} for each in findings.measurements
+    ]
+    write_report(folder / "measurements.csv", as_csv(measured))
     if findings.effects:
         write_report(folder / "effects.csv", as_csv(list(map(asdict, findings.effects))))
     drawn = {

@@ -9,6 +9,7 @@ from typing import Literal
 from scipy.stats import t
 
 from robustbench_clo.checks import at_chance
+from robustbench_clo.files import key_of
 from robustbench_clo.intervals import Interval
 from robustbench_clo.models.folder import Config
 from robustbench_clo.studies.definition import Contrast, Study
@@ -64,7 +65,7 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
         arm, seed, config = outcome.run.arm, outcome.run.seed, outcome.config
         if config and config.test_accuracy is not None:
             n = config.images["test"]
-            yield Measurement(arm.name, seed, CLEAN, config.test_accuracy, n, images=f"{config.dataset} {n}")
+            yield Measurement(arm.name, seed, CLEAN, config.test_accuracy, n, images=config.test_key)
         elif outcome.reports:
             report = outcome.reports[0][1]
             row, images = report.rows[0], report.manifests[0].images_key
@@ -77,7 +78,7 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
         ):
             n = config.images["validation"]
             yield Measurement(
-                arm.name, seed, REACHED, _reached(config, baseline), n, images=f"{config.dataset} {config.images}"
+                arm.name, seed, REACHED, _reached(config, baseline), n, images=key_of(config.dataset, config.images)
             )
         certified = set()
         for title, report in outcome.reports:
