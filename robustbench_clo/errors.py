@@ -38,6 +38,15 @@ def explained(what_failed: str, fix: str = "") -> Iterator[None]:
         raise failure(what_failed, error, fix) from error
 
 
+@contextmanager
+def blamed(part: str) -> Iterator[None]:
+    """Say which of several parts a user's mistake lies in."""
+    try:
+        yield
+    except CloBenchError as error:
+        raise CloBenchError(f"{part}: {error}") from error
+
+
 def failure(what_failed: str, error: Exception, fix: str) -> CloBenchError:
     cause = " ".join(str(error).split())[:400].rstrip(".")
     return CloBenchError(f"{what_failed}: {type(error).__name__}: {cause}. {fix}".strip())

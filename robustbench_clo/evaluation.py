@@ -1,6 +1,5 @@
 """`evaluate`: checks the options, has each attack run, and turns the records into a report."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from robustbench_clo.data.labels import LabelMap, read_label_map
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.examples import ExampleWriter
+from robustbench_clo.files import PathLike
 from robustbench_clo.models.folder import is_model_folder, read_config
 from robustbench_clo.notes import notes_on
 from robustbench_clo.patch_training import Workshop
@@ -29,8 +29,6 @@ from robustbench_clo.sweep import Sweep
 from robustbench_clo.task import Task, open_task
 from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, Kind, kind_of, parse_budgets, threats_of
 from robustbench_clo.transfer import with_source
-
-PathLike = str | os.PathLike[str]
 
 DEFAULT_ATTACKS: dict[Kind, str] = {"pixels": "npixel", "patch": "patch"}
 MAX_QUERIES = 10_000_000
@@ -96,9 +94,7 @@ def evaluate(
     if train_data is not None and not trains:
         raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
     keep_trained_on = (split or "").casefold() == "train"
-    dataset, split = _data_for(trained_into or model, dataset, split)
-    if label_map is None and is_model_folder(trained_into or model):
-        label_map = read_config(Path(trained_into or model)).label_map
+    dataset, split, label_map = _data_for(trained_into or model, dataset, split, label_map)
     recipe = Recipe(
         model=locate(model),
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
@@ -146,15 +142,18 @@ def evaluate(
     return Report(rows, notes_on(task, rows), store, manifests)
 
 
-def _data_for(model: Any, dataset: Any, split: str | None) -> tuple[Any, str | None]:
-    """A trained model defaults to its own data set and held-out split."""
+def _data_for(
+    model: Any, dataset: Any, split: str | None, label_map: LabelMap | None
+) -> tuple[Any, str | None, LabelMap | None]:
+    """A trained model defaults to its own data set, held-out split and label map."""
     if not is_model_folder(model):
-        return SAMPLE if dataset is None else dataset, split
+        return SAMPLE if dataset is None else dataset, split, label_map
     config = read_config(Path(model))
     if dataset is None and config.dataset is None:
         raise CloBenchError(f"{model} was trained on a Python object. Name the images to score with --dataset.")
     dataset = config.dataset if dataset is None else dataset
-    return dataset, split or (config.split if config.dataset and locate_dataset(dataset) == config.dataset else None)
+    own_split = config.split if config.dataset and locate_dataset(dataset) == config.dataset else None
+    return dataset, split or own_split, config.label_map if label_map is None else label_map
 
 
 def attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:

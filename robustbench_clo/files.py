@@ -15,6 +15,8 @@ from torch import Tensor
 
 from robustbench_clo.errors import explained
 
+PathLike = str | os.PathLike[str]
+
 
 def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,6 +1,5 @@
 """`leaderboard`: gathers stored evaluations, ranks them and writes the files."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from robustbench_clo.chains import listed
 from robustbench_clo.errors import CloBenchError, whole_number
-from robustbench_clo.files import write_report
+from robustbench_clo.files import PathLike, write_report
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.boards import LEGEND, boards
@@ -20,7 +19,6 @@ from robustbench_clo.reports.results import Evaluation, find_evaluations, read_r
 from robustbench_clo.reports.subjects import subjects
 from robustbench_clo.reports.tables import Table, as_csv, as_latex, as_markdown
 
-PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 FORMATS = ".csv", ".md", ".tex", ".html"

@@ -1,6 +1,5 @@
 """`study` runs any grid, and `ablate` the one of a defense against a curriculum."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.evaluation import attacks_and_budgets
-from robustbench_clo.files import key_of, write_report
+from robustbench_clo.files import PathLike, key_of, write_report
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.api import FORMATS, publish
@@ -26,8 +25,6 @@ from robustbench_clo.studies.figures import effects_figure, training_figure
 from robustbench_clo.studies.planning import size_of
 from robustbench_clo.studies.running import Outcome, run_study
 from robustbench_clo.threats import Budgets
-
-PathLike = str | os.PathLike[str]
 
 OUTPUTS = (
     "effects.csv",

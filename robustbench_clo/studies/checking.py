@@ -1,14 +1,12 @@
 """Refuses a mistake in a study's last arm before the first is trained."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from robustbench_clo.chains import Chain
 from robustbench_clo.data.catalog import catalog_name, open_source
 from robustbench_clo.data.labels import Vocabulary, read_label_map
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, blamed
 from robustbench_clo.evaluation import attacks_and_budgets
 from robustbench_clo.models import require_model
 from robustbench_clo.models.architectures import require_trainable
@@ -26,10 +24,10 @@ def check_names(study: Study, root: Path) -> None:
     """Nothing is loaded or fetched."""
     wrapped = {arm.name for arm in study.arm if not arm.train and Run(arm, 0, root).defenses}
     for evaluation in study.evaluate:
-        with _blamed(f"Evaluation {evaluation.title!r}"):
+        with blamed(f"Evaluation {evaluation.title!r}"):
             _check_evaluation(evaluation, wrapped)
     for arm in study.arm:
-        with _blamed(f"Arm {arm.name!r}"):
+        with blamed(f"Arm {arm.name!r}"):
             _check_arm(Run(arm, 0, root))
             own = [(each, attacks_and_budgets(each.attack, each.budget)[1]) for each in study.evaluations_of(arm)]
             measured = Counter(f"{each.title} at {budget}" for each, budgets in own for budget in budgets)
@@ -49,7 +47,7 @@ def check_against_data(study: Study, root: Path) -> None:
         if setting in tried:
             continue
         tried.add(setting)
-        with _blamed(f"Arm {arm.name!r}"):
+        with blamed(f"Arm {arm.name!r}"):
             label_map, defenses = read_label_map(arm.label_map) if arm.label_map else None, Chain.load(run.defenses)
             design = design_of(arm.model, pretrained, arm.size, open_splits(arm.dataset)[0], defenses, label_map)
             for evaluation in evaluations:
@@ -58,14 +56,6 @@ def check_against_data(study: Study, root: Path) -> None:
                     open_source(arm.dataset, evaluation.split)
                 if evaluation.target is not None:
                     Vocabulary(design.classes.names, len(design.classes.names)).index_of(evaluation.target)
-
-
-@contextmanager
-def _blamed(part: str) -> Iterator[None]:
-    try:
-        yield
-    except CloBenchError as error:
-        raise CloBenchError(f"{part}: {error}") from error
 
 
 def _check_evaluation(evaluation: Evaluation, wrapped: set[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.chains import Chain, listed
+from robustbench_clo.chains import Chain, joined, listed
 from robustbench_clo.curricula.specs import Ordering, Spec
 from robustbench_clo.evaluation import attacks_and_budgets
 from robustbench_clo.files import key_of
@@ -71,7 +71,7 @@ def size_of(study: Study, root: Path) -> tuple[Table, str]:
         cells = {
             "arm": arm.name,
             "model": Path(arm.model).name,
-            "defense": " + ".join(runs[0].defenses),
+            "defense": joined(runs[0].defenses) or "",
             "curriculum": runs[0].training["curriculum"] if arm.train else "",
             "training": _length(arm),
             "trained": f"{sum(map(is_model_folder, trained))} of {len(trained)}" * bool(trained),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import blamed
 from robustbench_clo.evaluation import Report, evaluate
 from robustbench_clo.models import load_model
 from robustbench_clo.models.folder import Config
@@ -74,7 +74,5 @@ def _evaluate(
 @contextmanager
 def _named(run: Run, progress: Progress) -> Iterator[Progress]:
     name = f"{run.arm.name}, seed {run.seed}" if run.arm.train else run.arm.name
-    try:
+    with blamed(name):
         yield lambda stage, share: progress(f"{name}: {stage}", share)
-    except CloBenchError as error:
-        raise CloBenchError(f"{name}: {error}") from error
