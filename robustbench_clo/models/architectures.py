@@ -1,9 +1,11 @@
-"""Untrained networks: four small ones of our own, and timm's with a stem for small images.
+"""Untrained networks: five small ones of our own, and timm's with a stem for small images.
 
 Model folders name these, so a change here must leave the stored ones as they are.
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import timm
@@ -41,7 +43,7 @@ class Scale(nn.Module):
         return self.factor * values
 
 
-def _small_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
+def _small_cnn(widths: tuple[int, ...], classes: int, size: tuple[int, int]) -> nn.Module:
     """After Jordan's airbench (2024), narrowed for a CPU: pooling comes early, and filters start as the identity."""
 
     def convolution(inputs: int, outputs: int) -> nn.Module:
@@ -50,15 +52,10 @@ def _small_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
         return layer
 
     layers: list[nn.Module] = [Whiten(), nn.GELU()]
-    for inputs, outputs in WIDTHS:
+    for inputs, outputs in pairwise((24, *widths)):
         layers += [convolution(inputs, outputs), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.GELU()]
         layers += [convolution(outputs, outputs), nn.BatchNorm2d(outputs), nn.GELU()]
-    return nn.Sequential(
-        *layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(WIDTHS[-1][1], classes), Scale(1 / 6)
-    )
-
-
-WIDTHS = ((24, 48), (48, 128), (128, 192))
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes), Scale(1 / 6))
 
 
 class Residual(nn.Sequential):
@@ -127,7 +124,8 @@ def _mlp(classes: int, size: tuple[int, int]) -> nn.Module:
 
 
 OWN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
-    "small-cnn": _small_cnn,
+    "small-cnn": partial(_small_cnn, (48, 128, 192)),
+    "tiny-cnn": partial(_small_cnn, (16, 48, 96)),
     "slice-cnn": _slice_cnn,
     "hardness-cnn": _hardness_cnn,
     "mlp": _mlp,
@@ -136,6 +134,7 @@ OWN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
 
 SUMMARIES = {
     "small-cnn": "For `train`: a fast network for small images on a CPU",
+    "tiny-cnn": "For `ablate`: small-cnn at a third of the cost, for studies of many models on a CPU",
     "slice-cnn": "For `train --defense volumizer`: a fast network for slices of a few pixels",
     "hardness-cnn": "For `train`: the eight-layer CNN of the instance-hardness studies",
     "mlp": "For `train`: three hidden layers of 512 units",

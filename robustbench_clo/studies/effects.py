@@ -17,8 +17,10 @@ from robustbench_clo.studies.running import Outcome
 
 CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
 LEAST_VALIDATION = 50
-LAST_SHARE, STILL_RISING = 0.1, 0.01
-"""An arm has not converged if its validation accuracy moved by more than this over the last tenth of its steps."""
+LAST_SHARE, STILL_RISING = 0.1, 0.02
+"""An arm has not converged if its validation accuracy moved by more than this over the last tenth of its steps.
+The falling rate alone adds a point or two there."""
+NEAR = 0.01
 
 Verdict = Literal["higher", "lower", "within noise", "no verdict"]
 
@@ -99,8 +101,8 @@ def validated(*configs: Config) -> bool:
 
 
 def _reached(config: Config, baseline: Config) -> float | None:
-    """Within `STILL_RISING` of where the baseline ends, since an equal arm would otherwise miss it half the time."""
-    goal, steps = (baseline.history[-1].validation_accuracy or 0) - STILL_RISING, baseline.history[-1].step
+    """Within `NEAR` of where the baseline ends, since an equal arm would otherwise miss it half the time."""
+    goal, steps = (baseline.history[-1].validation_accuracy or 0) - NEAR, baseline.history[-1].step
     return next((point.step / steps for point in config.history if (point.validation_accuracy or 0) >= goal), None)
 
 
@@ -143,7 +145,7 @@ def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measureme
     ]
     mean, interval = mean_and_interval(paired)
     reasons = [f"{name} has not converged" for name in arms if doubts.get(name)]
-    reasons += ["the arms were scored on different images"] * (len({each.images for each in parts}) > 1)
+    reasons += ["the arms were scored on different images"] * (not _paired(contrast, parts))
     reasons += ["there is one seed"] * (interval is None)
     verdict: Verdict = "no verdict"
     if interval and not reasons:
@@ -154,3 +156,11 @@ def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measureme
         reasons += ["an attack had not converged"] * (not all(each.converged for each in parts))
     low, high = interval or (None, None)
     return Effect(contrast.name, metric, len(seeds), mean, low, high, verdict, next(iter(reasons), ""))
+
+
+def _paired(contrast: Contrast, parts: Sequence[Measurement]) -> bool:
+    """A contrast may span data sets, as a mean of differences within each."""
+    totals: dict[str, float] = defaultdict(float)
+    for each in parts:
+        totals[each.images] += contrast.weights[each.arm]
+    return len(totals) == 1 or all(abs(total) < 1e-9 for total in totals.values())
