@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from robustbench_clo.registry import available
     from robustbench_clo.reports.api import leaderboard
     from robustbench_clo.studies.api import ablate, study
+    from robustbench_clo.team import workers
     from robustbench_clo.training.api import train
     from robustbench_clo.verification import verify
 
@@ -40,6 +41,7 @@ __all__ = [
     "to_3d",
     "train",
     "verify",
+    "workers",
 ]
 
 # Importing torch takes seconds, and `clo-bench --help` must not wait for it.
@@ -62,6 +64,7 @@ _HOMES = {
     "to_3d": "models.volumetric",
     "train": "training.api",
     "verify": "verification",
+    "workers": "team",
 }
 
 

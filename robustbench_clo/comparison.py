@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
-from robustbench_clo.records import Manifest, Record
+from robustbench_clo.records import Manifest, Outcomes, Record, to_table
 from robustbench_clo.scores import Row, scores_beat_gradients, summarise
 
 WORST_CASE = "worst-case"
@@ -26,7 +27,9 @@ def worst_case(manifests: Sequence[Manifest], records: Sequence[Iterable[Record]
     }
     together["searches"] = any(manifest.searches for manifest in manifests)
     combined = []
-    for row in summarise(manifests[0].model_copy(update=together), worst_records(manifests, records)):
+    worst, budgets = worst_records(manifests, records), len(manifests[0].budgets)
+    tables = (to_table(list(islice(worst, budgets * len(unit.indices)))) for unit in manifests[0].units)
+    for row in summarise(manifests[0].model_copy(update=together), (Outcomes.of(each, budgets) for each in tables)):
         parts = [part for part in rows if part.budget == row.budget]
         combined.append(
             replace(

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_clo.edits import Edits
 from robustbench_clo.errors import CloBenchError, explained
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -58,8 +61,11 @@ class Engine:
         """Logits on the CPU for `images[rows]` under canonical edits. Only one batch is painted at a time."""
         rows = torch.arange(len(images)) if rows is None else rows
         edits = Edits.empty(len(rows)) if edits is None else edits
-        parts = [self.averaged(edits[part].paint(images, rows[part])) for part in self.batches(len(rows))]
-        return torch.cat(parts).cpu()
+
+        def run() -> list[Tensor]:
+            return [self.averaged(edits[part].paint(images, rows[part])) for part in self.batches(len(rows))]
+
+        return torch.cat(within_memory(run, self)).cpu()
 
     @torch.enable_grad()
     def gradients_of(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -76,6 +82,23 @@ class Engine:
         """Near-equal batches, since a small last one runs slowly."""
         parts = -(-count // self.batch_size)
         return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def within_memory(work: Callable[[], T], *engines: Engine) -> T:
+    """Whenever the device's memory runs out, the engines' batches are halved for good, and the work starts again."""
+    while True:
+        try:
+            return work()
+        except Exception as error:
+            if not _out_of_memory(error) or all(engine.batch_size == 1 for engine in engines):
+                raise
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        for engine in set(engines):
+            engine.batch_size = max(1, engine.batch_size // 2)
+
+
+def _out_of_memory(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, torch.OutOfMemoryError) or _out_of_memory(error.__cause__))
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from robustbench_clo.scores import Row, summarise
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import Sweep
 from robustbench_clo.task import Task, open_task
+from robustbench_clo.team import current_team
 from robustbench_clo.threats import DEFAULT_BUDGETS, Budgets, Kind, kind_of, parse_budgets, threats_of
 from robustbench_clo.transfer import with_source
 
@@ -108,7 +109,8 @@ def evaluate(
         seed=seed,
         keep_trained_on=keep_trained_on,
     )
-    store = Store(out)
+    store, team = Store(out), current_team()
+    team.require_shared(store.root)
     progress("Loading", 0)
     with (
         open_task(recipe, choose_device(device), model, dataset, defense) as own,
@@ -130,7 +132,7 @@ def evaluate(
         if trains:
             progress("Reading training images", 0)
             workshop = Workshop(task, dataset if train_data is None else train_data, seed, store)
-        folders = _example_folders(save_examples, attacks)
+        folders = _example_folders(save_examples if team.leads else None, attacks)
         writers = [ExampleWriter(folder, task.vocabulary.name_of) if folder else None for folder in folders]
         runner = Runner(task, Planner(task, recipe, store, tuned, progress), store, workshop, progress)
         manifests = []
@@ -138,7 +140,7 @@ def evaluate(
             manifests.append(runner.run(plugin, sweep))
             if writer:
                 runner.save_examples(manifests[-1], writer)
-    rows = _rows(manifests, store)
+    rows = rows_of(manifests, store)
     return Report(rows, notes_on(task, rows), store, manifests)
 
 
@@ -189,11 +191,11 @@ def _aim(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | 
     return aims.pop() if aims else None
 
 
-def _rows(manifests: Sequence[Manifest], store: Store) -> list[Row]:
+def rows_of(manifests: Sequence[Manifest], store: Store) -> list[Row]:
     tables = []
     for manifest in manifests:
         files = {budget: str(store.patch_path(key)) for budget, key in manifest.patches.items()}
-        table = summarise(manifest, store.records(manifest))
+        table = summarise(manifest, store.outcomes(manifest))
         tables.append([replace(row, patch_file=files.get(str(row.budget))) for row in table])
     rows = flag_beaten_gradients(manifests, tables)
     if len(manifests) > 1:

@@ -43,6 +43,12 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Nothing else may be writing there."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+        draft.unlink()
+
+
 def write_report(path: Path, content: bytes) -> None:
     with explained(f"{path} cannot be written", "Free some space, or choose another place."):
         write_whole(path, content)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robustbench_clo.data.catalog import open_for_training
 from robustbench_clo.data.source import Source
-from robustbench_clo.engine import Engine
+from robustbench_clo.engine import Engine, within_memory
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import digest_of, seed_of
 from robustbench_clo.protocols import Trainable
@@ -77,11 +77,13 @@ class Workshop:
         """Always as its PNG holds it, so that the file repeats the result."""
         if self._store.read_patch(key) is None:
             seed = seed_of("training", self._seed, threat.shape)
-            training = PatchTraining(
-                self._images, threat, target, torch.Generator().manual_seed(seed), report, engine()
-            )
-            with seeded(seed_of(seed), engine().device), torch.enable_grad():
-                picture = attack.train_patch(training)
+
+            def train() -> Tensor:
+                generator = torch.Generator().manual_seed(seed)
+                with seeded(seed_of(seed), engine().device), torch.enable_grad():
+                    return attack.train_patch(PatchTraining(self._images, threat, target, generator, report, engine()))
+
+            picture = within_memory(train, engine())
             if picture.shape != (4, threat.side, threat.side) or not picture.isfinite().all():
                 raise CloBenchError(
                     f"An attack's `train_patch` must return finite RGBA [4, {threat.side}, {threat.side}]."

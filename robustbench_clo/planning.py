@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -21,12 +22,13 @@ from robustbench_clo.patch_training import Workshop
 from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
-from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit
+from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit, evaluation_key
 from robustbench_clo.referee import finite
 from robustbench_clo.registry import Plugin, load_attack
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
+from robustbench_clo.team import current_team
 from robustbench_clo.tuning import Plan, choose_plan
 
 LATENCY_SECONDS = 0.1
@@ -40,21 +42,10 @@ class Planner:
         rows = list(task.labels)
         per_unit = unit_size_for(task.original.device, task.network_pixels)
         self._groups = [rows[start : start + per_unit] for start in range(0, len(rows), per_unit)]
-        # Reading everything first finds an unreadable image before any long work.
-        self._digests: list[str] = []
+        self.sample = to_unit(next(task.batches(self._groups[:1])).images).to(task.original.device)
         self._kept: dict[int, Batch] = {}
-        fingerprints: set[int] = set()
-        for batch in replace(task, source=recording(task.source, fingerprints)).batches(self._groups):
-            if len(rows) * task.framing.pixels <= KEPT_PIXELS:
-                self._kept[batch.indices[0]] = batch
-            if not self._digests:
-                self.sample = to_unit(batch.images).to(task.original.device)
-            self._digests.append(batch.digest())
-            progress("Reading images", len(self._digests) / len(self._groups))
+        self._digests, fingerprints = self._read_all()
         self._images_key = key_of(rows, sorted(fingerprints), list(map(task.source.label, rows)))
-        if self._kept:
-            images = (image for batch in self._kept.values() for image in batch.images)
-            task.framing.require_repeatable(task.source, rows, images)
         # The manifest names the model as it was given; records depend on all that wraps it too.
         digests = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
         self._weights, self._code = digests(task.network, recipe.model)
@@ -71,8 +62,22 @@ class Planner:
         if task.surrogate:
             self._surrogate_key = model_key(task.attacked.engine, task.surrogate.spec, task.attacked)
 
-    def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
+    def _read_all(self) -> tuple[list[str], set[int]]:
+        """Each unit's digest and all images' fingerprints. It finds an unreadable image before any long work."""
+        task, team, fingerprints, digests = self._task, current_team(), set[int](), dict[int, str]()
+        groups, keep = team.share(self._groups), len(task.labels) * task.framing.pixels <= KEPT_PIXELS
+        for batch in replace(task, source=recording(task.source, fingerprints)).batches(groups):
+            if keep:
+                self._kept[batch.indices[0]] = batch
+            digests[batch.indices[0]] = batch.digest()
+            self._progress("Reading images", len(digests) / len(groups))
         if self._kept:
+            images = (image for batch in self._kept.values() for image in batch.images)
+            task.framing.require_repeatable(task.source, [row for group in groups for row in group], images)
+        return team.merge(digests), set().union(*team.gather(list(fingerprints)))
+
+    def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
+        if all(unit.indices[0] in self._kept for unit in units):
             yield from (self._kept[unit.indices[0]] for unit in units)
             return
         for unit, batch in zip(units, self._task.batches([unit.indices for unit in units]), strict=True):
@@ -93,7 +98,7 @@ class Planner:
         return 1000 * min(seconds) / len(rows)
 
     def manifest(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> Manifest:
-        task, traits = self._task, Traits.of(sweep.attack)
+        task = self._task
         identity: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             "model": self._model_key,
@@ -130,8 +135,26 @@ class Planner:
             Unit(key=key_of(identity, digest), images_digest=digest, indices=group)
             for group, digest in zip(self._groups, self._digests, strict=True)
         ]
-        key = key_of([unit.key for unit in units])
-        earlier = self._store.read_manifest(key) if key in self._store.manifest_keys() else None
+        key = evaluation_key(units)
+        team = current_team()
+        team.require_same(key)
+        if team.leads:
+            self._store.write_manifest(key, self._described(plugin, sweep, key, identity, units, patches))
+        team.wait()
+        return self._store.read_manifest(key)
+
+    def _described(
+        self,
+        plugin: Plugin[Attack],
+        sweep: Sweep,
+        key: str,
+        identity: dict[str, object],
+        units: list[Unit],
+        patches: dict[str, str],
+    ) -> Manifest:
+        task, traits, earlier = self._task, Traits.of(sweep.attack), None
+        with suppress(CloBenchError):  # there is none, or a damaged one, which this replaces
+            earlier = self._store.read_manifest(key)
         if earlier:
             plan = earlier.plan
         elif self._tuned:
@@ -141,7 +164,7 @@ class Planner:
         else:
             plan = Plan(batch_size=task.original.batch_size)
         history = task.network.history if isinstance(task.network, Described) else ()
-        manifest = Manifest(
+        return Manifest(
             model=task.model_name,
             defense=task.defense.name,
             trained_with=task.trained_with.name,
@@ -173,5 +196,3 @@ class Planner:
             latency_ms=min(self._latency_ms, (earlier and earlier.latency_ms) or math.inf),
             history=[point.model_copy(update={"sparsity": {}}) for point in history],
         )
-        self._store.write_manifest(key, manifest)
-        return manifest

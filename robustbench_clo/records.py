@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.edits import Edits, to_bytes, to_unit
+from robustbench_clo.files import key_of
 from robustbench_clo.models.folder import Point
 from robustbench_clo.recipe import Recipe
 from robustbench_clo.tuning import Plan
@@ -84,6 +87,8 @@ SCHEMA = pa.schema(
     },
     metadata={"format_version": str(FORMAT_VERSION)},
 )
+REQUIRED = {field.name for field in fields(Record) if field.default is MISSING}
+UNSCORED = "index", "image", "budget", "positions", "colors"
 
 
 def to_table(records: Sequence[Record]) -> pa.Table:
@@ -94,9 +99,49 @@ def from_table(table: pa.Table) -> list[Record]:
     columns = [
         table[field.name].to_numpy() if field.name.endswith("_scores") else table[field.name].to_pylist()
         for field in fields(Record)
-        if field.name in table.column_names or field.default is MISSING
+        if field.name in table.column_names
     ]
     return [Record(*values) for values in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """What tables need of one unit's records, as arrays [budgets, images, ...]."""
+
+    COLUMNS: ClassVar = tuple(name for name in SCHEMA.names if name not in UNSCORED)
+
+    label: NDArray[np.int64]
+    clean_scores: NDArray[np.float32]
+    attacked_scores: NDArray[np.float32]
+    passes: NDArray[np.int64]
+    found_at: NDArray[np.float64]
+    """NaN if the image did not break."""
+    late_gain: NDArray[np.float64]
+    seconds: NDArray[np.float64]
+    stage: NDArray[np.object_]
+    certified: NDArray[np.object_]
+
+    @classmethod
+    def of(cls, table: pa.Table, budgets: int) -> "Outcomes":
+        shape, present = (budgets, len(table) // budgets), table.column_names
+
+        def column(name: str) -> Any:
+            if name not in present:
+                return np.full(shape, getattr(Record, name), object)
+            values = table[name].combine_chunks()
+            if name.endswith("_scores"):
+                return values.flatten().to_numpy().reshape(*shape, -1)
+            return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+        return cls(*(column(field.name) for field in fields(cls)))
+
+    @cached_property
+    def clean_correct(self) -> Any:
+        return self.clean_scores.argmax(2) == self.label
+
+    @cached_property
+    def robust(self) -> Any:
+        return self.clean_correct & (self.attacked_scores.argmax(2) == self.label)
 
 
 def edits_of(records: Sequence[Record]) -> Edits:
@@ -162,3 +207,12 @@ class Manifest(BaseModel, frozen=True):
     latency_ms: float | None = None
     """For one image of a batch, in fp32: the lowest of all the times that the evaluation was run."""
     history: list[Point] = []
+
+    @property
+    def key(self) -> str:
+        return evaluation_key(self.units)
+
+
+def evaluation_key(units: Sequence[Unit]) -> str:
+    """The name of the manifest's file."""
+    return key_of([unit.key for unit in units])

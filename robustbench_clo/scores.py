@@ -1,15 +1,15 @@
 """Turns records into the rows of a table."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from robustbench_clo.checks import at_chance
 from robustbench_clo.intervals import Interval, wilson
-from robustbench_clo.records import Manifest, Record
+from robustbench_clo.records import Manifest, Outcomes
 from robustbench_clo.threats import Kind, Patch, threat_of
 
 STILL_ARRIVING = 0.01
@@ -58,29 +58,35 @@ class Row:
     patch_file: str | None = None
 
 
-def summarise(manifest: Manifest, records: Iterable[Record]) -> list[Row]:
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    seconds: dict[str, float] = defaultdict(float)
-    for record in records:
-        aimed = manifest.target not in (None, record.label)
-        seconds[record.budget] += record.seconds
-        counts[record.budget].update(
-            n=1,
-            correct=int(record.clean_correct),
-            robust=int(record.robust),
-            arriving=int(_arriving(record, manifest.queries)),
-            # Before a tenth of the default effort, a lull means nothing. The target's own images are not attacked.
-            hardly_tried=int(
-                _in_doubt(record) and record.label != manifest.target and 10 * record.passes < manifest.default_queries
-            ),
-            provable=int(record.certified is not None),
-            certified=int(bool(record.certified)),
-            aimed=int(aimed),
-            hit=int(aimed and record.attacked_scores.argmax() == manifest.target),
-            passes=record.passes,
-            by_scores=int(record.stage in manifest.score_stages),
-        )
-    return [_row(manifest, budget, counts[budget], seconds[budget]) for budget in manifest.budgets]
+def summarise(manifest: Manifest, units: Iterable[Outcomes]) -> list[Row]:
+    totals: dict[str, Any] = defaultdict(int)
+    for unit in units:
+        for name, values in _counted(manifest, unit).items():
+            totals[name] += values.sum(1)
+    return [
+        _row(manifest, budget, {name: values[at].item() for name, values in totals.items()})
+        for at, budget in enumerate(manifest.budgets)
+    ]
+
+
+def _counted(manifest: Manifest, unit: Outcomes) -> dict[str, Any]:
+    certified, attacked = unit.certified.astype(bool), unit.label != manifest.target
+    in_doubt, aimed = unit.robust & ~certified, attacked & (manifest.target is not None)
+    return {
+        "n": np.ones_like(unit.label),
+        "correct": unit.clean_correct,
+        "robust": unit.robust,
+        "arriving": _arriving(unit, in_doubt, manifest.queries),
+        # Before a tenth of the default effort, a lull means nothing.
+        "hardly_tried": in_doubt & attacked & (10 * unit.passes < manifest.default_queries),
+        "provable": ~np.isin(unit.certified, np.array([None])),
+        "certified": certified,
+        "aimed": aimed,
+        "hit": aimed & (unit.attacked_scores.argmax(2) == manifest.target),
+        "passes": unit.passes,
+        "seconds": unit.seconds,
+        "by_scores": np.isin(unit.stage, manifest.score_stages),
+    }
 
 
 def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int) -> bool:
@@ -88,24 +94,17 @@ def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int)
     return followed_gradients and by_scores_only >= max(SUSPECT_COUNT, SUSPECT_SHARE * correct)
 
 
-def _in_doubt(record: Record) -> bool:
-    return record.robust and not record.certified
-
-
-def _arriving(record: Record, queries: int) -> bool:
-    """Whether the image broke in the second half of the effort, or is on course to break.
+def _arriving(unit: Outcomes, in_doubt: Any, queries: int) -> Any:
+    """The images that broke in the second half of the effort, or are on course to break.
 
     The second half is one doubling of the effort, and ten times the effort is about three more.
     """
-    if record.found_at is not None:
-        return 2 * record.found_at > queries
-    if not _in_doubt(record):
-        return False
-    runner_up, top = np.partition(record.attacked_scores, -2)[-2:]
-    return bool(top - runner_up < 3 * record.late_gain)
+    runner_up, top = np.moveaxis(np.partition(unit.attacked_scores, -2)[..., -2:], 2, 0)
+    on_course = in_doubt & (top - runner_up < 3 * unit.late_gain)
+    return np.where(np.isnan(unit.found_at), on_course, 2 * unit.found_at > queries)
 
 
-def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -> Row:
+def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
     fair_try = not count["hardly_tried"] and "labels-only" not in manifest.flags
     threat = threat_of(budget, manifest.framing.size)
@@ -140,7 +139,7 @@ def _row(manifest: Manifest, budget: str, count: Counter[str], seconds: float) -
         queries=manifest.queries,
         converged=not manifest.searches or not robust or (fair_try and count["arriving"] <= STILL_ARRIVING * correct),
         passes=count["passes"],
-        seconds=seconds,
+        seconds=count["seconds"],
         threat=threat.kind,
         side=threat.side if isinstance(threat, Patch) else None,
         attack_version=str(attack["version"]) if isinstance(attack, dict) else None,

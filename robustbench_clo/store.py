@@ -7,6 +7,7 @@ import re
 import shutil
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -22,7 +24,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import key_of, write_whole
-from robustbench_clo.records import FORMAT_VERSION, Manifest, Record, Unit, from_table, to_table
+from robustbench_clo.records import FORMAT_VERSION, REQUIRED, Manifest, Outcomes, Record, Unit, from_table, to_table
 
 HASH = re.compile(r"[0-9a-f]+")
 
@@ -45,11 +47,14 @@ class Store:
         Logits catch that, but vary in their last bits, so they are compared with stored ones and not hashed.
         """
         key = content
-        while (stored := self.signature(key)) is not None:
-            if same_logits(stored, signature.numpy()):
-                return key
-            key = key_of(key)
-        self._write(self._path("models", key, "json"), json.dumps(signature.tolist()).encode())
+        with self._writing():
+            (self.root / "models").mkdir(parents=True, exist_ok=True)
+            with FileLock(self.root / "models" / ".lock"):  # or two runs could claim one key for different models
+                while (stored := self.signature(key)) is not None:
+                    if same_logits(stored, signature.numpy()):
+                        return key
+                    key = key_of(key)
+                self._write(self._path("models", key, "json"), json.dumps(signature.tolist()).encode())
         return key
 
     def signature(self, key: str) -> NDArray[np.float64] | None:
@@ -72,21 +77,31 @@ class Store:
     def write_manifest(self, key: str, manifest: Manifest) -> None:
         self._write(self._manifest_path(key), manifest.model_dump_json().encode())
 
-    def read_records(self, key: str) -> list[Record] | None:
+    def read_table(self, key: str, columns: Sequence[str] | None = None) -> pa.Table | None:
         """None if the unit is unfinished or its file is damaged."""
-        try:
-            return from_table(pq.read_table(self._records_path(key), page_checksum_verification=True))
-        except (OSError, KeyError, pa.ArrowException):
-            return None
+        path = self._records_path(key)
+        with suppress(OSError, pa.ArrowException), pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(columns, use_threads=False) if set(file.schema_arrow.names) >= REQUIRED else None
+        return None
+
+    def read_records(self, key: str) -> list[Record] | None:
+        return None if (table := self.read_table(key)) is None else from_table(table)
 
     def records(self, manifest: Manifest) -> Iterator[Record]:
         for unit in manifest.units:
             yield from self.unit_records(unit)
 
     def unit_records(self, unit: Unit) -> list[Record]:
-        if (records := self.read_records(unit.key)) is None:
+        return from_table(self._finished(unit, None))
+
+    def outcomes(self, manifest: Manifest) -> Iterator[Outcomes]:
+        for unit in manifest.units:
+            yield Outcomes.of(self._finished(unit, Outcomes.COLUMNS), len(manifest.budgets))
+
+    def _finished(self, unit: Unit, columns: Sequence[str] | None) -> pa.Table:
+        if (table := self.read_table(unit.key, columns)) is None:
             raise CloBenchError(f"{self._records_path(unit.key)} is missing or damaged. Run the evaluation again.")
-        return records
+        return table
 
     def is_finished(self, manifest: Manifest) -> bool:
         return all(self._records_path(unit.key).exists() for unit in manifest.units)
@@ -124,5 +139,8 @@ class Store:
         return self.root / folder / f"{key}.{suffix}"
 
     def _write(self, path: Path, content: bytes) -> None:
-        with explained(f"Results cannot be written to {self.root}", "Free some space, or choose another --out."):
+        with self._writing():
             write_whole(path, content)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return explained(f"Results cannot be written to {self.root}", "Free some space, or choose another --out.")

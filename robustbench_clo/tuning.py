@@ -1,4 +1,7 @@
-"""Chooses how attacks run the model. Each step is kept only if it is faster and still faithful."""
+"""Chooses how attacks run the model. Each step is kept only if it is still faithful.
+
+On a CPU no clock has a say, so that a command gives the same records however busy the machine is.
+"""
 
 import copy
 import logging
@@ -23,7 +26,7 @@ MIN_GAIN = 1.1
 MAX_ERROR = 0.25
 """Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
 COMPILE_AFTER_SECONDS = 1800
-"""Compiling takes up to a minute, which only long runs earn back."""
+"""Compiling takes up to a minute, which only long runs on a GPU earn back."""
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +68,7 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
 
 def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     """Measure the options on `images`, for a run of at most `passes`."""
-    count = original.batch_size
+    count, timed = original.batch_size, original.device.type != "cpu"
     generator = torch.Generator().manual_seed(0)
     rows = torch.arange(count) % len(images)
     positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
@@ -76,7 +79,7 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
 
     def measure(engine: Engine) -> tuple[Tensor, float]:
         seconds = []
-        for _ in range(3):
+        for _ in range(3 if timed else 1):
             start = time.perf_counter()
             with seeded(0, engine.device):  # a random model is compared on equal noise
                 logits = engine.logits(images, rows, edits)
@@ -95,7 +98,7 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             yield {"fold": True}
         if precision := _native_precision(original.device):
             yield {"precision": precision}
-        if passes * best_seconds / count > COMPILE_AFTER_SECONDS and not branches(original.module):
+        if timed and passes * best_seconds / count > COMPILE_AFTER_SECONDS and not branches(original.module):
             yield {"compile": True}
 
     for option in options():
@@ -107,7 +110,7 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             continue
         errors = margins - true_margins
         allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
-        if errors.square().mean().sqrt() <= allowed and seconds * MIN_GAIN <= best_seconds:
+        if errors.square().mean().sqrt() <= allowed and (not timed or seconds * MIN_GAIN <= best_seconds):
             slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
             plan, best_seconds = trial.model_copy(update={"margin_error": slack}), seconds
     return plan
@@ -134,9 +137,10 @@ def _native_precision(device: torch.device) -> str | None:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(
-        device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    # oneDNN also takes bfloat16 on older AVX-512 processors, and is slower there than in fp32.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    taken = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(device.type == "cpu" and taken and not emulated)
 
 
 def _fold_batch_norm(engine: Engine, image: Tensor) -> None:

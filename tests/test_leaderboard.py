@@ -59,10 +59,10 @@ def test_the_metrics_are_scikit_learns():
     random = np.random.default_rng(0)
     labels = random.integers(5, size=400)
     scores = (3 * random.normal(size=(400, 6)) + 4 * np.eye(6)[labels]).astype(np.float32)
-    tally = Tally(6)
+    tally = Tally(1, 6)
     for part in np.split(np.arange(400), [7, 300]):
-        tally.add(scores[part], labels[part])
-    found = tally.metrics()
+        tally.add(scores[None, part], labels[part])
+    [found] = tally.metrics()
     expected = metrics.precision_recall_fscore_support(labels, scores.argmax(1), labels=range(5))
     assert np.allclose([[each.precision, each.recall, each.f1, each.n] for each in found.classes], np.array(expected).T)
     truth, shares = np.eye(6)[labels].ravel(), softmax(scores.astype(float), 1).ravel()

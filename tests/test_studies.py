@@ -45,7 +45,7 @@ source = "arm:plain"
 
 @pytest.fixture(autouse=True)
 def _data(monkeypatch):
-    monkeypatch.setattr("robustbench_clo.training.api.history_figure", lambda *_: b"")
+    monkeypatch.setattr("robustbench_clo.training.folders.history_figure", lambda *_: b"")
     for split, count in (("train", 60), ("test", 12)):
         write_parquet(Path(f"data/{split}.parquet"), noise(count, 8, count), [0, 1, 2] * (count // 3), "abc", group=99)
 

@@ -21,7 +21,7 @@ from robustbench_clo.defenses.saliency import inpaint
 from robustbench_clo.engine import Engine
 from robustbench_clo.models import pretrained
 from robustbench_clo.models.identity import weights_digest
-from robustbench_clo.training import api, course
+from robustbench_clo.training import course
 from robustbench_clo.training.sparring import sparring_with
 
 FACTORY = "from toys import small_cnn\ndef build():\n    return small_cnn()\n"
@@ -29,7 +29,7 @@ FACTORY = "from toys import small_cnn\ndef build():\n    return small_cnn()\n"
 
 @pytest.fixture(autouse=True)
 def _no_plot(monkeypatch):
-    monkeypatch.setattr(api, "history_figure", lambda history, checks: b"")
+    monkeypatch.setattr("robustbench_clo.training.folders.history_figure", lambda history, checks: b"")
 
 
 def soft(count, side=12, seed=0):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from toys import DEVICES, noise, write_folders, write_parquet
+from toys import DEVICES, noise, tinted, write_folders, write_parquet
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
@@ -28,13 +28,6 @@ from robustbench_clo.training.settings import choose_settings
 TESTS = Path(__file__).parent
 
 
-def tinted(count, seed=0, side=16):
-    """Noise whose brightest channel is the label."""
-    images, labels = noise(count, side, seed) // 2, torch.arange(count) % 3
-    images[torch.arange(count), labels] += 60
-    return images, labels
-
-
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     for split, count in (("train", 120), ("test", 30)):
@@ -44,7 +37,7 @@ def _files(tmp_path, monkeypatch):
 
 @pytest.fixture
 def _no_plot(monkeypatch):
-    monkeypatch.setattr("robustbench_clo.training.api.history_figure", lambda *_: b"")
+    monkeypatch.setattr("robustbench_clo.training.folders.history_figure", lambda *_: b"")
 
 
 def weights(folder):
@@ -389,3 +382,12 @@ def test_the_documented_loop_runs():
     names = {"images": images, "labels": labels, "model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.02)}
     exec(re.search(r"```python\n(.*?)```", (TESTS.parent / "docs/curricula.md").read_text(), re.DOTALL)[1], names)
     assert (model(images / 255).argmax(1) == labels).float().mean() > 0.9
+
+
+@pytest.mark.usefixtures("_no_plot")
+@pytest.mark.parametrize(("defense", "precision"), [(None, "bfloat16"), ("prosis3d:patch=2", "float32")])
+def test_a_cpu_trains_in_fp32_where_a_stride_exceeds_its_map(defense, precision):
+    config = clo.train(
+        "test_resnet", "data", "m", defense=defense, steps=1, batch_size=4, precision="bfloat16", device="cpu"
+    )
+    assert config.settings["precision"] == precision

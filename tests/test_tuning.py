@@ -48,15 +48,13 @@ class SharedConvolution(nn.Module):
         return (self.norm(y) + y).amax((2, 3))
 
 
-def test_an_unfaithful_step_is_dropped_however_fast(monkeypatch, cnn):
-    monkeypatch.setattr(tuning, "MIN_GAIN", 0)
+def test_an_unfaithful_step_is_dropped_however_fast(cnn):
     images = noise(8) / 255
     assert choose_plan(Engine(cnn, CPU, 8), images, 1).fold
     assert not choose_plan(Engine(SharedConvolution().eval(), CPU, 8), images, 1).fold
 
 
 def test_reduced_precision_needs_an_error_below_a_pixels_effect(monkeypatch, cnn):
-    monkeypatch.setattr(tuning, "MIN_GAIN", 0)
     monkeypatch.setattr(tuning, "_native_precision", lambda device: "bfloat16")
     images = noise(32) / 255
     plan = choose_plan(Engine(cnn, CPU, 32), images, 1)

@@ -131,3 +131,17 @@ def write_parquet(path, images, labels, names=None, image_column="img", label_co
 
 def noise(count, side=12, seed=0):
     return torch.randint(256, (count, 3, side, side), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
+
+
+def tinted(count, seed=0, side=16):
+    """Noise whose brightest channel is the label."""
+    images, labels = noise(count, side, seed) // 2, torch.arange(count) % 3
+    images[torch.arange(count), labels] += 60
+    return images, labels
+
+
+def stored_records(out):
+    """Each file's rows, without their times."""
+    return {
+        file.name: pq.read_table(file).drop_columns("seconds").to_pylist() for file in out.glob("records/*.parquet")
+    }

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
-from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, user_errors
+from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, shared_work, user_errors
 
 MODEL_HELP = "A timm name (name.tag, hf-hub:, local-dir:), googlenet, a folder from `train`, or file.py:factory."
 Checkpoint = Annotated[
@@ -66,7 +66,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Attack a model, and print the accuracy that it keeps."""
-    with user_errors(), terminal.progress_bar() as progress:
+    with shared_work() as progress:
         report = clo.evaluate(
             model,
             dataset,

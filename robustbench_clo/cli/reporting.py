@@ -1,7 +1,7 @@
 """`ablate` and `leaderboard`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,9 @@ from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
-from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, user_errors
+from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, shared_work, user_errors
+
+TABLES_SHOWN, ROWS_SHOWN = 10, 20
 
 
 def ablate(
@@ -44,7 +46,7 @@ def ablate(
     arms = {
         name: value for name, value in arms.items() if name not in (*shared, "shared", "study", "settings", "as_json")
     }
-    with user_errors(), terminal.progress_bar() as progress:
+    with shared_work() as progress:
         if study and arms:
             raise clo.CloBenchError(f"--{next(iter(arms)).replace('_', '-')} is for the four arms. Put it in {study}.")
         if study:
@@ -83,4 +85,8 @@ def leaderboard(
         board = clo.leaderboard(folders, out, figures=figures, gallery=gallery, dataset=dataset, progress=progress)
     if as_json:
         print(json.dumps(board.rows, indent=2))
-    terminal.print_tables([] if as_json else board.tables, board.notes, stderr=as_json)
+    shown = [] if as_json else board.tables
+    if sum(len(table.rows) for table in shown) > TABLES_SHOWN * ROWS_SHOWN:
+        shown = [replace(table, rows=table.rows[:ROWS_SHOWN]) for table in shown[:TABLES_SHOWN]]
+        board.notes.append(f"These are the first of {len(board.rows):,} rows. --out and --json have them all.")
+    terminal.print_tables(shown, board.notes, stderr=as_json)

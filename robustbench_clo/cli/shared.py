@@ -11,6 +11,7 @@ from typer import Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
+from robustbench_clo.protocols import Progress
 
 DATASET_HELP = "A known name, a folder of class folders or parquet files, or a CSV."
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if present")]
@@ -29,3 +30,14 @@ def user_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         terminal.say("Interrupted. Run the same command to go on from the work that was last saved.", stderr=True)
         raise typer.Exit(130) from None
+
+
+@contextmanager
+def shared_work() -> Iterator[Progress]:
+    """For commands that `torchrun` may start several times. Only the first worker goes on to print."""
+    with user_errors(), clo.workers() as team:
+        if not team.leads:
+            yield lambda stage, share: None
+            raise typer.Exit
+        with terminal.progress_bar() as progress:
+            yield progress

@@ -9,13 +9,13 @@ from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
-from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, user_errors
+from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, shared_work, user_errors
 
 FROM_RECIPE = "the recipe's"
 
 
 def train(
-    model: Annotated[str, Option(help="small-cnn, slice-cnn, hardness-cnn, mlp, a timm name, or a trained model.")],
+    model: Annotated[str, Option(help="small-cnn or another of our networks, a timm name, or a trained model.")],
     dataset: Annotated[str, Option(help=DATASET_HELP)],
     out: Annotated[Path, Option(help="The model folder. Running a command again resumes or reuses it.")],
     defense: Annotated[
@@ -48,7 +48,7 @@ def train(
 ) -> None:
     """Train a model, with or without a defense and a curriculum, into a folder that `evaluate --model` takes."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    with user_errors(), terminal.progress_bar() as progress:
+    with shared_work() as progress:
         config = clo.train(**options, progress=progress)
     if as_json:
         print(config.model_dump_json(indent=2))

@@ -1,14 +1,17 @@
 """A folder with one subfolder per class."""
 
-from collections.abc import Iterable
+import mimetypes
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from PIL import Image
 
-from robustbench_clo.data.images import read_files
+from robustbench_clo.data.images import as_text, read_files
 from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, choose_split, from_names
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.errors import CloBenchError, explained
 
 # Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
 UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
@@ -24,25 +27,48 @@ def open_folders(root: Path, split: str | None) -> Source:
         root = root / choose_split(splits, split, root)
         if not (folders := _subfolders(root)):
             raise MissingSplit(f"{root} has no class folders, so it is no labelled split. Choose another --split.")
-    files = _images(file.relative_to(root) for folder in folders for file in folder.rglob("*"))
+    files = _images(root, (file for folder in folders for file in _below(folder)))
     if not files:
         raise CloBenchError(f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg.")
-    classes, labels = from_names([file.parts[0] for file in files])
-    read = partial(read_files, root, [file.as_posix() for file in files])
-    return Source(root.name, len(files), labels.__getitem__, read, classes, numbered=False)
+    classes, labels = from_names([as_text(file.partition("/")[0]) for file in files])
+    empty = sorted({as_text(folder.name) for folder in folders} - set(classes))
+    read = partial(read_files, root, files)
+    return Source(root.name, len(files), labels.__getitem__, read, classes, numbered=False, empty_classes=empty)
 
 
 def open_unlabelled(root: Path) -> Source | None:
     """A folder that holds images and no further folders or parquet files; else None."""
     if not root.is_dir() or _subfolders(root) or any(root.glob("*.parquet")):
         return None
-    names = [file.name for file in _images(file.relative_to(root) for file in root.iterdir())]
+    names = _images(root, (file.name for file in root.iterdir() if not _hidden(file.name)))
     return Source(root.name, len(names), lambda row: 0, partial(read_files, root, names))
 
 
-def _images(files: Iterable[Path]) -> list[Path]:
-    suffixes = (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS
-    return sorted(file for file in files if file.suffix.lower() in suffixes and not any(map(_hidden, file.parts)))
+def _below(folder: Path, linked_from: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """The visible files, by their paths from the folder's parent. Links are followed, but not in circles."""
+    if (real := folder.resolve()) in linked_from:
+        return
+    with explained(f"The folder {folder} cannot be read"):
+        entries = [(entry.name, entry.is_dir()) for entry in os.scandir(folder) if not _hidden(entry.name)]
+    for name, is_folder in entries:
+        for path in _below(folder / name, linked_from | {real}) if is_folder else [name]:
+            yield f"{folder.name}/{path}"
+
+
+def _images(root: Path, files: Iterable[str]) -> list[str]:
+    suffixes, images = (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS, []
+    for file in files:
+        if PurePath(file).suffix.lower() in suffixes:
+            images.append(file)
+        elif not mimetypes.guess_type(file)[0]:
+            _refuse_disguised(root / file)
+    return sorted(images, key=lambda file: file.split("/"))
+
+
+def _refuse_disguised(file: Path) -> None:
+    """It may be a download that lost its extension, or a backup that would count twice."""
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=("JPEG", "PNG", "WEBP", "TIFF")):
+        raise CloBenchError(f"{file} is an image without an image's extension. Rename or remove it.")
 
 
 def _is_split(folder: Path) -> bool:
@@ -50,7 +76,11 @@ def _is_split(folder: Path) -> bool:
 
 
 def _subfolders(root: Path) -> list[Path]:
-    return [entry for entry in root.iterdir() if entry.is_dir() and not _hidden(entry.name)]
+    with explained(f"The folder {root} cannot be read"):
+        entries = [entry for entry in root.iterdir() if not _hidden(entry.name)]
+        for link in (entry for entry in entries if not entry.exists()):  # it may have been a class
+            raise CloBenchError(f"{link} is a link that leads nowhere. Repair or remove it.")
+        return [entry for entry in entries if entry.is_dir()]
 
 
 def _hidden(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Turns files into upright 8-bit RGB images."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -43,4 +44,9 @@ def to_rgb(image: Image.Image, name: str) -> Image.Image:
 
 def read_files(root: Path, names: Sequence[str], rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
     for row in rows:
-        yield names[row], decode(root / names[row], str(root / names[row]))
+        yield as_text(names[row]), decode(root / names[row], str(root / names[row]))
+
+
+def as_text(file_name: str) -> str:
+    """An old archive may hold names that are not UTF-8, which could not be stored."""
+    return os.fsencode(file_name).decode(errors="backslashreplace")

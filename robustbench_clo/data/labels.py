@@ -92,6 +92,8 @@ def map_labels(
         raise CloBenchError(f"The classes of {source.name} have no names to sort. Its labels are the model's indices.")
     if stray := set(used) - names.keys():
         raise CloBenchError(f"{source.name} has the label {max(stray)} but only {len(names)} classes.")
+    if label_map == "sorted" and len(names) + len(source.empty_classes) == vocabulary.outputs:
+        names |= dict(enumerate(source.empty_classes, len(names)))
     mapping = _infer(source, names, vocabulary) if label_map is None else _given(names, vocabulary.outputs, label_map)
     if missing := sorted(names[label] for label in used if label not in mapping):
         listed = ", ".join(map(repr, missing[:5])) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")

@@ -30,6 +30,8 @@ class Source:
     """The crop for a model that does not state its own."""
     cropped: bool = False
     """Whether images of the model's size count as cropped already, as tensors do."""
+    empty_classes: Sequence[str] = ()
+    """Class folders without an image."""
 
     def subset(self, rows: Sequence[int]) -> "Source":
         """Only these ascending rows, numbered anew."""

@@ -9,7 +9,7 @@ from torch import nn
 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.architectures import OWN
-from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, load_folder
+from robustbench_clo.models.folder import is_model_folder, is_unfinished, load_folder
 from robustbench_clo.models.foreign import as_module
 from robustbench_clo.models.modes import in_eval_mode
 from robustbench_clo.models.pretrained import (
@@ -38,7 +38,7 @@ def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size
     if is_model_folder(name) and not checkpoint:
         return load_folder(Path(name).expanduser()).eval()
     name = str(name)
-    if (Path(name).expanduser() / CHECKPOINT).is_file():
+    if is_unfinished(name):
         raise CloBenchError(f"The training of {name} is unfinished. Run its `clo-bench train` command again.")
     _refuse_untrained(name)
     if not names_file(name):

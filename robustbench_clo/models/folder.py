@@ -19,8 +19,8 @@ from robustbench_clo.models.wrappers import Described, Normalized
 from robustbench_clo.partitions import Size
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
-TRAINED_ON = "trained_on.safetensors"
+CONFIG, WEIGHTS, TRAINED_ON = "config.json", "model.safetensors", "trained_on.safetensors"
+CHECKPOINTS = "checkpoint.safetensors", "checkpoint-before.safetensors"
 
 
 class Point(BaseModel, frozen=True):
@@ -90,6 +90,10 @@ class Config(BaseModel, frozen=True):
 
 def is_model_folder(spec: Any) -> bool:
     return isinstance(spec, str | os.PathLike) and (Path(spec).expanduser() / CONFIG).is_file()
+
+
+def is_unfinished(folder: str | Path) -> bool:
+    return any((Path(folder).expanduser() / name).is_file() for name in CHECKPOINTS)
 
 
 def read_config(folder: Path) -> Config:

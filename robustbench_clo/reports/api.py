@@ -76,7 +76,7 @@ def publish(
     places = rank(read_results(finished, progress))
     if not places[0].rank:
         notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
-    board, shown = Leaderboard([place.flat() for place in places], boards(places), notes), subjects(places)
+    board, shown = Leaderboard([place.flat for place in places], boards(places), notes), subjects(places)
     progress("Writing", 0)
     writers = {
         ".csv": lambda: as_csv(board.rows),

@@ -24,7 +24,7 @@ def boards(places: Sequence[Place]) -> list[Table]:
 
 
 def _cells(place: Place) -> dict[str, Cell]:
-    flat, row = place.flat(), place.result.row
+    flat, row = place.flat, place.result.row
     cells = {"rank": number(place.rank), "model": Cell(place.name)}
     if not place.board:
         source = f" from {row.source}" if row.source else ""

@@ -10,7 +10,8 @@ from robustbench_clo.referee import as_logits
 
 BINS, LARGEST_LOG_ODDS = 4096, 40
 """Scores are counted in bins of their log odds, so memory does not grow with the images."""
-ROC_POINTS = 200
+ALONG_THE_CURVE = np.linspace(0, 2, 200)
+"""Sums of both rates at which the ROC is drawn. It is steep at one end and flat at the other."""
 
 Floats = NDArray[np.float64]
 
@@ -26,38 +27,51 @@ class ClassScores:
 
 @dataclass(frozen=True)
 class Metrics:
-    classes: list[ClassScores]
-    """Of those that have images."""
+    labels: NDArray[np.int64]
+    """The classes that have images. The next four have a value for each."""
+    n: NDArray[np.int64]
+    precision: Floats
+    recall: Floats
+    f1: Floats
     auc: float
     roc: tuple[Floats, Floats]
     """False and true positive rates, micro-averaged."""
 
+    @property
+    def classes(self) -> list[ClassScores]:
+        columns = self.labels, self.n, self.precision, self.recall, self.f1
+        return [ClassScores(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+
     def mean(self, score: str) -> float:
-        return float(np.mean([getattr(each, score) for each in self.classes]))
+        return float(getattr(self, score).sum()) / len(self.labels)
 
 
 class Tally:
-    def __init__(self, outputs: int) -> None:
-        self._images, self._predicted, self._hits = np.zeros((3, outputs), np.int64)
-        self._all, self._true = np.zeros((2, BINS + 1), np.int64)
+    """For several states of the same images: clean, and attacked at each budget."""
+
+    def __init__(self, states: int, outputs: int) -> None:
+        self._images, self._predicted, self._hits = np.zeros((3, states, outputs), np.int64)
+        self._all, self._true = np.zeros((2, states, BINS + 1), np.int64)
 
     def add(self, scores: NDArray[np.float32], labels: NDArray[np.int64]) -> None:
-        predicted = scores.argmax(1)
-        counted = (self._images, labels), (self._predicted, predicted), (self._hits, labels[predicted == labels])
-        shares = as_logits(torch.from_numpy(scores).double()).softmax(1)
+        """Scores are [states, images, outputs]."""
+        shares = as_logits(torch.from_numpy(scores).double()).softmax(2)
         places = (shares.logit().clamp(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS) / LARGEST_LOG_ODDS + 1) * BINS / 2
-        bins = places.long().numpy()
-        for counts, values in (*counted, (self._all, bins.ravel()), (self._true, bins[range(len(labels)), labels])):
-            counts += np.bincount(values, minlength=len(counts))
+        rows = np.arange(len(labels))
+        for state, (predicted, bins) in enumerate(zip(scores.argmax(2), places.long().numpy(), strict=True)):
+            counted = (self._images, labels), (self._predicted, predicted), (self._hits, labels[predicted == labels])
+            for counts, values in (*counted, (self._all, bins.ravel()), (self._true, bins[rows, labels])):
+                counts[state] += np.bincount(values, minlength=counts.shape[1])
 
-    def metrics(self) -> Metrics:
-        classes = []
-        for label in self._images.nonzero()[0].tolist():
-            n, predicted, hits = int(self._images[label]), int(self._predicted[label]), int(self._hits[label])
-            classes.append(ClassScores(label, n, hits / max(1, predicted), hits / n, 2 * hits / (n + predicted)))
-        false, true = (
-            np.append(0, counts[::-1].cumsum()) / counts.sum() for counts in (self._all - self._true, self._true)
-        )
-        # Evenly along the curve, which is steep at one end and flat at the other.
-        shown = np.unique(np.searchsorted(false + true, np.linspace(0, 2, ROC_POINTS)))
-        return Metrics(classes, float(np.sum(np.diff(false) * (true[1:] + true[:-1]) / 2)), (false[shown], true[shown]))
+    def metrics(self) -> list[Metrics]:
+        return [self._metrics(state) for state in range(len(self._all))]
+
+    def _metrics(self, state: int) -> Metrics:
+        labels, used = self._images[state].nonzero()[0], self._all[state].nonzero()[0][::-1]
+        n, predicted, hits = (counts[state, labels] for counts in (self._images, self._predicted, self._hits))
+        right, every = (np.concatenate([[0], counts[state, used].cumsum()]) for counts in (self._true, self._all))
+        false, true = (every - right) / (every[-1] - right[-1]), right / right[-1]
+        area = float((false[1:] - false[:-1]) @ (true[1:] + true[:-1]) / 2)
+        shown = np.searchsorted(false + true, ALONG_THE_CURVE)
+        scores = hits / np.maximum(1, predicted), hits / n, 2 * hits / (n + predicted)
+        return Metrics(labels, n, *scores, area, (false[shown], true[shown]))

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from math import isqrt
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.special import bdtr
 
 from robustbench_clo.intervals import wilson
 from robustbench_clo.reports.results import STANDARD, Result
@@ -32,6 +32,7 @@ class Place:
     p_next: float | None
     latency_ms: float | None
 
+    @cached_property
     def flat(self) -> dict[str, Any]:
         """A row of the CSV file."""
         result, row, manifest = self.result, self.result.row, self.result.manifest
@@ -88,9 +89,9 @@ def rank(results: Sequence[Result]) -> list[Place]:
             title += (
                 f", after {', '.join(f'{isqrt(each)}×{isqrt(each)}' if row.side else str(each) for each in before)}"
             )
-        counts = [result.row.n_robust for result in board]
+        ranks = {result.row.n_robust: at for at, result in reversed(list(enumerate(board, 1)))}
         for result, p_next in zip(board, [*(_mcnemar(*pair) for pair in pairwise(board)), None], strict=True):
-            places.append(placed(result, title, 1 + counts.index(result.row.n_robust), p_next))
+            places.append(placed(result, title, ranks[result.row.n_robust], p_next))
     return places + [placed(result) for result in results if result in reasons]
 
 
@@ -165,4 +166,4 @@ def _told_apart(names: dict[str, str]) -> dict[str, str]:
 def _mcnemar(first: Result, second: Result) -> float:
     """The exact test, on the images that only one of the two keeps."""
     only_first, differing = int((first.robust & ~second.robust).sum()), int((first.robust != second.robust).sum())
-    return float(binomtest(only_first, differing).pvalue) if differing else 1.0
+    return min(1.0, 2 * float(bdtr(min(only_first, differing - only_first), differing, 0.5)))

@@ -2,10 +2,9 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import key_of
 from robustbench_clo.protocols import Progress
-from robustbench_clo.records import Manifest, Record
+from robustbench_clo.records import Manifest, Outcomes
 from robustbench_clo.reports.metrics import Metrics, Tally
 from robustbench_clo.scores import Row, summarise
 from robustbench_clo.store import Store, same_logits
@@ -114,26 +113,20 @@ def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> list[
 
 
 def _read(store: Store, manifest: Manifest, alias: str, variant: int) -> list[Result]:
-    tallies: dict[str | None, Tally] = {}
-    robust: dict[str, list[bool]] = defaultdict(list)
+    tallies: list[Tally] = []
+    robust = []
 
-    def count(budget: str | None, scores: list[NDArray[np.float32]], records: list[Record]) -> None:
-        if budget not in tallies:
-            tallies[budget] = Tally(len(scores[0]))
-        tallies[budget].add(np.stack(scores), np.array([record.label for record in records]))
+    def counted(unit: Outcomes) -> Outcomes:
+        scores = np.concatenate([unit.clean_scores[:1], unit.attacked_scores])
+        if not tallies:
+            tallies.append(Tally(len(scores), scores.shape[2]))
+        tallies[0].add(scores, unit.label[0])
+        robust.append(unit.robust)
+        return unit
 
-    def counted() -> Iterator[Record]:
-        for unit in manifest.units:
-            for budget, group in groupby(store.unit_records(unit), lambda record: record.budget):
-                records = list(group)
-                if budget == manifest.budgets[0]:
-                    count(None, [record.clean_scores for record in records], records)
-                count(budget, [record.attacked_scores for record in records], records)
-                robust[budget] += [record.robust for record in records]
-                yield from records
-
-    rows, clean = summarise(manifest, counted()), tallies[None].metrics()
+    rows = summarise(manifest, map(counted, store.outcomes(manifest)))
+    clean, *attacked = tallies[0].metrics()
     return [
-        Result(store, manifest, alias, variant, row, np.array(robust[budget]), clean, tallies[budget].metrics())
-        for budget, row in zip(manifest.budgets, rows, strict=True)
+        Result(store, manifest, alias, variant, row, kept, clean, metrics)
+        for row, kept, metrics in zip(rows, np.concatenate(robust, 1), attacked, strict=True)
     ]

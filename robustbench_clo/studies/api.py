@@ -24,6 +24,7 @@ from robustbench_clo.studies.effects import Effect, Measurement, doubt_about, ef
 from robustbench_clo.studies.figures import effects_figure, training_figure
 from robustbench_clo.studies.planning import size_of
 from robustbench_clo.studies.running import Outcome, run_study
+from robustbench_clo.team import current_team
 from robustbench_clo.threats import Budgets
 
 OUTPUTS = (
@@ -125,8 +126,17 @@ def _run(
     check_against_data(study, root)
     outcomes = run_study(study, root, device, progress)
     findings, folder = _findings(study, outcomes), root / "studies" / name
+    if current_team().leads:
+        _write(study, findings, outcomes, Store(root), folder, progress)
+    findings.notes.append(f"Tables and figures are in {folder}.")
+    return findings
+
+
+def _write(
+    study: Study, findings: Findings, outcomes: Sequence[Outcome], store: Store, folder: Path, progress: Progress
+) -> None:
     for earlier in (file for pattern in OUTPUTS for file in folder.glob(pattern)):  # or it would pass for this run's
-        earlier.unlink()
+        earlier.unlink(missing_ok=True)
     write_report(folder / "summary.md", as_markdown(findings.tables, findings.notes))
     measured = [
         {name: value for name, value in asdict(each).items() if name != "images"} for each in findings.measurements
@@ -141,16 +151,14 @@ def _run(
     for subject, figure in drawn.items():
         if figure:
             export(figure, folder, subject)
-    store, evaluations = Store(root), {}
+    evaluations = {}
     for outcome in outcomes:
         alias = outcome.run.arm.name + f", seed {outcome.run.seed}" * (len(study.seeds_of(outcome.run.arm)) > 1)
         for [manifest] in (report.manifests for _, report in outcome.reports):
-            evaluations[tuple(unit.key for unit in manifest.units)] = Evaluation(store, manifest, alias)
+            evaluations[manifest.key] = Evaluation(store, manifest, alias)
     if evaluations:
         files = [folder / f"leaderboard{suffix}" for suffix in FORMATS]
         publish(list(evaluations.values()), files, folder / "figures", 0, None, progress)
-    findings.notes.append(f"Tables and figures are in {folder}.")
-    return findings
 
 
 def _findings(study: Study, outcomes: Sequence[Outcome]) -> Findings:

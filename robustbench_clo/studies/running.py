@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from robustbench_clo.errors import blamed
-from robustbench_clo.evaluation import Report, evaluate
+from robustbench_clo.evaluation import Report, evaluate, rows_of
 from robustbench_clo.models import load_model
-from robustbench_clo.models.folder import Config
+from robustbench_clo.models.folder import Config, is_model_folder, read_config
 from robustbench_clo.protocols import Progress
-from robustbench_clo.studies.definition import Study
+from robustbench_clo.store import Store
+from robustbench_clo.studies.definition import Evaluation, Study
 from robustbench_clo.studies.planning import Run, runs_of
+from robustbench_clo.team import Team, as_team, current_team
 from robustbench_clo.training.api import train
 from robustbench_clo.training.data import remembering
 
@@ -37,38 +40,44 @@ class Outcome:
 
 
 def run_study(study: Study, root: Path, device: str | None, progress: Progress) -> list[Outcome]:
+    """Workers deal out whole models and evaluations, so their number changes no result."""
     outcomes: dict[tuple[str, int], Outcome] = {}
-    runs = runs_of(study, root)
-    with remembering():
-        for seed in range(study.seeds):
-            now = [run for run in runs if run.seed == seed]
-            for run in now:
+    runs, team, store = runs_of(study, root), current_team(), Store(root)
+    team.require_shared(root)
+    # Alone, seed after seed. One seed might not keep several workers busy.
+    rounds = [runs] if team.size > 1 else [[run for run in runs if run.seed == seed] for seed in range(study.seeds)]
+    with remembering(), as_team(Team()):
+        for now in rounds:
+            models = list({run.folder: run for run in now if run.arm.train}.values())
+            finished = team.gather([is_model_folder(run.folder) for run in models])[0]
+            for _, run in team.share(sorted(zip(finished, models, strict=True), key=itemgetter(0))):
                 with _named(run, progress) as report:
-                    config = (
-                        train(**run.training, out=run.folder, device=device, progress=report) if run.arm.train else None
-                    )
-                outcomes[run.arm.name, seed] = Outcome(run, config)
+                    train(**run.training, out=run.folder, device=device, progress=report)
+            team.wait()
             for run in now:
+                outcomes[run.arm.name, run.seed] = Outcome(run, read_config(run.folder) if run.arm.train else None)
+            jobs, done = [(run, each) for run in now for each in study.evaluations_of(run.arm)], {}
+            for at, (run, evaluation) in team.share(list(enumerate(jobs))):
                 with _named(run, progress) as report:
-                    _evaluate(study, outcomes, run, device, report)
+                    done[at] = _evaluate(evaluation, outcomes, run, device, report).manifests[0].key
+            for (run, evaluation), key in zip(jobs, team.merge(done), strict=True):
+                manifests = [store.read_manifest(key)]
+                found = Report(rows_of(manifests, store), [], store, manifests)
+                outcomes[run.arm.name, run.seed].reports.append((evaluation.title, found))
     return list(outcomes.values())
 
 
 def _evaluate(
-    study: Study, outcomes: dict[tuple[str, int], Outcome], run: Run, device: str | None, progress: Progress
-) -> None:
+    evaluation: Evaluation, outcomes: dict[tuple[str, int], Outcome], run: Run, device: str | None, progress: Progress
+) -> Report:
     """Every run gets the same images and the same attack seed."""
-    outcome = outcomes[run.arm.name, run.seed]
-    for evaluation in study.evaluations_of(run.arm):
-        options = evaluation.model_dump(exclude={"name", "arms"}, exclude_none=True)
-        if name := evaluation.source_arm:
-            source = outcomes.get((name, run.seed), outcomes[name, 0]).model
-            named = source["model"], source.get("checkpoint"), source.get("size")
-            options["source"] = load_model(*named) if named[1] else named[0]
-        report = evaluate(
-            dataset=run.arm.dataset, **outcome.model, **options, out=run.root, device=device, progress=progress
-        )
-        outcome.reports.append((evaluation.title, report))
+    options = evaluation.model_dump(exclude={"name", "arms"}, exclude_none=True)
+    if name := evaluation.source_arm:
+        source = outcomes.get((name, run.seed), outcomes[name, 0]).model
+        named = source["model"], source.get("checkpoint"), source.get("size")
+        options["source"] = load_model(*named) if named[1] else named[0]
+    model = outcomes[run.arm.name, run.seed].model
+    return evaluate(dataset=run.arm.dataset, **model, **options, out=run.root, device=device, progress=progress)
 
 
 @contextmanager

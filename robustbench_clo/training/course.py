@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
 import safetensors.torch
 from pydantic import BaseModel
+from torch import Tensor
 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import write_whole
-from robustbench_clo.models.folder import CHECKPOINT, Check, Point
+from robustbench_clo.models.folder import CHECKPOINTS, Check, Point
+from robustbench_clo.team import current_team
 from robustbench_clo.training.controller import Controller
 from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.loop import Diverged, Trainer
@@ -29,17 +32,27 @@ class Log(BaseModel):
     """Loss and accuracy of each batch since the last point."""
 
 
-def resume(folder: Path, key: str, trainer: Trainer) -> Log:
-    path = folder / CHECKPOINT
-    if not path.exists():
+def resume(folder: Path, key: str, trainer: Trainer | None) -> Log:
+    """From the last checkpoint, or from the one before if that is damaged."""
+    found = [folder / name for name in CHECKPOINTS if (folder / name).exists()]
+    for path in found[:-1]:
+        with suppress(safetensors.SafetensorError):
+            return _restore(path, key, trainer)
+    if not found:
         return Log(key=key)
-    with explained(f"{path} is damaged", "Delete it to start again."), safetensors.safe_open(path, "pt") as file:
+    with explained(f"{found[-1]} is damaged", f"Delete {folder} to start again."):
+        return _restore(found[-1], key, trainer)
+
+
+def _restore(path: Path, key: str, trainer: Trainer | None) -> Log:
+    with safetensors.safe_open(path, "pt") as file:
         log = Log.model_validate_json(file.metadata()["log"])
-        if log.key != key:
-            raise CloBenchError(
-                f"{folder} holds an unfinished run with other settings or data. "
-                "Repeat its command, delete the folder, or choose another --out."
-            )
+    if log.key != key:
+        raise CloBenchError(
+            f"{path.parent} holds an unfinished run with other settings or data. "
+            "Repeat its command, delete the folder, or choose another --out."
+        )
+    if trainer:
         trainer.restore(safetensors.torch.load_file(path))
     return log
 
@@ -52,7 +65,7 @@ def run(
     folder: Path,
     report: Callable[[float], None],
 ) -> None:
-    steps = trainer.settings.steps
+    steps, leads = trainer.settings.steps, current_team().leads
     points = {-(-steps * point // POINTS) for point in range(1, POINTS + 1)}
     saved = ticked = time.perf_counter()
     try:
@@ -65,18 +78,24 @@ def run(
                 log.recent = []
             now = time.perf_counter()
             log.seconds, ticked = log.seconds + now - ticked, now
-            if now - saved >= CHECKPOINT_SECONDS or log.step == steps:
-                _save(log, trainer, folder)
+            if leads and (now - saved >= CHECKPOINT_SECONDS or log.step == steps):
+                save(log, trainer.state(), folder)
                 saved = time.perf_counter()
             report(log.step / steps)
     except Diverged:
-        (folder / CHECKPOINT).unlink(missing_ok=True)  # it leads only here, and would block a run with a lower rate
+        for name in CHECKPOINTS:  # they lead only here, and would block a run with a lower rate
+            (folder / name).unlink(missing_ok=True)
         raise
 
 
-def _save(log: Log, trainer: Trainer, folder: Path) -> None:
+def save(log: Log, state: dict[str, Tensor], folder: Path) -> None:
+    last, before = (folder / name for name in CHECKPOINTS)
     with explained(f"A checkpoint cannot be written to {folder}", "Free some space, and run again."):
-        write_whole(folder / CHECKPOINT, safetensors.torch.save(trainer.state(), {"log": log.model_dump_json()}))
+        with suppress(FileNotFoundError, safetensors.SafetensorError):
+            with safetensors.safe_open(last, "pt"):  # a damaged one must not replace a whole one
+                pass
+            last.replace(before)
+        write_whole(last, safetensors.torch.save(state, {"log": log.model_dump_json()}))
 
 
 def _point(log: Log, trainer: Trainer, validation: Labelled) -> Point:

@@ -18,7 +18,7 @@ from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
-from robustbench_clo.models.folder import CHECKPOINT, is_model_folder, read_config
+from robustbench_clo.models.folder import is_model_folder, is_unfinished, read_config
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
 from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET
@@ -86,7 +86,7 @@ def is_trained(model: Any) -> bool:
     if not isinstance(model, str | os.PathLike):
         return True
     name = str(model)
-    is_folder = is_model_folder(name) or (Path(name).expanduser() / CHECKPOINT).is_file()
+    is_folder = is_model_folder(name) or is_unfinished(name)
     return is_folder or names_file(name) or name.startswith(ELSEWHERE) or name == GOOGLENET
 
 

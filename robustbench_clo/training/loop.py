@@ -3,23 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import Engine, batch_size_for, exact_cuda
+from robustbench_clo.engine import Engine, batch_size_for, exact_cuda, within_memory
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
-from robustbench_clo.models.defended import core_of
-from robustbench_clo.models.modes import input_of
 from robustbench_clo.protocols import InParts
 from robustbench_clo.randomness import seeded
+from robustbench_clo.team import Team, current_team
 from robustbench_clo.training.data import Labelled
+from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, score
 from robustbench_clo.training.settings import Settings
 from robustbench_clo.training.sparring import sparring_with
 
@@ -53,7 +53,9 @@ class Trainer:
         self._adversaries = nn.ModuleList(adversaries).to(device, memory_format=self._layout)  # type: ignore[call-overload]
         batch_size = batch_size_for(device, data.images[0, 0].numel())
         self._engine = Engine(model, device, batch_size, self._layout == torch.channels_last, dtype)
-        self._in_parts = next((layer for layer in model.modules() if isinstance(layer, InParts)), None)
+        self._outputs: nn.Module = Outputs(
+            model, next((each for each in model.modules() if isinstance(each, InParts)), None)
+        )
         self._kernels = [parameter for parameter in model.parameters() if parameter.ndim > 1]
         others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
         groups = [
@@ -70,47 +72,102 @@ class Trainer:
                 groups, foreach=True
             )
         self._adversaries_optimizer = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
+        self._team = Team()
+        self._pieces = Engine(model, device, settings.batch_size)
+        """Its batches are the pieces in which a step runs. There is one, unless memory has run out."""
+        if current_team().size > 1:
+            self._join(current_team())
+
+    def _join(self, team: Team) -> None:
+        if self.settings.batch_size < 2 * team.size:
+            raise CloBenchError(
+                f"A batch of {self.settings.batch_size} is too small for {team.size} workers. "
+                "Each needs two images: raise --batch-size, or start fewer."
+            )
+        # Workers cannot repeat half a step together, so each finds out now how many images fit.
+        before = self.state()
+        with suppress(Diverged):
+            self.step(0, torch.arange(-(-self.settings.batch_size // team.size)))
+        self.restore(before)
+        self._team, self._outputs = team, DistributedDataParallel(self._outputs, find_unused_parameters=True)
 
     def step(self, step: int, rows: Tensor) -> tuple[float, float]:
-        """One update on these images; its loss and accuracy. All that is random follows from the step's number."""
-        settings, labels = self.settings, self.data.labels[rows].to(self._device)
+        """One update on the leader's rows; their loss and accuracy. All that is random follows from the step."""
+        team, rows = self._team, self._team.leaders(rows.clone())
         with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
             images = self.data.images[rows].to(self._device)
-            images = self._attacked(to_unit(_augmented(images, rows) if settings.augment else images), labels)
-            with self._autocast():
-                parts, logits = _outputs(self.model, self._in_parts, images)
-            if not parts.requires_grad:
-                raise CloBenchError(
-                    "No gradient reaches the network's weights. They are all frozen, or it votes behind another "
-                    "defense, which you can add at evaluation."
-                )
-            loss = _loss(parts, labels, settings.label_smoothing)
-            if not loss.item() < RUNAWAY * math.log(logits.shape[1]):
-                raise Diverged(
-                    f"Training diverged at step {step}: the loss is {loss.item():.3g}. "
-                    f"Lower --learning-rate from {settings.learning_rate:g}, or try --optimizer adam."
-                )
-            self._optimizer.zero_grad()
-            loss.backward()
+            images = _augmented(images, rows) if self.settings.augment else images
+            images, labels = images[team.rank :: team.size], self.data.labels[rows[team.rank :: team.size]]
+            with nullcontext() if team.leads else seeded(seed_of(self._seed, step, team.rank), self._device):
+                labels = labels.to(self._device)
+                learn = partial(self._backward, self._attacked(to_unit(images), labels), labels, len(rows))
+                sums, classes = within_memory(learn, self._pieces) if team.size == 1 else learn()
+        smoothed, loss, accuracy = (team.total(sums.cpu()) / len(rows)).tolist()
+        if not smoothed < RUNAWAY * math.log(classes):
+            raise Diverged(
+                f"Training diverged at step {step}: the loss is {smoothed:.3g}. "
+                f"Lower --learning-rate from {self.settings.learning_rate:g}, or try --optimizer adam."
+            )
         for group in self._optimizer.param_groups:
-            group["lr"] = settings.rate(step)
+            group["lr"] = self.settings.rate(step)
         self._optimizer.step()
-        return _loss(parts.detach(), labels).item(), _hits(logits, labels) / len(labels)
+        return loss, accuracy
+
+    def _backward(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
+        """Leaves the batch's gradients. Returns sums of smoothed loss, loss and hits, and the number of classes."""
+        self._optimizer.zero_grad()
+        sums, pieces = torch.zeros(3, dtype=torch.float64, device=self._device), self._pieces.batches(len(images))
+        for piece in pieces:
+            waits = self._team.size > 1 and piece is not pieces[-1]
+            with cast(Any, self._outputs).no_sync() if waits else nullcontext():
+                with self._autocast():
+                    parts, logits = self._outputs(images[piece])
+                if not parts.requires_grad:
+                    raise CloBenchError(
+                        "No gradient reaches the network's weights. They are all frozen, or it votes behind another "
+                        "defense, which you can add at evaluation."
+                    )
+                count, loss = len(logits), loss_of(parts, labels[piece], self.settings.label_smoothing)
+                # The workers' gradients are averaged, and their shares may differ in size.
+                (loss * (count * self._team.size / whole_batch)).backward()
+            sums[:2] += count * torch.stack([loss.detach(), loss_of(parts.detach(), labels[piece])])
+            sums[2] += hits_of(logits, labels[piece])
+        return sums, logits.shape[1]
 
     def _attacked(self, images: Tensor, labels: Tensor) -> Tensor:
         images = images.contiguous(memory_format=self._layout)
         if not self._adversaries:
             return images
-        self._adversaries_optimizer.zero_grad()
-        with sparring_with(self._engine) as sparring:
-            for adversary in self._adversaries:
-                images = adversary(sparring, images, labels).detach().contiguous(memory_format=self._layout)
+
+        def attack() -> Tensor:
+            self._adversaries_optimizer.zero_grad()
+            attacked = images
+            with sparring_with(self._engine) as sparring:
+                for adversary in self._adversaries:
+                    attacked = adversary(sparring, attacked, labels).detach().contiguous(memory_format=self._layout)
+            return attacked
+
+        self._adopt_statistics()
+        attacked = within_memory(attack, self._engine)
+        for parameter in self._adversaries.parameters() if self._team.size > 1 else ():
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = own.copy_(self._team.total(own.contiguous()) / self._team.size)
         self._adversaries_optimizer.step()
-        return images
+        return attacked
+
+    def _adopt_statistics(self) -> None:
+        """Batch norm's are those of the leader, which are also the ones that are stored."""
+        for buffer in self.model.buffers() if self._team.size > 1 else ():
+            buffer.copy_(self._team.leaders(buffer.contiguous()))
 
     def score(self, data: Labelled) -> tuple[float, float]:
-        with self._running(training=False):
-            loss, accuracy = score(self.model, data, self._device)
+        """Each worker scores a share of the images, and all get the same figures."""
+        team, sums = self._team, torch.zeros(2, dtype=torch.float64)
+        self._adopt_statistics()
+        if own := Labelled(data.images[team.rank :: team.size], data.labels[team.rank :: team.size]):
+            with self._running(training=False):
+                sums += len(own) * torch.tensor(score(self.model, own, self._device), dtype=sums.dtype)
+        loss, accuracy = float(team.total(sums)[0]) / len(data), round(float(sums[1])) / len(data)
         if not math.isfinite(loss):
             raise Diverged(
                 f"Training diverged: the model returns NaN. Lower --learning-rate from {self.settings.learning_rate:g}."
@@ -119,7 +176,10 @@ class Trainer:
 
     @torch.no_grad()
     def regularization_loss(self) -> float:
-        return self.settings.weight_decay / 2 * sum(float(kernel.square().sum()) for kernel in self._kernels)
+        squares = sum(float(kernel.square().sum()) for kernel in self._kernels)
+        if not math.isfinite(squares):
+            raise Diverged("Training diverged: some weights are not finite. Try --precision float32, or a lower rate.")
+        return self.settings.weight_decay / 2 * squares
 
     def sparsity(self) -> dict[str, float]:
         """Of each activation layer, on fixed training images."""
@@ -171,35 +231,6 @@ class Trainer:
             self.model.train(training)
         with explained("Training failed", "If memory ran out, lower --batch-size or --size."), exact_cuda(self._device):
             yield
-
-
-@torch.no_grad()
-def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
-    """Loss and accuracy of a model in eval mode, in fp32, as `evaluate` will run it."""
-    loss, hits, size = 0.0, 0, batch_size_for(device, data.images[0, 0].numel())
-    core = core_of(model)
-    with exact_cuda(device):
-        for images, labels in zip(data.images.split(size), data.labels.to(device).split(size), strict=True):
-            parts, logits = _outputs(model, core if isinstance(core, InParts) else None, to_unit(images.to(device)))
-            loss, hits = loss + len(labels) * _loss(parts, labels).item(), hits + _hits(logits, labels)
-    return loss / len(data), hits / len(data)
-
-
-def _outputs(model: nn.Module, layer: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits [images, parts, classes] for the loss, and the scores. They are those of `layer`, if it is `InParts`."""
-    if layer is None:
-        logits = model(images).float()
-        return logits[:, None], logits
-    parts = layer.parts(images if layer is core_of(model) else input_of(layer, model, images)).float()
-    return parts, layer.join(parts.detach())
-
-
-def _loss(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    return F.cross_entropy(parts.flatten(0, 1), labels.repeat_interleave(parts.shape[1]), label_smoothing=smoothing)
-
-
-def _hits(logits: Tensor, labels: Tensor) -> int:
-    return int((logits.argmax(1) == labels).sum())
 
 
 def _augmented(images: Tensor, rows: Tensor) -> Tensor:

@@ -1,0 +1,127 @@
+"""The processes that `torchrun` started for one command. Outside `workers`, a process is a team of one."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.files import write_whole
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(days=30)
+"""A worker may wait for another's whole training run. A dead one is noticed at once, by its closed connection."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every worker must call the methods that communicate, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        """This worker's. Each round starts one worker later, so that a cost which repeats in the list is spread."""
+        return [item for at, item in enumerate(items) if (at + at // self.size) % self.size == self.rank]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value. They travel as JSON, since torch's own way would unpickle."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        lengths = self.total(len(text) * (torch.arange(self.size) == self.rank)).tolist()
+        start, joined = sum(lengths[: self.rank]), torch.zeros(sum(lengths), dtype=torch.uint8)
+        joined[start : start + len(text)] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        return [json.loads(part.numpy().tobytes()) for part in self.total(joined).split(lengths)]
+
+    def merge(self, found: dict[int, T]) -> list[T]:
+        """All workers' values, in the order of their keys."""
+        pairs = dict(pair for part in self.gather(list(found.items())) for pair in part)
+        return [pairs[key] for key in sorted(pairs)]
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sums in place."""
+        if self.size > 1:
+            with _in_touch():
+                dist.all_reduce(values)
+        return values
+
+    def leaders(self, values: Tensor) -> Tensor:
+        """Overwrites them with the leader's."""
+        if self.size > 1:
+            with _in_touch():
+                dist.broadcast(values, 0)
+        return values
+
+    def wait(self) -> None:
+        self.total(torch.zeros(1))
+
+    def require_same(self, key: str) -> None:
+        if len(set(self.gather(key))) > 1:
+            raise CloBenchError(
+                "The workers see different models, data or options. Give each machine the same files and command."
+            )
+
+    def require_shared(self, folder: Path) -> None:
+        if self.size == 1:
+            return
+        token = folder / self.gather(f".{uuid.uuid4().hex}.token")[0]
+        if self.leads:
+            with explained(f"{folder} cannot be written", "Choose another --out."):
+                write_whole(token, b"")
+        self.wait()
+        seen = self.gather(token.exists())
+        if self.leads:
+            token.unlink()
+        if not all(seen):
+            raise CloBenchError(f"Worker {seen.index(False)} has another --out. Give all workers one shared folder.")
+
+
+_team: ContextVar[Team | None] = ContextVar("team", default=None)
+
+
+def current_team() -> Team:
+    return _team.get() or Team()
+
+
+@contextmanager
+def workers() -> Iterator[Team]:
+    """Inside, `evaluate`, `train`, `ablate` and `study` share their work among the processes of `torchrun`."""
+    with ExitStack() as stack:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized():
+            if gpus := torch.cuda.device_count():
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+            with explained("The workers cannot reach each other", "Check torchrun's address and port."):
+                nccl = gpus and dist.is_nccl_available()
+                dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE)
+            stack.callback(dist.destroy_process_group)
+        together = dist.is_available() and dist.is_initialized()
+        yield stack.enter_context(as_team(Team(dist.get_rank(), dist.get_world_size()) if together else Team()))
+
+
+@contextmanager
+def as_team(team: Team) -> Iterator[Team]:
+    token = _team.set(team)
+    try:
+        yield team
+    finally:
+        _team.reset(token)
+
+
+def _in_touch() -> Any:
+    return explained("Another worker has stopped", "Run the same command again, with any number of workers.")

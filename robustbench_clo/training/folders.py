@@ -1,0 +1,81 @@
+"""The folder that a run writes. One run has it at a time, and none overwrites what is not its own."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.files import remove_drafts, write_whole
+from robustbench_clo.models.folder import (
+    CHECKPOINTS,
+    WEIGHTS,
+    Config,
+    is_model_folder,
+    is_unfinished,
+    load_weights,
+    read_config,
+    save_config,
+    save_weights,
+)
+from robustbench_clo.models.wrappers import Described
+from robustbench_clo.plots import history_figure
+from robustbench_clo.protocols import Progress
+from robustbench_clo.team import current_team
+
+PLOT, LOCK = "history.png", ".lock"
+
+
+@contextmanager
+def claimed(folder: Path, progress: Progress) -> Iterator[None]:
+    """Fails before any work if the folder cannot be written, and waits if another run has it."""
+    team = current_team()
+    with ExitStack() as held:
+        if team.leads:
+            with explained(f"The model cannot be written to {folder}", "Choose another --out."):
+                _refuse_anothers(folder)
+                folder.mkdir(parents=True, exist_ok=True)
+                lock = FileLock(folder / LOCK)
+                try:
+                    held.enter_context(lock.acquire(timeout=0))
+                except Timeout:
+                    progress(f"Waiting for another run in {folder}", 1)
+                    held.enter_context(lock.acquire())
+                remove_drafts(folder)
+        team.require_shared(folder)
+        yield
+    if team.leads:
+        with suppress(OSError):  # the model is finished, so two who got past the lock would write the same
+            (folder / LOCK).unlink()
+
+
+def _refuse_anothers(folder: Path) -> None:
+    for name in (WEIGHTS, PLOT):
+        # In this order, so that a run which is just finishing is not mistaken for another program.
+        if (folder / name).exists() and not is_unfinished(folder) and not is_model_folder(folder):
+            raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
+    if is_model_folder(folder):
+        read_config(folder)
+
+
+def reuse(folder: Path, key: str, model: Described) -> Config:
+    config = read_config(folder)
+    if config.key != key:
+        raise CloBenchError(
+            f"{folder} holds a model trained with other settings or data. Delete it, or choose another --out."
+        )
+    with explained(f"The model in {folder} cannot be loaded", "Delete it, or choose another --out."):
+        load_weights(folder, model)
+    return config
+
+
+def finish(folder: Path, model: Described, config: Config) -> None:
+    with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
+        if not is_model_folder(folder):
+            if config.history:
+                write_whole(folder / PLOT, history_figure(config.history, config.checks))
+            save_weights(folder, model)
+        save_config(folder, config)
+        for name in CHECKPOINTS:
+            (folder / name).unlink(missing_ok=True)

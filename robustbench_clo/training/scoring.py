@@ -1,0 +1,55 @@
+"""A network's loss and accuracy."""
+
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_clo.edits import to_unit
+from robustbench_clo.engine import Engine, batch_size_for, exact_cuda, within_memory
+from robustbench_clo.models.defended import core_of
+from robustbench_clo.models.modes import input_of
+from robustbench_clo.protocols import InParts
+from robustbench_clo.training.data import Labelled
+
+
+class Outputs(nn.Module):
+    """Logits [images, parts, classes] for the loss, and the scores. They are those of `layer`, if it is `InParts`."""
+
+    def __init__(self, model: nn.Module, layer: Any) -> None:
+        super().__init__()
+        self.model, self.layer = model, layer if isinstance(layer, InParts) else None
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        model, layer = self.model, cast(Any, self.layer)
+        if layer is None:
+            logits = model(images).float()
+            return logits[:, None], logits
+        parts = layer.parts(images if layer is core_of(model) else input_of(layer, model, images)).float()
+        return parts, layer.join(parts.detach())
+
+
+@torch.no_grad()
+def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
+    """Loss and accuracy of a model in eval mode, in fp32, as `evaluate` will run it."""
+    outputs = Outputs(model, core_of(model))
+    engine = Engine(model, device, batch_size_for(device, data.images[0, 0].numel()))
+
+    def run() -> tuple[float, float]:
+        loss, hits, size = 0.0, 0, engine.batch_size
+        for images, labels in zip(data.images.split(size), data.labels.to(device).split(size), strict=True):
+            parts, logits = outputs(to_unit(images.to(device)))
+            loss, hits = loss + len(labels) * loss_of(parts, labels).item(), hits + int(hits_of(logits, labels))
+        return loss / len(data), hits / len(data)
+
+    with exact_cuda(device):
+        return within_memory(run, engine)
+
+
+def loss_of(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(parts.flatten(0, 1), labels.repeat_interleave(parts.shape[1]), label_smoothing=smoothing)
+
+
+def hits_of(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).sum()
