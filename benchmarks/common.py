@@ -36,7 +36,7 @@ class Bench:
     def __init__(self, description: str | None, sections: list[str], options: Options | None = None) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--data", type=Path, required=True, help="folder with cifar10/ and imagenet500/")
-        parser.add_argument("--cifar-model", required=True, help="file.py:factory of the CIFAR-10 ResNet-20")
+        parser.add_argument("--cifar-model", help="file.py:factory of the CIFAR-10 ResNet-20")
         parser.add_argument("--log", type=Path, required=True, help="JSON file; what it holds is not measured again")
         parser.add_argument("--only", nargs="+", choices=sections, default=sections)
         parser.add_argument("--peer-rows", type=int, choices=range(100, 501, 100), default=500)

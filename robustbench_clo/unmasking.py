@@ -141,7 +141,7 @@ def _decides(engine: Engine, name: str, images: Tensor, shape: torch.Size) -> bo
         # Near zero, where a sigmoid or a clamp still tells them apart.
         order = orders[-1][: len(output)]
         made_up = -torch.rand(output.shape, generator=generator).scatter(1, order[:, 1:2], 0)
-        return (made_up.scatter(1, order[:, :1], 0.02) * float(output.std())).to(output)
+        return (made_up.scatter(1, order[:, :1], 0.02) * float(output.detach().std())).to(output)
 
     with suppress(Exception), torch.no_grad():
         with engine.module.get_submodule(name).register_forward_hook(tie):

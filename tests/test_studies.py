@@ -188,6 +188,20 @@ def test_intervals_are_scipys_and_verdicts_need_seeds_convergence_and_equal_imag
     assert {each.verdict for each in doubtful} == {"no verdict"}
 
 
+def test_a_contrast_spans_data_sets_only_as_differences_within_each():
+    values = {"a": [0.52, 0.53, 0.54], "b": [0.5] * 3, "c": [0.84, 0.84, 0.83], "d": [0.8] * 3}
+    measured = [
+        Measurement(arm, seed, "score", value, 1000, images=str(arm in "ab"))
+        for arm in values
+        for seed, value in enumerate(values[arm])
+    ]
+    weights = (0.5, -0.5, 0.5, -0.5), (0.5, 0.5, -0.5, -0.5)
+    within, across = effects(
+        [Contrast(name="", weights=dict(zip(values, each, strict=True))) for each in weights], measured, {}
+    )
+    assert (within.mean, within.verdict, across.verdict) == (pytest.approx(0.1 / 3), "higher", "no verdict")
+
+
 @pytest.mark.parametrize(
     ("curve", "steps", "doubt"),
     [

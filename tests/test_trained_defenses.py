@@ -366,3 +366,14 @@ def test_a_label_map_is_stored_and_a_changed_module_is_not_reused():
 def test_validation_leaves_out_what_the_starting_model_was_trained_on(data):
     clo.train("mlp", data, "first", steps=1, validation=0)
     assert clo.train("first", data, "second", steps=1, validation=0.25).images["validation"] == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", clo.available("defenses"))
+def test_every_defense_trains_is_attacked_and_replays(name, device, cnn, data):
+    options = {"denoiser": ":steps=10", "patchcleanser": ":2x2,masks=2", "prosis3d": ":patch=6", "volumizer": ":grid=2"}
+    clo.train(cnn, data, "m", defense=name + options.get(name, ""), steps=2, batch_size=8, device=device)
+    model, unseen = clo.load_model(cnn, "m"), (noise(3, seed=9), [0, 1, 2])
+    clo.evaluate(model, unseen, "standard", budget="2x2", queries=8, device=device, out="out")
+    [verdict] = clo.verify("out", model, unseen, device=device)
+    assert (verdict.records, verdict.problems) == (3, [])

@@ -1,0 +1,50 @@
+"""Large inputs for `wide.py`, made once from CIFAR-10."""
+
+import random
+from functools import cache
+from pathlib import Path
+
+import torch
+
+import robustbench_clo as clo
+from robustbench_clo.data.catalog import open_source
+from robustbench_clo.files import key_of
+from robustbench_clo.store import Store
+
+
+@cache
+def quick_model(root: Path, cifar: Path) -> Path:
+    clo.train("mlp", cifar, root / "model", limit=2000, steps=50, device="cpu")
+    return root / "model"
+
+
+@cache
+def image_folder(root: Path, cifar: Path, count: int) -> Path:
+    """Class folders of PNG files, with a CSV of their labels. They are mirrored, so that no model knows them."""
+    source, folder, lines = open_source(cifar, "train"), root / f"images-{count}", ["path,label"]
+    for row, (_, picture) in enumerate(source.read(range(count))):
+        name = source.class_names[source.label(row)]
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        picture.transpose(0).save(folder / name / f"{row}.png", compress_level=1)
+        lines.append(f"{name}/{row}.png,{name}")
+    (folder / "labels.csv").write_text("\n".join(lines))
+    return folder
+
+
+@cache
+def many_runs(root: Path, cifar: Path, count: int) -> Path:
+    """One real evaluation, stored as that of many models, each with its records in another order."""
+    report = clo.evaluate(quick_model(root, cifar), cifar, "standard", queries=20, limit=100, out=root / "run")
+    [manifest], records, store = report.manifests, list(report.records()), Store(root / f"runs-{count}")
+    signature = Store(root / "run").signature(str(manifest.identity["model"]))
+    for number in range(count):
+        model = store.model_key(key_of(number), torch.from_numpy(signature))
+        unit, order = (
+            manifest.units[0].model_copy(update={"key": key_of(model)}),
+            random.Random(number).sample(range(100), 100),
+        )
+        store.write_records(unit.key, [records[start + at] for start in range(0, len(records), 100) for at in order])
+        identity = manifest.identity | {"model": model}
+        copy = manifest.model_copy(update={"model": f"model {number}", "identity": identity, "units": [unit]})
+        store.write_manifest(copy.key, copy)
+    return store.root
