@@ -167,9 +167,12 @@ def test_a_huge_grid_is_refused_at_once_and_options_do_not_mix():
     assert "or a study file" in run("--model", "mlp").stderr
 
 
-def effect_of(first, second, doubts=None, images="same"):
+def effect_of(first, second, doubts=None, images="same", is_source=False):
     measured = [Measurement("a", seed, "score", value, 1000, images="same") for seed, value in enumerate(first)]
-    measured += [Measurement("b", seed, "score", value, 1000, images=images) for seed, value in enumerate(second)]
+    measured += [
+        Measurement("b", seed, "score", value, 1000, images=images, is_source=is_source)
+        for seed, value in enumerate(second)
+    ]
     return next(effects([Contrast(name="gain", weights={"a": 1, "b": -1})], measured, doubts or {}))
 
 
@@ -184,6 +187,7 @@ def test_intervals_are_scipys_and_verdicts_need_seeds_convergence_and_equal_imag
         effect_of([0.9], [0.1]),
         effect_of(first, second, {"b": "rising"}),
         effect_of(first, second, images="other"),
+        effect_of(first, second, is_source=True),
     )
     assert {each.verdict for each in doubtful} == {"no verdict"}
 

@@ -139,7 +139,8 @@ def _write(
         earlier.unlink(missing_ok=True)
     write_report(folder / "summary.md", as_markdown(findings.tables, findings.notes))
     measured = [
-        {name: value for name, value in asdict(each).items() if name != "images"} for each in findings.measurements
+        {name: value for name, value in asdict(each).items() if name not in ("images", "is_source")}
+        for each in findings.measurements
     ]
     write_report(folder / "measurements.csv", as_csv(measured))
     if findings.effects:

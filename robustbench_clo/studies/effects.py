@@ -37,6 +37,8 @@ class Measurement:
     """False for an attack that was still finding successes."""
     images: str = ""
     """Equal for equal images."""
+    is_source: bool = False
+    """True for a transfer to the very model that it was crafted on."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,11 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
                 arm.name, seed, REACHED, _reached(config, baseline), n, images=key_of(config.dataset, config.images)
             )
         certified = set()
-        for title, report in outcome.reports:
-            images = report.manifests[0].images_key
+        for evaluation, report in outcome.reports:
+            images, is_source = report.manifests[0].images_key, evaluation.source_arm == arm.name
             for row in report.rows:
-                yield Measurement(
-                    arm.name, seed, f"{title} at {row.budget}", row.attack_acc, row.n, row.converged, images
-                )
+                metric = f"{evaluation.title} at {row.budget}"
+                yield Measurement(arm.name, seed, metric, row.attack_acc, row.n, row.converged, images, is_source)
                 if row.certified_acc is not None and row.budget not in certified:
                     certified.add(row.budget)
                     yield Measurement(
@@ -146,6 +147,7 @@ def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measureme
     mean, interval = mean_and_interval(paired)
     reasons = [f"{name} has not converged" for name in arms if doubts.get(name)]
     reasons += ["the arms were scored on different images"] * (not _paired(contrast, parts))
+    reasons += [f"{each.arm} is the source, so for it the attack is no transfer" for each in parts if each.is_source]
     reasons += ["there is one seed"] * (interval is None)
     verdict: Verdict = "no verdict"
     if interval and not reasons:

@@ -24,8 +24,7 @@ from robustbench_clo.training.data import remembering
 class Outcome:
     run: Run
     config: Config | None
-    reports: list[tuple[str, Report]] = field(default_factory=list)
-    """Each with its evaluation's title."""
+    reports: list[tuple[Evaluation, Report]] = field(default_factory=list)
 
     @property
     def model(self) -> dict[str, Any]:
@@ -63,7 +62,7 @@ def run_study(study: Study, root: Path, device: str | None, progress: Progress) 
             for (run, evaluation), key in zip(jobs, team.merge(done), strict=True):
                 manifests = [store.read_manifest(key)]
                 found = Report(rows_of(manifests, store), [], store, manifests)
-                outcomes[run.arm.name, run.seed].reports.append((evaluation.title, found))
+                outcomes[run.arm.name, run.seed].reports.append((evaluation, found))
     return list(outcomes.values())
 
 
