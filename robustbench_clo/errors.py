@@ -17,6 +17,11 @@ class NoGradients(CloBenchError):
         super().__init__("The model gives no gradients.")
 
 
+class WorkerLost(CloBenchError):
+    def __init__(self) -> None:
+        super().__init__("Another worker has stopped. If it gave no reason, run the same command again.")
+
+
 class PassEnded(BaseException):
     """Raised by a hook to end a pass at its layer. Not an Exception, so that nothing mistakes it for a failure."""
 

@@ -110,6 +110,8 @@ def evaluate(
         keep_trained_on=keep_trained_on,
     )
     store, team = Store(out), current_team()
+    if out is None and team.size > 1:
+        raise CloBenchError("Several workers need one folder for their records. Give `out`.")
     team.require_shared(store.root)
     progress("Loading", 0)
     with (

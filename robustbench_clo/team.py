@@ -1,13 +1,15 @@
 """The processes that `torchrun` started for one command. Outside `workers`, a process is a team of one."""
 
+import atexit
 import json
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.errors import CloBenchError, WorkerLost, explained
 from robustbench_clo.files import write_whole
 
 T = TypeVar("T")
@@ -30,6 +32,8 @@ class Team:
 
     rank: int = 0
     size: int = 1
+    group: Any = None
+    """Our own, since a user's may take no CPU tensors, or give up after minutes."""
 
     @property
     def leads(self) -> bool:
@@ -58,18 +62,24 @@ class Team:
         """Sums in place."""
         if self.size > 1:
             with _in_touch():
-                dist.all_reduce(values)
+                dist.all_reduce(values, group=self.group)
         return values
 
     def leaders(self, values: Tensor) -> Tensor:
         """Overwrites them with the leader's."""
         if self.size > 1:
             with _in_touch():
-                dist.broadcast(values, 0)
+                dist.broadcast(values, 0, self.group)
         return values
 
     def wait(self) -> None:
         self.total(torch.zeros(1))
+
+    def group_for(self, device: torch.device) -> Any:
+        """For gradients: the default group, unless workers share a GPU or have none, which NCCL refuses."""
+        own_gpu = device.type == "cuda" and device.index in (None, torch.cuda.current_device())
+        enough = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        return None if all(self.gather(own_gpu and enough)) else self.group
 
     def require_same(self, key: str) -> None:
         if len(set(self.gather(key))) > 1:
@@ -102,16 +112,27 @@ def current_team() -> Team:
 @contextmanager
 def workers() -> Iterator[Team]:
     """Inside, `evaluate`, `train`, `ablate` and `study` share their work among the processes of `torchrun`."""
-    with ExitStack() as stack:
+    with explained("The workers cannot reach each other", "Check torchrun's address and port."):
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized():
             if gpus := torch.cuda.device_count():
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-            with explained("The workers cannot reach each other", "Check torchrun's address and port."):
-                nccl = gpus and dist.is_nccl_available()
-                dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE)
-            stack.callback(dist.destroy_process_group)
-        together = dist.is_available() and dist.is_initialized()
-        yield stack.enter_context(as_team(Team(dist.get_rank(), dist.get_world_size()) if together else Team()))
+            nccl = gpus and dist.is_nccl_available()
+            dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE)
+            atexit.register(_leave)  # a second set-up would meet the first one's stale addresses
+        team = _team_in(dist.group.WORLD) if dist.is_available() and dist.is_initialized() else Team()
+    with as_team(team):
+        yield team
+
+
+@cache
+def _team_in(world: object) -> Team:
+    return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+
+
+def _leave() -> None:
+    _team_in.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager
@@ -123,5 +144,9 @@ def as_team(team: Team) -> Iterator[Team]:
         _team.reset(token)
 
 
-def _in_touch() -> Any:
-    return explained("Another worker has stopped", "Run the same command again, with any number of workers.")
+@contextmanager
+def _in_touch() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise WorkerLost from error

@@ -24,7 +24,7 @@ STUDY = {
 def evaluate(out):
     model, images = small_cnn(), noise(1100)
     data = images, model(images / 255).argmax(1)
-    clo.evaluate(model, data, ["npixel", "npixel-random"], budget="1,2", queries=12, out=out, save_examples=None)
+    clo.evaluate(model, data, ["npixel", "npixel-random"], budget="1,2", queries=12, out=out)
     patches = {"budget": "2x2,3x3", "limit": 300, "out": out}
     return clo.evaluate(model, data, "patch-universal:steps=3", **patches)
 
@@ -60,11 +60,11 @@ if __name__ == "__main__":
     task, out = sys.argv[1], Path(sys.argv[2])
     with clo.workers() as team:
         if task == "all":
-            evaluate(out / "evaluate")
-            train(out / "train")
-            study(out / "study")
+            for part in (evaluate, train, study):
+                with clo.workers():
+                    part(out / part.__name__)
         else:
             if team.rank == 1:
                 die_after(Store, "write_records", 1)
-                die_after(Trainer, "step", 14)
+                die_after(Trainer, "step", 15)
             {"evaluate": evaluate, "train": train}[task](out / task)

@@ -154,7 +154,12 @@ def test_a_truncated_result_is_refused_by_reports_and_made_again(pattern, tmp_pa
     assert (evaluate("out", 600).rows[0].n_robust, stored_records(tmp_path / "out")) == (rows[0].n_robust, before)
 
 
-def test_a_truncated_checkpoint_falls_back_on_the_one_before():
+def blank_the_end(file):
+    file.write_bytes(file.read_bytes()[:-2000] + bytes(2000))
+
+
+@pytest.mark.parametrize("damage", [truncate, blank_the_end])
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(damage):
     def interrupt(stage, share):
         if stage == "Training" and share >= 0.5:
             raise KeyboardInterrupt
@@ -162,7 +167,7 @@ def test_a_truncated_checkpoint_falls_back_on_the_one_before():
     train("whole", steps=10)
     with pytest.raises(KeyboardInterrupt):
         train("m", steps=10, progress=interrupt)
-    truncate(Path("m/checkpoint.safetensors"))
+    damage(Path("m/checkpoint.safetensors"))
     shares = []
     train("m", steps=10, progress=lambda stage, share: stage == "Training" and shares.append(share))
     assert (shares[0], weights("m")) == (0.5, weights("whole"))

@@ -54,6 +54,8 @@ def test_linked_folders_count_and_circles_do_not():
     write_folders(Path("elsewhere"), noise(3), "ccc")
     Path("data/a/linked").symlink_to(Path("elsewhere/c").resolve())
     Path("data/a/circle").symlink_to(Path("data/a").resolve())
+    for link, target in (("up", ".."), ("twice", "linked"), ("other", "../b")):
+        Path("data/a", link).symlink_to(target)
     assert open_source("data").size == 5
 
 
@@ -68,11 +70,12 @@ def test_names_that_are_not_utf8_are_stored_as_text():
     ("spoil", "message"),
     [
         (lambda: shutil.copy("data/a/000.png", "data/a/download"), "download is an image without"),
-        (lambda: shutil.copy("data/a/000.png", "data/a/000.png_large"), "png_large is an image without"),
+        (lambda: shutil.copy("data/a/000.png", "data/a/000.png.bak"), "png.bak is an image without"),
         (lambda: Path("data/a/empty.JPG").touch(), "empty.JPG cannot be read"),
         (lambda: Path("data/a/phone.HEIC").write_bytes(b"ftypheic"), "phone.HEIC cannot be read"),
         (lambda: Path("data/a/gone.png").symlink_to("nowhere"), "gone.png cannot be read"),
         (lambda: Path("data/e").symlink_to("unmounted"), "leads nowhere"),
+        (lambda: Path("data/a/more").symlink_to("unmounted"), "leads nowhere"),
         (lambda: Image.new("1", (20_000, 10_000)).save("data/a/huge.png"), "huge.png cannot be read.*exceeds limit"),
     ],
 )

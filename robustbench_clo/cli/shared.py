@@ -11,6 +11,7 @@ from typer import Option
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
+from robustbench_clo.errors import WorkerLost
 from robustbench_clo.protocols import Progress
 
 DATASET_HELP = "A known name, a folder of class folders or parquet files, or a CSV."
@@ -37,7 +38,10 @@ def shared_work() -> Iterator[Progress]:
     """For commands that `torchrun` may start several times. Only the first worker goes on to print."""
     with user_errors(), clo.workers() as team:
         if not team.leads:
-            yield lambda stage, share: None
+            try:
+                yield lambda stage, share: None
+            except WorkerLost:
+                raise typer.Exit(2) from None  # the one that stopped has said why
             raise typer.Exit
         with terminal.progress_bar() as progress:
             yield progress

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -31,11 +33,14 @@ class Entry:
 def open_source(dataset: Any, split: str | None = None) -> Source:
     """Open a known name, a path, a pair (images, labels) or a Dataset."""
     from robustbench_clo.data import folders, memory, parquet, tables
+    from robustbench_clo.data.images import as_text
     from robustbench_clo.data.source import MissingSplit
 
     if name := catalog_name(dataset):
         return replace(CATALOG[name].open(split), name=f"{name}/{split}" if split else name)
     path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
+    if path and as_text(str(path)) != str(path):
+        raise CloBenchError(f"The path {as_text(str(path))} is not UTF-8, and could not be stored. Rename it.")
     if path and path.is_dir():
         shards = parquet.find_parquet(path, split)
         source = parquet.open_parquet(path.name, shards) if shards else folders.open_folders(path, split)
@@ -102,13 +107,21 @@ def _superclass(members: tuple[str, ...], split: str | None) -> Source:
 
 def _imagenette(split: str | None) -> Source:
     import torch.hub
+    from filelock import FileLock
     from torchvision.datasets import Imagenette
 
     from robustbench_clo.data.folders import open_folders
 
     root = Path(torch.hub.get_dir()) / "datasets"
     with explained("Imagenette could not be fetched", OFFLINE_FIX):
-        Imagenette(root, "val", download=True)
+        root.mkdir(parents=True, exist_ok=True)
+        # torchvision takes any folder for the whole set, also one that another worker is filling or a kill has left.
+        with FileLock(root / "imagenette2.lock") if os.access(root, os.W_OK) else nullcontext():
+            if (mark := root / "imagenette2.unfinished").exists() or not (root / "imagenette2").exists():
+                mark.touch()
+                shutil.rmtree(root / "imagenette2", ignore_errors=True)
+                Imagenette(root, "val", download=True)
+                mark.unlink()
     return replace(open_folders(root / "imagenette2", split), numbered=True, photo_size=PHOTO_SIZE)
 
 

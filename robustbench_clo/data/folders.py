@@ -1,6 +1,5 @@
 """A folder with one subfolder per class."""
 
-import mimetypes
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +15,8 @@ from robustbench_clo.errors import CloBenchError, explained
 # Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
 UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
 NOT_PHOTOS = {".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".ico"}
+SIDECARS = {".txt", ".json", ".xml", ".csv", ".npy"}
+SIGNED_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"
 
 
 def open_folders(root: Path, split: str | None) -> Source:
@@ -27,7 +28,8 @@ def open_folders(root: Path, split: str | None) -> Source:
         root = root / choose_split(splits, split, root)
         if not (folders := _subfolders(root)):
             raise MissingSplit(f"{root} has no class folders, so it is no labelled split. Choose another --split.")
-    files = _images(root, (file for folder in folders for file in _below(folder)))
+    covered = [folder.resolve() for folder in folders]
+    files = _images(root, (file for folder in sorted(folders) for file in _below(folder, covered)))
     if not files:
         raise CloBenchError(f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg.")
     classes, labels = from_names([as_text(file.partition("/")[0]) for file in files])
@@ -44,30 +46,39 @@ def open_unlabelled(root: Path) -> Source | None:
     return Source(root.name, len(names), lambda row: 0, partial(read_files, root, names))
 
 
-def _below(folder: Path, linked_from: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """The visible files, by their paths from the folder's parent. Links are followed, but not in circles."""
-    if (real := folder.resolve()) in linked_from:
-        return
+def _below(folder: Path, covered: list[Path]) -> Iterator[str]:
+    """The visible files, by their paths from the folder's parent. A link is followed if all behind it is new."""
     with explained(f"The folder {folder} cannot be read"):
-        entries = [(entry.name, entry.is_dir()) for entry in os.scandir(folder) if not _hidden(entry.name)]
+        entries = sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder) if not _hidden(entry.name))
     for name, is_folder in entries:
-        for path in _below(folder / name, linked_from | {real}) if is_folder else [name]:
+        if is_folder and (folder / name).is_symlink():
+            real = (folder / name).resolve()
+            if any(real.is_relative_to(other) or other.is_relative_to(real) for other in covered):
+                continue
+            covered.append(real)
+        for path in _below(folder / name, covered) if is_folder else [name]:
             yield f"{folder.name}/{path}"
 
 
 def _images(root: Path, files: Iterable[str]) -> list[str]:
     suffixes, images = (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS, []
     for file in files:
-        if PurePath(file).suffix.lower() in suffixes:
+        if (suffix := PurePath(file).suffix.lower()) in suffixes:
             images.append(file)
-        elif not mimetypes.guess_type(file)[0]:
+        elif suffix not in SIDECARS:
+            _refuse_broken_link(root / file)
             _refuse_disguised(root / file)
     return sorted(images, key=lambda file: file.split("/"))
 
 
+def _refuse_broken_link(path: Path) -> None:
+    if not path.exists():  # it may have led to images
+        raise CloBenchError(f"{path} is a link that leads nowhere. Repair or remove it.")
+
+
 def _refuse_disguised(file: Path) -> None:
     """It may be a download that lost its extension, or a backup that would count twice."""
-    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=("JPEG", "PNG", "WEBP", "TIFF")):
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=SIGNED_FORMATS):
         raise CloBenchError(f"{file} is an image without an image's extension. Rename or remove it.")
 
 
@@ -78,8 +89,8 @@ def _is_split(folder: Path) -> bool:
 def _subfolders(root: Path) -> list[Path]:
     with explained(f"The folder {root} cannot be read"):
         entries = [entry for entry in root.iterdir() if not _hidden(entry.name)]
-        for link in (entry for entry in entries if not entry.exists()):  # it may have been a class
-            raise CloBenchError(f"{link} is a link that leads nowhere. Repair or remove it.")
+        for entry in entries:
+            _refuse_broken_link(entry)
         return [entry for entry in entries if entry.is_dir()]
 
 

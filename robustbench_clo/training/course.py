@@ -7,11 +7,12 @@ from pathlib import Path
 from statistics import fmean
 
 import safetensors.torch
+import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.files import write_whole
+from robustbench_clo.files import digest_of, key_of, write_whole
 from robustbench_clo.models.folder import CHECKPOINTS, Check, Point
 from robustbench_clo.team import current_team
 from robustbench_clo.training.controller import Controller
@@ -34,27 +35,36 @@ class Log(BaseModel):
 
 def resume(folder: Path, key: str, trainer: Trainer | None) -> Log:
     """From the last checkpoint, or from the one before if that is damaged."""
-    found = [folder / name for name in CHECKPOINTS if (folder / name).exists()]
-    for path in found[:-1]:
-        with suppress(safetensors.SafetensorError):
-            return _restore(path, key, trainer)
-    if not found:
-        return Log(key=key)
-    with explained(f"{found[-1]} is damaged", f"Delete {folder} to start again."):
-        return _restore(found[-1], key, trainer)
-
-
-def _restore(path: Path, key: str, trainer: Trainer | None) -> Log:
-    with safetensors.safe_open(path, "pt") as file:
-        log = Log.model_validate_json(file.metadata()["log"])
+    last, before = (folder / name for name in CHECKPOINTS)
+    try:
+        log, state = _read(last) if last.exists() or before.exists() else (Log(key=key), {})
+    except CloBenchError:
+        if not before.exists():
+            raise
+        log, state = _read(before)
+        last.unlink(missing_ok=True)  # or it would replace the whole one
     if log.key != key:
         raise CloBenchError(
-            f"{path.parent} holds an unfinished run with other settings or data. "
+            f"{folder} holds an unfinished run with other settings or data. "
             "Repeat its command, delete the folder, or choose another --out."
         )
-    if trainer:
-        trainer.restore(safetensors.torch.load_file(path))
+    current_team().require_same(str(log.step))
+    if trainer and state:
+        trainer.restore(state)
     return log
+
+
+def _read(path: Path) -> tuple[Log, dict[str, Tensor]]:
+    with explained(f"{path} is damaged", f"Delete {path.parent} to start again."):
+        with safetensors.safe_open(path, "pt") as file:
+            metadata, state = file.metadata(), safetensors.torch.load_file(path)
+        if "digest" in metadata and metadata["digest"] != _digest(metadata["log"], state):
+            raise ValueError("its content is not what was written")
+        return Log.model_validate_json(metadata["log"]), state
+
+
+def _digest(log: str, state: dict[str, Tensor]) -> str:
+    return key_of(log, {name: digest_of(tensor.flatten().view(torch.uint8)) for name, tensor in state.items()})
 
 
 def run(
@@ -91,11 +101,10 @@ def run(
 def save(log: Log, state: dict[str, Tensor], folder: Path) -> None:
     last, before = (folder / name for name in CHECKPOINTS)
     with explained(f"A checkpoint cannot be written to {folder}", "Free some space, and run again."):
-        with suppress(FileNotFoundError, safetensors.SafetensorError):
-            with safetensors.safe_open(last, "pt"):  # a damaged one must not replace a whole one
-                pass
+        with suppress(FileNotFoundError):
             last.replace(before)
-        write_whole(last, safetensors.torch.save(state, {"log": log.model_dump_json()}))
+        text = log.model_dump_json()
+        write_whole(last, safetensors.torch.save(state, {"log": text, "digest": _digest(text, state)}))
 
 
 def _point(log: Log, trainer: Trainer, validation: Labelled) -> Point:

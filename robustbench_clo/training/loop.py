@@ -85,11 +85,19 @@ class Trainer:
                 "Each needs two images: raise --batch-size, or start fewer."
             )
         # Workers cannot repeat half a step together, so each finds out now how many images fit.
-        before = self.state()
+        # The second step has the optimiser's state, and the spare memory stands for the gradients in transit.
+        before, spare = self.state(), [torch.empty_like(parameter) for parameter in self.model.parameters()]
         with suppress(Diverged):
-            self.step(0, torch.arange(-(-self.settings.batch_size // team.size)))
+            for _ in range(2):
+                self.step(0, torch.arange(-(-self.settings.batch_size // team.size)))
+        del spare
         self.restore(before)
-        self._team, self._outputs = team, DistributedDataParallel(self._outputs, find_unused_parameters=True)
+        # Some networks skip layers, so DDP must look for unused parameters. It complains if it finds none.
+        self._outputs.register_parameter("unused", nn.Parameter(torch.zeros(1, device=self._device)))
+        group = team.group_for(self._device)
+        with self._running(training=True):
+            self._outputs = DistributedDataParallel(self._outputs, process_group=group, find_unused_parameters=True)
+        self._team = team
 
     def step(self, step: int, rows: Tensor) -> tuple[float, float]:
         """One update on the leader's rows; their loss and accuracy. All that is random follows from the step."""
@@ -110,7 +118,8 @@ class Trainer:
             )
         for group in self._optimizer.param_groups:
             group["lr"] = self.settings.rate(step)
-        self._optimizer.step()
+        with self._running(training=True):
+            self._optimizer.step()
         return loss, accuracy
 
     def _backward(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
@@ -189,11 +198,11 @@ class Trainer:
             shares.setdefault(name, []).append(float((output <= 0).float().mean()))
 
         rows = torch.arange(0, len(self.data), -(-len(self.data) // SPARSITY_IMAGES))
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, self._running(training=False):
             for name, layer in self.model.named_modules():
                 if type(layer).__name__ in ACTIVATIONS:
                     hooks.enter_context(layer.register_forward_hook(partial(watch, name.rpartition("network.")[2])))
-            self.score(Labelled(self.data.images[rows], self.data.labels[rows]))
+            score(self.model, Labelled(self.data.images[rows], self.data.labels[rows]), self._device)
         return {name: round(sum(values) / len(values), 4) for name, values in shares.items()}
 
     def state(self) -> dict[str, Tensor]:

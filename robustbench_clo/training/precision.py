@@ -11,6 +11,8 @@ from robustbench_clo.models.modes import tried_out
 from robustbench_clo.partitions import Size
 from robustbench_clo.tuning import has_bfloat16
 
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
 
 def check_precision(precision: str | None) -> None:
     if precision not in (None, "float32", "bfloat16"):
@@ -29,9 +31,9 @@ def _strides_past_a_map(classifier: nn.Module, size: Size) -> bool:
     narrow = []
 
     def watch(layer: Any, inputs: Any) -> None:
-        narrow.append(inputs[0].shape[-1] < layer.stride[1])
+        narrow.append(inputs[0].shape[-1] < layer.stride[-1])
 
-    strided = [layer for layer in classifier.modules() if isinstance(layer, nn.Conv2d) and layer.stride[1] > 1]
+    strided = [layer for layer in classifier.modules() if isinstance(layer, CONVOLUTIONS) and layer.stride[-1] > 1]
     with ExitStack() as hooks, tried_out(classifier) as device:
         for layer in strided:
             hooks.enter_context(layer.register_forward_pre_hook(watch))
