@@ -227,8 +227,7 @@ def test_imagenette_through_torchvision(tmp_path, monkeypatch):
         file.unlink()
 
     def fetch(url, root, md5):
-        (tmp_path / "torch/hub").mkdir(parents=True, exist_ok=True)
-        (tmp_path / "source").rename(root)
+        (tmp_path / "source/imagenette2").rename(root / "imagenette2")
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     monkeypatch.setattr(torchvision.datasets.imagenette, "download_and_extract_archive", fetch)
