@@ -87,10 +87,10 @@ class Planner:
 
     @cached_property
     def _latency_ms(self) -> float:
-        """The best of a few full batches; a slow model gets one."""
+        """The best of a few full batches; a slow model gets two, since the first also claims its memory."""
         engine, seconds = self._task.original, list[float]()
         rows = torch.arange(engine.batch_size) % len(self.sample)
-        while len(seconds) < 5 and sum(seconds) < LATENCY_SECONDS:
+        while len(seconds) < 2 or (len(seconds) < 5 and sum(seconds) < LATENCY_SECONDS):
             started = time.perf_counter()
             with seeded(0, engine.device):
                 engine.logits(self.sample, rows)
