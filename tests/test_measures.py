@@ -56,7 +56,7 @@ def test_identical_and_constant_images_give_finite_values(name):
     assert all(measure(name, images, reference).isfinite().all() for reference in images)
 
 
-@pytest.mark.parametrize("name", set(IMAGE_MEASURES) - {"entropy"})
+@pytest.mark.parametrize("name", sorted(set(IMAGE_MEASURES) - {"entropy"}))
 def test_the_declared_direction_puts_the_reference_first(name):
     images = noise(6, 16)
     assert (

@@ -223,6 +223,13 @@ def test_convergence(curve, steps, doubt):
     assert (doubt in found, bool(found)) == (True, bool(doubt))
 
 
+def test_a_transfer_from_one_of_the_arms_compared_gets_no_verdict():
+    Path("grid.toml").write_text(GRID)
+    findings = clo.study("grid.toml", "runs")
+    transfers = [each for each in findings.measurements if "from plain" in each.metric]
+    assert {each.arm for each in transfers if each.is_source} == {"plain"} < {each.arm for each in transfers}
+
+
 def test_the_documented_study_is_sound():
     Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", (ROOT / "docs/studies.md").read_text(), re.S)[1])
     assert "15 models to train" in run("study.toml", "--dry-run").stdout

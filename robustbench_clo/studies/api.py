@@ -128,6 +128,7 @@ def _run(
     findings, folder = _findings(study, outcomes), root / "studies" / name
     if current_team().leads:
         _write(study, findings, outcomes, Store(root), folder, progress)
+    current_team().wait()
     findings.notes.append(f"Tables and figures are in {folder}.")
     return findings
 

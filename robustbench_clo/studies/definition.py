@@ -115,7 +115,9 @@ class Study(Strict, frozen=True):
 
 
 def read_study(path: Path, settings: Mapping[str, Any]) -> Study:
-    with explained(f"The study {path} cannot be read", "Save it as UTF-8, with Windows paths in single quotes."):
+    with explained(
+        f"The study {path} cannot be read", "It must be TOML in UTF-8, with Windows paths in single quotes."
+    ):
         content = tomllib.loads(path.read_text("utf-8-sig"))
     return study_of(content, settings)
 

@@ -86,7 +86,8 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
             )
         certified = set()
         for evaluation, report in outcome.reports:
-            images, is_source = report.manifests[0].images_key, evaluation.source_arm == arm.name
+            images, identity = report.manifests[0].images_key, report.manifests[0].identity
+            is_source = identity.get("source") == identity["model"]
             for row in report.rows:
                 metric = f"{evaluation.title} at {row.budget}"
                 yield Measurement(arm.name, seed, metric, row.attack_acc, row.n, row.converged, images, is_source)
