@@ -133,7 +133,7 @@ def _maps(engine: Engine, image: Tensor) -> dict[nn.Module, Tensor]:
 
     def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
         is_map = isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == 1
-        outputs[layer] = output.to(torch.float32, copy=True) if is_map and layer not in outputs else None
+        outputs[layer] = output.detach().to(torch.float32, copy=True) if is_map and layer not in outputs else None
 
     with ExitStack() as hooks, torch.no_grad(), seeded(0, engine.device):
         for layer in engine.module.modules():
