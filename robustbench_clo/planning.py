@@ -42,9 +42,10 @@ class Planner:
         rows = list(task.labels)
         per_unit = unit_size_for(task.original.device, task.network_pixels)
         self._groups = [rows[start : start + per_unit] for start in range(0, len(rows), per_unit)]
-        self.sample = to_unit(next(task.batches(self._groups[:1])).images).to(task.original.device)
         self._kept: dict[int, Batch] = {}
         self._digests, fingerprints = self._read_all()
+        first = self._kept.get(rows[0]) or next(task.batches(self._groups[:1]))
+        self.sample = to_unit(first.images).to(task.original.device)
         self._images_key = key_of(rows, sorted(fingerprints), list(map(task.source.label, rows)))
         # The manifest names the model as it was given; records depend on all that wraps it too.
         digests = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
