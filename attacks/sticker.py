@@ -5,10 +5,9 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
 from robustbench_clo.arena import Arena
-from robustbench_clo.data.images import to_rgb
+from robustbench_clo.data.images import pixels_of, to_rgb
 from robustbench_clo.edits import to_unit
 from robustbench_clo.errors import CloBenchError, explained
 
@@ -54,4 +53,4 @@ def _fitted(picture: Image.Image, side: int) -> Tensor:
     square.paste(
         picture.resize((width, height), Image.Resampling.BILINEAR), ((side - width) // 2, (side - height) // 2)
     )
-    return to_unit(pil_to_tensor(square))
+    return to_unit(pixels_of(square))

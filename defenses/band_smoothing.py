@@ -69,8 +69,8 @@ class InPlace(nn.Module):
         down, across = vit.patch_embed.grid_size
         count = min(across, -(-(columns.shape[1] - 1) * across // self.width) + 1)
         firsts = (columns[:, 0] * across // self.width).clamp(max=across - count)
-        block = (torch.arange(down)[:, None] * across + torch.arange(count)).flatten().to(firsts)
-        prefix = torch.arange(vit.num_prefix_tokens).to(firsts).expand(len(firsts), -1)
+        block = torch.arange(down * across, device=columns.device).view(down, across)[:, :count].flatten()
+        prefix = torch.arange(vit.num_prefix_tokens, device=columns.device).expand(len(firsts), -1)
         return torch.cat([prefix, vit.num_prefix_tokens + firsts[:, None] + block], 1)
 
 

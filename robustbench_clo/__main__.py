@@ -1,5 +1,5 @@
 """For `torchrun -m robustbench_clo`."""
 
-from robustbench_clo.cli import app
+from robustbench_clo.cli import main
 
-app(prog_name="clo-bench")
+main()

@@ -161,7 +161,7 @@ class Arena:
         paid = self._charge(rows, 2)
         if len(paid):
             rows, edits = rows[paid], self._referee.admit(edits[paid])
-            for part in self._engine.batches(len(rows)):
+            for part, _ in self._engine.filled_batches(len(rows)):
                 images = edits[part].paint(self._referee.images, rows[part])
                 with self._recall.active((images, edits[part]) if edited_only else None):
                     found = self._engine.gradients_of(images, partial(loss, rows[part]))
@@ -211,8 +211,12 @@ class Arena:
         if len(self._charge(rows, 2 + len(variants))) < len(rows):
             raise CloBenchError("An attack probed rows without enough passes left.")
         edits = [self._referee.admit(each) for each in (base, *variants)]
-        parts = self._engine.batches(len(rows))
-        return torch.cat([self._effects(tap, rows[part], [each[part] for each in edits], loss) for part in parts])
+        return torch.cat(
+            [
+                self._effects(tap, rows[part], [each[part] for each in edits], loss)[:count]
+                for part, count in self._engine.filled_batches(len(rows))
+            ]
+        )
 
     def _effects(self, tap: Tap, rows: Tensor, edits: Sequence[Edits], loss: Loss) -> Tensor:
         """Probe one batch, in halves if the whole fails."""

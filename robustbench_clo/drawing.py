@@ -4,17 +4,21 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch.nn.functional as F
+from matplotlib.figure import Figure
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 from torchvision.utils import make_grid
 
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.framing import MAX_SIDE, plain_framing
-from robustbench_clo.data.images import decode
+from robustbench_clo.data.images import decode, pixels_of
 from robustbench_clo.errors import CloBenchError, explained, whole_number
 from robustbench_clo.files import write_whole
-from robustbench_clo.plots import prosis_figure
+from robustbench_clo.plots import rendered, styled
 from robustbench_clo.registry import load_defense
+
+RANKS_WRITTEN = 256
 
 
 def draw(
@@ -37,7 +41,7 @@ def draw(
     if image is not None:
         picture = decode(Path(image).expanduser(), str(image))
         picture.thumbnail((whole_number("size", size, 1, MAX_SIDE) or MAX_SIDE,) * 2)
-        pixels: Tensor = pil_to_tensor(picture)
+        pixels = pixels_of(picture)
     else:
         source = open_source(dataset)
         _, pixels = next(plain_framing(source, size).read(source, [whole_number("row", row, 0, source.size - 1) or 0]))
@@ -47,7 +51,37 @@ def draw(
     volume = partition.cut(pixels[None, :, : partition.size[0], : partition.size[1]], ranks)[0]
     across = len(partition.columns)
     layout = prosis(pixels[None], ranks)[0] if prosis.output == "2d" else make_grid(volume, across, 0)
-    figure = prosis_figure(plugin.name, pixels, ranks[0], volume, layout, across)
+    figure = _figure(plugin.name, pixels, ranks[0], volume, layout, across)
     with explained(f"The figure cannot be written to {out}", "Choose another --out."):
         write_whole(path, figure)
     return ranks[0].tolist()  # type: ignore[no-any-return]
+
+
+@styled
+def _figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: Tensor, across: int) -> bytes:
+    """A uint8 image, its patches' numbers by rank, its patches [Z, 3, side, side] in that order, and their layout."""
+    figure, count, side = Figure((14, 4.2), layout="constrained"), len(ranks), volume.shape[-1]
+    figure.suptitle(title)
+    patches, ranked, layout, stack = panels = figure.subplots(1, 4)
+    for panel, name in zip(panels, ("Patches", "Ranks", "2D layout", "Volume, first rank in front"), strict=True):
+        panel.set_axis_off()
+        panel.set_title(name)
+
+    def show(panel: Any, pixels: Tensor, **options: Any) -> None:
+        panel.imshow(pixels.permute(1, 2, 0).numpy(), interpolation="nearest", **options)
+
+    gap = max(1, side // 8)
+    show(patches, make_grid(volume[ranks.argsort()], across, gap, pad_value=255))
+    show(layout, laid_out)
+    show(ranked, image)
+    ranked.autoscale(False)
+    places = ranks.argsort().view(-1, across).numpy()
+    ranked.imshow(places, "viridis", alpha=0.45, extent=(-0.5, across * side - 0.5, len(places) * side - 0.5, -0.5))
+    for (y, x), rank in np.ndenumerate(places) if count <= RANKS_WRITTEN else ():
+        centre = (x + 0.5) * side - 0.5, (y + 0.5) * side - 0.5
+        ranked.text(*centre, str(rank + 1), color="white", ha="center", va="center", size=min(14, 80 / across))
+    for rank in reversed(range(0, count, -(-count // RANKS_WRITTEN))):
+        shift = 2 * rank / count
+        show(stack, F.pad(volume[rank], [side // 24] * 4, value=255), extent=(shift, shift + 1) * 2)
+    stack.set(xlim=(0, 3), ylim=(0, 3))
+    return rendered(figure)

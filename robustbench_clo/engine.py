@@ -3,15 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_clo.edits import Edits
 from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.graphs import Recordings
 
 T = TypeVar("T")
+
+CUDA_BATCH_SIZES = 8
+"""cuDNN plans each layer anew for every batch size, which costs many passes. So batches are filled up to a few."""
+
+
+class Batched(Protocol):
+    batch_size: int
 
 
 @dataclass(eq=False)
@@ -22,6 +30,7 @@ class Engine:
     channels_last: bool = False
     dtype: torch.dtype = torch.float32
     compiled: Callable[[Tensor], Tensor] | None = None
+    recordings: Recordings | None = None
     margin_error: float = 0.0
     """How far a margin may lie from the original model's."""
     draws: int = 1
@@ -36,9 +45,7 @@ class Engine:
     def forward(self, images: Tensor) -> Tensor:
         """One batch of logits, on the device and differentiable."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        # Compiling a second graph for single images costs more than it saves.
-        # The compiled graph has frozen weights and no backward pass.
-        run = self.module if self.compiled is None or len(images) == 1 or images.requires_grad else self.compiled
+        run = self.module if images.requires_grad else self._without_gradients
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}"),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
@@ -49,6 +56,11 @@ class Engine:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise CloBenchError(f"The model returned {found}. It must return logits [images, classes], classes ≥ 2.")
         return logits.float()
+
+    def _without_gradients(self, images: Tensor) -> Tensor:
+        # Compiling a second graph for single images costs more than it saves.
+        run = self.module if self.compiled is None or len(images) == 1 else self.compiled
+        return self.recordings.run(run, images, self._filled(len(images))) if self.recordings else run(images)
 
     def averaged(self, images: Tensor) -> Tensor:
         """As `forward`, with a random model's noise averaged down."""
@@ -63,7 +75,8 @@ class Engine:
         edits = Edits.empty(len(rows)) if edits is None else edits
 
         def run() -> list[Tensor]:
-            return [self.averaged(edits[part].paint(images, rows[part])) for part in self.batches(len(rows))]
+            parts = self.filled_batches(len(rows))
+            return [self.averaged(edits[part].paint(images, rows[part]))[:count] for part, count in parts]
 
         return torch.cat(within_memory(run, self)).cpu()
 
@@ -79,12 +92,26 @@ class Engine:
         return torch.stack(logits).detach().mean(0), gradients.cpu() / self.draws
 
     def batches(self, count: int) -> list[slice]:
-        """Near-equal batches, since a small last one runs slowly."""
-        parts = -(-count // self.batch_size)
-        return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+        return batches(count, self.batch_size)
+
+    def filled_batches(self, count: int) -> Iterator[tuple[slice | Tensor, int]]:
+        """Each batch's entries, of which the last may repeat, and how many of them are distinct."""
+        for part in self.batches(count):
+            spare = self._filled(length := part.stop - part.start) - length
+            yield torch.arange(part.start, part.stop + spare).clamp(max=part.stop - 1) if spare else part, length
+
+    def _filled(self, count: int) -> int:
+        step = -(-self.batch_size // CUDA_BATCH_SIZES) if self.device.type == "cuda" else 1
+        return max(count, min(self.batch_size, count + -count % step))
 
 
-def within_memory(work: Callable[[], T], *engines: Engine) -> T:
+def batches(count: int, most: int) -> list[slice]:
+    """Near-equal ones, since a small last one runs slowly."""
+    parts = -(-count // most)
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def within_memory(work: Callable[[], T], *engines: Batched) -> T:
     """Whenever the device's memory runs out, the engines' batches are halved for good, and the work starts again."""
     while True:
         try:
@@ -93,7 +120,7 @@ def within_memory(work: Callable[[], T], *engines: Engine) -> T:
             if not _out_of_memory(error) or all(engine.batch_size == 1 for engine in engines):
                 raise
         # Outside the handler, whose traceback holds the failed pass's tensors.
-        for engine in set(engines):
+        for engine in {id(each): each for each in engines}.values():
             engine.batch_size = max(1, engine.batch_size // 2)
 
 

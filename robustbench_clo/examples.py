@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
-from torchvision.transforms.functional import to_pil_image
 
+from robustbench_clo.data.images import picture_of
 from robustbench_clo.errors import explained
 from robustbench_clo.records import Record
 from robustbench_clo.task import Batch
@@ -28,11 +28,11 @@ class ExampleWriter:
         """`records` come budget by budget, so an image's first success is its smallest."""
         self._clear()
         rows = {index: row for row, index in enumerate(batch.indices)}
-        clean = {index: to_pil_image(batch.images[row]) for index, row in rows.items()}
+        clean = {index: picture_of(batch.images[row]) for index, row in rows.items()}
         for index, picture in clean.items():
             self._save(picture, f"{index}_clean.png")
         for record in (record for record in records if record.broken):
-            attacked = to_pil_image(record.paint(batch.images[rows[record.index]]))
+            attacked = picture_of(record.paint(batch.images[rows[record.index]]))
             self._save(attacked, f"{record.index}_{record.budget}.png")
             if len(self._pairs) < SHEET_PAIRS and all(shown.index != record.index for shown, _, _ in self._pairs):
                 self._pairs.append((record, clean[record.index], attacked))

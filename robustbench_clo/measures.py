@@ -97,7 +97,7 @@ def _keys(values: Tensor, sign: int) -> Tensor:
 def _plainest(how: Measure, images: Tensor, bins: int) -> Tensor:
     entropies = _keys(measure("entropy", images, bins=bins), 1)
     if how is BY_NAME["mi"]:  # an image of one level shares nothing with any other, and would give no order
-        entropies[entropies == 0] = torch.inf
+        entropies = entropies.masked_fill(entropies == 0, torch.inf)
     return entropies.argmin(-1)
 
 

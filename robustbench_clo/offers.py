@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robustbench_clo.engine import Engine, exact_cuda
 from robustbench_clo.errors import explained
 from robustbench_clo.models.defended import core_of
-from robustbench_clo.models.modes import in_eval_mode
+from robustbench_clo.models.modes import in_eval_mode, is_hooked
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Restrict
 from robustbench_clo.prosis import Prosis
@@ -101,8 +101,4 @@ def certificates(
 
 
 def _altered(classifier: nn.Module) -> bool:
-    """A hook or a swapped `forward` is a step that a module's own methods know nothing of."""
-    return any(
-        each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each)
-        for each in (classifier, core_of(classifier))
-    )
+    return is_hooked(classifier) or is_hooked(core_of(classifier))

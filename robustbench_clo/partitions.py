@@ -1,6 +1,6 @@
 """Ways to cut an image into slices of one shape: tiles, interleaved grids and column bands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 
@@ -26,6 +26,7 @@ class Partition:
     rows: Tensor
     """[groups, the slices' height] of rows of the image."""
     columns: Tensor
+    _copies: dict[torch.device, Tensor] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if len(self) > MAX_SLICES:
@@ -46,20 +47,27 @@ class Partition:
         """[slices, height, width] of `y * width + x`."""
         return (self.rows[:, None, :, None] * self.size[1] + self.columns[:, None]).flatten(0, 1)
 
+    def positions_on(self, device: torch.device) -> Tensor:
+        """Copied once, since a CUDA graph cannot record a copy from the CPU."""
+        if device not in self._copies:
+            self._copies[device] = self.positions.to(device)
+        return self._copies[device]
+
     def cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         """[n, slices, channels, height, width]: all slices, or for each image those in `chosen` [n, slices]."""
         if images.ndim != 4 or tuple(images.shape[2:]) != self.size:
             raise CloBenchError(f"Images of shape {tuple(images.shape)} do not fit a model that cuts {self}.")
-        pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.positions.to(images.device)
+        pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.positions_on(images.device)
         wanted = positions.flatten().expand(len(images), -1) if chosen is None else positions[chosen].flatten(1)
         picked = pixels.gather(1, wanted[..., None].expand(-1, -1, pixels.shape[2]))
         return picked.view(len(images), -1, *self.slice_size, images.shape[1]).permute(0, 1, 4, 2, 3)
 
     def paste(self, slices: Tensor) -> Tensor:
         """The images from which all these slices were cut."""
-        positions = self.positions.flatten().to(slices.device)
+        positions = self.positions_on(slices.device).flatten()
         first = positions.new_empty(self.size[0] * self.size[1])
-        first.scatter_reduce_(0, positions, torch.arange(len(positions)).to(positions), "amin", include_self=False)
+        entries = torch.arange(len(positions), device=slices.device)
+        first.scatter_reduce_(0, positions, entries, "amin", include_self=False)
         return slices.transpose(1, 2).flatten(2)[..., first].reshape(len(slices), -1, *self.size)
 
 

@@ -32,8 +32,6 @@ from robustbench_clo.team import current_team
 from robustbench_clo.tuning import Plan, choose_plan
 
 LATENCY_SECONDS = 0.1
-KEPT_PIXELS = 2**23
-"""Images up to this total, 25 MB, stay in memory."""
 
 
 class Planner:
@@ -42,9 +40,9 @@ class Planner:
         rows = list(task.labels)
         per_unit = unit_size_for(task.original.device, task.network_pixels)
         self._groups = [rows[start : start + per_unit] for start in range(0, len(rows), per_unit)]
-        self._kept: dict[int, Batch] = {}
         self._digests, fingerprints = self._read_all()
-        first = self._kept.get(rows[0]) or next(task.batches(self._groups[:1]))
+        first = next(task.batches(self._groups[:1]))
+        task.framing.require_repeatable(task.source, first.indices, first.images)
         self.sample = to_unit(first.images).to(task.original.device)
         self._images_key = key_of(rows, sorted(fingerprints), list(map(task.source.label, rows)))
         # The manifest names the model as it was given; records depend on all that wraps it too.
@@ -66,21 +64,13 @@ class Planner:
     def _read_all(self) -> tuple[list[str], set[int]]:
         """Each unit's digest and all images' fingerprints. It finds an unreadable image before any long work."""
         task, team, fingerprints, digests = self._task, current_team(), set[int](), dict[int, str]()
-        groups, keep = team.share(self._groups), len(task.labels) * task.framing.pixels <= KEPT_PIXELS
+        groups = team.share(self._groups)
         for batch in replace(task, source=recording(task.source, fingerprints)).batches(groups):
-            if keep:
-                self._kept[batch.indices[0]] = batch
             digests[batch.indices[0]] = batch.digest()
             self._progress("Reading images", len(digests) / len(groups))
-        if self._kept:
-            images = (image for batch in self._kept.values() for image in batch.images)
-            task.framing.require_repeatable(task.source, [row for group in groups for row in group], images)
         return team.merge(digests), set().union(*team.gather(list(fingerprints)))
 
     def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
-        if all(unit.indices[0] in self._kept for unit in units):
-            yield from (self._kept[unit.indices[0]] for unit in units)
-            return
         for unit, batch in zip(units, self._task.batches([unit.indices for unit in units]), strict=True):
             if batch.digest() != unit.images_digest:
                 raise CloBenchError(UNREPEATABLE)

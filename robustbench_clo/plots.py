@@ -8,12 +8,10 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
-from torchvision.utils import make_grid
 
 from robustbench_clo.files import write_report
 from robustbench_clo.models.folder import Check, Point
@@ -23,7 +21,6 @@ STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.r
 styled = rc_context(STYLE)
 CLASSES_SHOWN = 40
 SHEET_COLUMNS = 8
-RANKS_WRITTEN = 256
 
 
 @styled
@@ -85,36 +82,6 @@ def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
         for panel, (image, caption) in zip(panels, items, strict=False):
             panel.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest")
             panel.set_title(caption, fontsize=8)
-    return rendered(figure)
-
-
-@styled
-def prosis_figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: Tensor, across: int) -> bytes:
-    """A uint8 image, its patches' numbers by rank, its patches [Z, 3, side, side] in that order, and their layout."""
-    figure, count, side = Figure((14, 4.2), layout="constrained"), len(ranks), volume.shape[-1]
-    figure.suptitle(title)
-    patches, ranked, layout, stack = panels = figure.subplots(1, 4)
-    for panel, name in zip(panels, ("Patches", "Ranks", "2D layout", "Volume, first rank in front"), strict=True):
-        panel.set_axis_off()
-        panel.set_title(name)
-
-    def show(panel: Any, pixels: Tensor, **options: Any) -> None:
-        panel.imshow(pixels.permute(1, 2, 0).numpy(), interpolation="nearest", **options)
-
-    gap = max(1, side // 8)
-    show(patches, make_grid(volume[ranks.argsort()], across, gap, pad_value=255))
-    show(layout, laid_out)
-    show(ranked, image)
-    ranked.autoscale(False)
-    places = ranks.argsort().view(-1, across).numpy()
-    ranked.imshow(places, "viridis", alpha=0.45, extent=(-0.5, across * side - 0.5, len(places) * side - 0.5, -0.5))
-    for (y, x), rank in np.ndenumerate(places) if count <= RANKS_WRITTEN else ():
-        centre = (x + 0.5) * side - 0.5, (y + 0.5) * side - 0.5
-        ranked.text(*centre, str(rank + 1), color="white", ha="center", va="center", size=min(14, 80 / across))
-    for rank in reversed(range(0, count, -(-count // RANKS_WRITTEN))):
-        shift = 2 * rank / count
-        show(stack, F.pad(volume[rank], [side // 24] * 4, value=255), extent=(shift, shift + 1) * 2)
-    stack.set(xlim=(0, 3), ylim=(0, 3))
     return rendered(figure)
 
 

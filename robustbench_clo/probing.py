@@ -98,7 +98,7 @@ def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
         _TAPS[engine] = None  # a survey runs all slices, and costs more than trying its leads one by one
     if engine not in _TAPS:
         # The identity makes the image itself the last candidate: its tap is the plain input gradient.
-        eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None)
+        eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None, recordings=None)
         # A made-up image, so that the choice does not depend on which unit runs first.
         image = fixed_images(size)[:1].to(engine.device)
         candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]

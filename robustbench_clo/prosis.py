@@ -1,5 +1,6 @@
 """PROSIS: cuts an image into patches, ranks them by a measure, and lays them out again or stacks them."""
 
+from functools import cache
 from typing import Literal
 
 import torch
@@ -41,6 +42,7 @@ class Prosis(nn.Module):
             raise CloBenchError(f"PROSIS takes output 2d or 3d and order star or chain, not {output!r} and {order!r}.")
         self.patch, self.measure = patch, measure_named(measure, IMAGE_MEASURES | CONTROLS)
         self.output, self.order, self.reverse, self.bins, self.seed = output, order, reverse, bins, seed
+        self._partitions: dict[Size, Partition] = {}
         self.reference = nn.Buffer(reference) if isinstance(reference, Tensor) else reference
 
     @property
@@ -66,9 +68,8 @@ class Prosis(nn.Module):
         """[n, Z] of the patches' numbers in raster order, from the first rank to the last."""
         partition, inside = self._tiled(images)
         if not self.depends_on_content:
-            generator, count = torch.Generator().manual_seed(self.seed), len(partition)
-            fixed = torch.arange(count) if self.measure == "raster" else torch.randperm(count, generator=generator)
-            return (fixed.flip(0) if self.reverse else fixed).to(images.device).expand(len(images), -1)
+            fixed = _fixed_order(len(partition), self.seed if self.measure == "random" else None, images.device)
+            return (fixed.flip(0) if self.reverse else fixed.clone()).expand(len(images), -1)
         patches = partition.cut(inside if images.dtype == torch.uint8 else to_bytes(inside))
         reference = patches[:, self.reference] if isinstance(self.reference, int) else self.reference
         chain = self.order == "chain"
@@ -98,9 +99,18 @@ class Prosis(nn.Module):
     def _tiled(self, images: Tensor) -> tuple[Partition, Tensor]:
         if images.ndim != 4 or images.shape[1] != 3:
             raise CloBenchError(f"PROSIS takes images [n, 3, height, width], not {tuple(images.shape)}.")
-        partition = self.partition((images.shape[2], images.shape[3]))
+        if (size := (images.shape[2], images.shape[3])) not in self._partitions:
+            self._partitions[size] = self.partition(size)
+        partition = self._partitions[size]
         return partition, images[..., : partition.size[0], : partition.size[1]]
 
     def extra_repr(self) -> str:
         names = "patch", "measure", "output", "order", "reverse", "reference", "bins", "seed"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+@cache
+def _fixed_order(count: int, seed: int | None, device: torch.device) -> Tensor:
+    if seed is None:
+        return torch.arange(count, device=device)
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).to(device)

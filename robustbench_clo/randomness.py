@@ -32,5 +32,8 @@ def fresh_seed() -> int:
 
 def generator_states(device: torch.device) -> bytes:
     """They change whenever Python, numpy or torch draws a random number."""
-    tensors = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in tensors]))
+    return host_states() + (torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b"")
+
+
+def host_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

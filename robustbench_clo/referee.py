@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -164,8 +165,9 @@ def led_by(scores: Tensor, winners: Tensor) -> Tensor:
     return scores.scatter(1, column, rival + least + F.softplus(scores.gather(1, column) - rival, beta=4))
 
 
-def are_probabilities(scores: Tensor) -> Tensor:
-    return (scores >= 0).all(-1) & ((scores.sum(-1) - 1).abs() < 1e-3)
+def are_probabilities(scores: Any) -> Any:
+    """For a tensor or an array."""
+    return (scores >= 0).all(-1) & (abs(scores.sum(-1) - 1) < 1e-3)
 
 
 def as_logits(scores: Tensor) -> Tensor:

@@ -19,8 +19,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
+from robustbench_clo.data.images import picture_of, pixels_of
 from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import key_of, write_whole
@@ -118,13 +118,13 @@ class Store:
         """An RGBA picture in [0, 1]; None if it is not trained yet or its file is damaged."""
         try:
             with Image.open(self.patch_path(key)) as picture:
-                return to_unit(pil_to_tensor(picture.convert("RGBA")))
+                return to_unit(pixels_of(picture.convert("RGBA")))
         except (OSError, SyntaxError):
             return None
 
     def write_patch(self, key: str, picture: Tensor) -> None:
         buffer = io.BytesIO()
-        to_pil_image(to_bytes(picture).cpu()).save(buffer, "PNG")
+        picture_of(to_bytes(picture).cpu()).save(buffer, "PNG")
         self._write(self.patch_path(key), buffer.getvalue())
 
     def _manifest_path(self, key: str) -> Path:

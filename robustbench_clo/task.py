@@ -116,7 +116,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
             f"{link.name} must be trained first: run `clo-bench train --model {recipe.model or 'MODEL'} "
             f"--defense {link.name} --dataset DATA --out DIR`, with --pretrained for timm's weights, and evaluate that."
         )
-    source = open_source(recipe.dataset or dataset, recipe.split)
+    source = open_source(recipe.dataset or dataset, recipe.split).keeping()
     rows = source.select(recipe.limit, recipe.seed)
     network = load_model(recipe.model or model, recipe.checkpoint, recipe.size)
     trained_on = network.trained_on if isinstance(network, Described) else frozenset()

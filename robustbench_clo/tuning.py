@@ -1,31 +1,30 @@
 """Chooses how attacks run the model. Each step is kept only if it is still faithful.
 
-On a CPU no clock has a say, so that a command gives the same records however busy the machine is.
+Only compiling is timed, so that a command gives the same records however busy the machine is.
 """
 
 import copy
 import logging
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel
-from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from robustbench_clo.edits import CORNERS, Edits
 from robustbench_clo.engine import Engine
+from robustbench_clo.graphs import Recordings
 from robustbench_clo.offers import branches
 from robustbench_clo.randomness import seeded
 from robustbench_clo.referee import lead
 
-MIN_GAIN = 1.1
 MAX_ERROR = 0.25
 """Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
-COMPILE_AFTER_SECONDS = 1800
+COMPILE_AFTER_SECONDS, MIN_GAIN = 1800, 1.1
 """Compiling takes up to a minute, which only long runs on a GPU earn back."""
 
 log = logging.getLogger(__name__)
@@ -37,10 +36,12 @@ class Plan(BaseModel, frozen=True):
     channels_last: bool = False
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     compile: bool = False
+    graphs: bool = False
     margin_error: float = 0.0
 
     def __str__(self) -> str:
         steps = {"folded batch norm": self.fold, "channels last": self.channels_last, "compiled": self.compile}
+        steps |= {"CUDA graphs": self.graphs}
         return ", ".join([self.precision, *(step for step in steps if steps[step]), f"batch {self.batch_size}"])
 
 
@@ -54,21 +55,25 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
         for parameter in module.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-    compiled = _compile(module) if plan.compile else None
+    dtype = getattr(torch, plan.precision)
+    for layer in module.modules() if module is not original.module and dtype != torch.float32 else ():
+        if type(layer) in (nn.Conv2d, nn.Linear):
+            layer.to(dtype)  # or autocast would round the weights again in every pass
     return replace(
         original,
         module=module,
         batch_size=plan.batch_size,
         channels_last=plan.channels_last,
-        dtype=getattr(torch, plan.precision),
-        compiled=compiled,
+        dtype=dtype,
+        compiled=_compile(module) if plan.compile else None,
+        recordings=Recordings() if plan.graphs else None,
         margin_error=plan.margin_error,
     )
 
 
 def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     """Measure the options on `images`, for a run of at most `passes`."""
-    count, timed = original.batch_size, original.device.type != "cpu"
+    count, on_gpu = original.batch_size, original.device.type == "cuda"
     generator = torch.Generator().manual_seed(0)
     rows = torch.arange(count) % len(images)
     positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
@@ -77,17 +82,14 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
         clean = original.logits(images[:count])[rows]
     classes = clean.argmax(1)
 
-    def measure(engine: Engine) -> tuple[Tensor, float]:
-        seconds = []
-        for _ in range(3 if timed else 1):
-            start = time.perf_counter()
-            with seeded(0, engine.device):  # a random model is compared on equal noise
-                logits = engine.logits(images, rows, edits)
-            seconds.append(time.perf_counter() - start)
-        return lead(logits, classes), min(seconds)
+    def margins_of(engine: Engine) -> Tensor:
+        with seeded(0, engine.device):  # a random model is compared on equal noise
+            return lead(engine.logits(images, rows, edits), classes)
 
-    plan = Plan(batch_size=count)
-    true_margins, best_seconds = measure(original)
+    def seconds_of(engine: Engine) -> float:
+        return min(timeit.repeat(lambda: margins_of(engine), number=1, repeat=3))
+
+    plan, best, true_margins = Plan(batch_size=count), original, margins_of(original)
     effect = (true_margins - lead(clean, classes)).square().mean().sqrt()
     rounding = 1e-4 * clean.abs().max()
 
@@ -98,21 +100,22 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             yield {"fold": True}
         if precision := _native_precision(original.device):
             yield {"precision": precision}
-        if timed and passes * best_seconds / count > COMPILE_AFTER_SECONDS and not branches(original.module):
+        if on_gpu and original.draws == 1:
+            yield {"graphs": True}
+        if on_gpu and not branches(original.module) and passes * seconds_of(best) / count > COMPILE_AFTER_SECONDS:
             yield {"compile": True}
 
     for option in options():
         trial = plan.model_copy(update=option)
         try:
-            margins, seconds = measure(build_engine(original, trial, images))
+            errors = margins_of(engine := build_engine(original, trial, images)) - true_margins
         except Exception as error:  # a user's model may refuse any of these steps, and must still run
             log.debug("Not using %s: %s", option, error)
             continue
-        errors = margins - true_margins
-        allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
-        if errors.square().mean().sqrt() <= allowed and (not timed or seconds * MIN_GAIN <= best_seconds):
+        faithful = errors.square().mean().sqrt() <= (rounding if trial.precision == "float32" else MAX_ERROR * effect)
+        if faithful and (not trial.compile or seconds_of(engine) * MIN_GAIN <= seconds_of(best)):
             slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
-            plan, best_seconds = trial.model_copy(update={"margin_error": slack}), seconds
+            plan, best = trial.model_copy(update={"margin_error": slack}), engine
     return plan
 
 
@@ -167,6 +170,5 @@ def _fold_batch_norm(engine: Engine, image: Tensor) -> None:
         hook.remove()
     for conv, norm in pairs:
         if calls.count(conv) == calls.count(norm) == 1 and norm.track_running_stats:
-            rest = norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()
             engine.module.set_submodule(names[conv], fuse_conv_bn_eval(conv, norm))
-            engine.module.set_submodule(names[norm], rest)
+            engine.module.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))

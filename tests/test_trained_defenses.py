@@ -19,7 +19,6 @@ from robustbench_clo.chains import Chain
 from robustbench_clo.cli import app
 from robustbench_clo.defenses.saliency import inpaint
 from robustbench_clo.engine import Engine
-from robustbench_clo.models import pretrained
 from robustbench_clo.models.identity import weights_digest
 from robustbench_clo.training import course
 from robustbench_clo.training.sparring import sparring_with
@@ -228,7 +227,7 @@ def test_a_model_folder_gains_a_defense_and_keeps_its_own(data):
 
 def test_timms_weights_keep_their_head_for_their_own_classes(monkeypatch):
     create = timm.create_model
-    monkeypatch.setattr(pretrained.timm, "create_model", lambda name, pretrained=False, **more: create(name, **more))
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **more: create(name, **more))
     write_folders(Path("data"), noise(8, 32), ["n01443537", "toaster"] * 4)
     config = clo.train("test_resnet.r160_in1k", "data", "fitted", defense="jujutsu", size=48)
     assert (len(config.class_names), config.own_network, config.history) == (1000, False, [])

@@ -21,7 +21,7 @@ from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.measures import measure
 from robustbench_clo.training import course
-from robustbench_clo.training.loop import _augmented
+from robustbench_clo.training.augmenting import augmented
 from robustbench_clo.training.model import design_for
 from robustbench_clo.training.settings import choose_settings
 
@@ -331,7 +331,7 @@ def test_augmentation_gives_reflected_shifts_and_mirror_images():
     padded = F.pad(image, (2, 2, 2, 2), "reflect")[0]
     crops = torch.stack([padded[:, y : y + 32, x : x + 32] for y in range(5) for x in range(5)])
     torch.manual_seed(0)
-    found = _augmented(image.expand(800, -1, -1, -1), torch.arange(800))
+    found = augmented(image.expand(800, -1, -1, -1), torch.arange(800))
     assert torch.equal(found.unique(dim=0), torch.cat([crops, crops.flip(3)]).unique(dim=0))
 
 

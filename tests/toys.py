@@ -19,7 +19,8 @@ from robustbench_clo.threats import threat_of
 from robustbench_clo.unmasking import gives_gradients
 
 CPU = torch.device("cpu")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def small_cnn(seed=0, classes=4):

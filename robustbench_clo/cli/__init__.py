@@ -1,5 +1,7 @@
 """The command line: parses, calls the public API and prints."""
 
+import atexit
+import gc
 from enum import StrEnum
 from typing import Annotated
 
@@ -20,6 +22,13 @@ for command in (
     training.draw,
 ):
     app.command()(command)
+
+
+def main() -> None:
+    # Imports make a million objects that live to the end. Full searches for garbage would go over them again and again.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
+    app(prog_name="clo-bench")
 
 
 class Kind(StrEnum):

@@ -135,9 +135,8 @@ def _imagenet(split: str | None) -> Source:
 
 
 def _sample(split: str | None) -> Source:
-    from timm.data import ImageNetInfo
-
     from robustbench_clo.data.images import read_files
+    from robustbench_clo.data.labels import imagenet_info
     from robustbench_clo.data.source import MissingSplit, Source
 
     if split:
@@ -148,7 +147,7 @@ def _sample(split: str | None) -> Source:
     files = sorted(root.glob("imagenet_*.jpg"))
     labels = [int(file.stem.rpartition("_")[2]) for file in files]
     read = partial(read_files, root, [file.name for file in files])
-    return Source(SAMPLE, len(files), labels.__getitem__, read, ImageNetInfo().label_names(), photo_size=PHOTO_SIZE)
+    return Source(SAMPLE, len(files), labels.__getitem__, read, imagenet_info().label_names(), photo_size=PHOTO_SIZE)
 
 
 def _shapes(split: str | None) -> Source:

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 
 from PIL import Image
 
-from robustbench_clo.data.images import as_text, read_files
+from robustbench_clo.data.images import USUAL_FORMATS, as_text, read_files
 from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, choose_split, from_names
 from robustbench_clo.errors import CloBenchError, explained
 
@@ -16,7 +16,6 @@ from robustbench_clo.errors import CloBenchError, explained
 UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
 NOT_PHOTOS = {".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".ico"}
 SIDECARS = {".txt", ".json", ".xml", ".csv", ".npy"}
-SIGNED_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"
 
 
 def open_folders(root: Path, split: str | None) -> Source:
@@ -78,7 +77,7 @@ def _refuse_broken_link(path: Path) -> None:
 
 def _refuse_disguised(file: Path) -> None:
     """It may be a download that lost its extension, or a backup that would count twice."""
-    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=SIGNED_FORMATS):
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=USUAL_FORMATS):
         raise CloBenchError(f"{file} is an image without an image's extension. Rename or remove it.")
 
 

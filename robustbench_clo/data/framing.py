@@ -1,16 +1,14 @@
 """Decides which image the attacker edits: a small image as it is, a photo as the model crops it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
 from pydantic import BaseModel
-from timm.data import create_transform
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
 from robustbench_clo.data.catalog import PHOTO_SIZE
+from robustbench_clo.data.images import pixels_of
 from robustbench_clo.data.source import Source
 from robustbench_clo.errors import CloBenchError, whole_number
 
@@ -39,8 +37,12 @@ class Framing(BaseModel, frozen=True):
 
     def read(self, source: Source, rows: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
         """Names and uint8 images [3, height, width]."""
-        settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **(self.crop or {})}
-        transform: Any = create_transform(**settings) if self.crop else pil_to_tensor
+        transform: Any = pixels_of
+        if self.crop:
+            from timm.data import create_transform
+
+            settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **self.crop}
+            transform = create_transform(**settings)
         for name, picture in source.read(rows):
             image = transform(picture)
             if image.shape[1:] != torch.Size(self.size):
@@ -52,13 +54,13 @@ class Framing(BaseModel, frozen=True):
 
     def require_repeatable(self, source: Source, rows: Sequence[int], images: Iterable[Tensor]) -> None:
         """Random transforms show only when the rows that gave these images are read again."""
-        if not all(map(torch.equal, images, (image for _, image in self.read(source, rows)))):
+        if source.may_vary and not all(map(torch.equal, images, (image for _, image in self.read(source, rows)))):
             raise CloBenchError(UNREPEATABLE)
 
 
 def first_shapes(source: Source) -> list[tuple[int, int]]:
     """The source's first rows decide, so that --limit cannot change what a pixel means."""
-    return [(image.height, image.width) for _, image in islice(source.read(range(source.size)), 8)]
+    return [(image.height, image.width) for _, image in source.read(range(min(8, source.size)))]
 
 
 def small_size(source: Source) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from robustbench_clo.edits import to_bytes
 from robustbench_clo.errors import CloBenchError, explained
 
+USUAL_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"
+"""Each starts with a signature."""
 ROUNDING = 1e-3  # undoing a normalisation leaves values a hair outside [0, 1]
 
 
@@ -29,9 +32,27 @@ def checked_bytes(images: Any, what: str = "A batch of images") -> Tensor:
     return to_bytes(values)
 
 
+def pixels_of(picture: Image.Image) -> Tensor:
+    """uint8 [channels, height, width]."""
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+
+
+def picture_of(pixels: Tensor) -> Image.Image:
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+
+
+@cache
+def _formats() -> list[str]:
+    """The usual ones first, since Pillow tries them in turn. It would hand PostScript to another program."""
+    Image.init()
+    return [name for name in dict.fromkeys([*USUAL_FORMATS, *Image.ID]) if name != "EPS"]
+
+
 def decode(file: Path | IO[bytes], name: str) -> Image.Image:
-    with explained(f"The image {name} cannot be read", "Repair or remove it."), Image.open(file) as image:
-        return to_rgb(ImageOps.exif_transpose(image), name)
+    fault = f"The image {name} cannot be read"
+    with explained(fault, "Repair or remove it."), Image.open(file, formats=_formats()) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return to_rgb(image, name)
 
 
 def to_rgb(image: Image.Image, name: str) -> Image.Image:

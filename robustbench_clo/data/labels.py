@@ -7,8 +7,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-
-from timm.data import ImageNetInfo
+from typing import Any
 
 from robustbench_clo.data.cifar import CIFAR10, CIFAR100
 from robustbench_clo.data.source import Source
@@ -22,6 +21,12 @@ HOW_TO_MAP = (
 )
 
 
+def imagenet_info() -> Any:
+    from timm.data import ImageNetInfo
+
+    return ImageNetInfo()
+
+
 class Vocabulary:
     """A model's classes under every name that surely means one of them."""
 
@@ -33,10 +38,10 @@ class Vocabulary:
         if names is not None and len(names) != outputs:
             raise CloBenchError(f"The model names {len(names)} classes but has {outputs} outputs.")
         if names is None:
-            names = ImageNetInfo().label_names() if outputs == 1000 else {10: CIFAR10, 100: CIFAR100}.get(outputs, ())
+            names = imagenet_info().label_names() if outputs == 1000 else {10: CIFAR10, 100: CIFAR100}.get(outputs, ())
         with explained("The model's class_names must hold a name for each index"):
             listed = [str(names[index]) for index in range(len(names))]
-        lemmas = ImageNetInfo() if any(map(SYNSET.fullmatch, listed)) else None
+        lemmas = imagenet_info() if any(map(SYNSET.fullmatch, listed)) else None
         counts = Counter(listed)
         self._exact = {_composed(name): index for index, name in enumerate(listed) if counts[name] == 1}
         self._descriptions: dict[int, str] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from robustbench_clo.data.images import checked_bytes, to_rgb
+from robustbench_clo.data.images import checked_bytes, picture_of, to_rgb
 from robustbench_clo.data.source import Source
 from robustbench_clo.errors import CloBenchError, explained
 
@@ -22,6 +22,7 @@ def open_tensors(images: Any, labels: Any) -> Source:
         lambda row: _label(labels[row], row),
         lambda rows: ((str(row), _picture(images[row], row)) for row in rows),
         cropped=True,
+        may_vary=True,
     )
 
 
@@ -50,6 +51,7 @@ def open_dataset(dataset: Any) -> Source:
         lambda rows: ((str(row), _picture(item(row)[0], row)) for row in rows),
         names,
         cropped=True,
+        may_vary=True,
     )
 
 
@@ -68,4 +70,4 @@ def _picture(image: Any, row: int) -> Image.Image:
         values = torch.as_tensor(image).cpu()
     if values.ndim != 3 or len(values) != 3:
         raise CloBenchError(f"Image {row} has shape {tuple(values.shape)}. Images are RGB, [3, height, width].")
-    return Image.fromarray(checked_bytes(values, f"Image {row}").permute(1, 2, 0).numpy())
+    return picture_of(checked_bytes(values, f"Image {row}"))

@@ -9,6 +9,8 @@ from PIL import Image
 from robustbench_clo.errors import CloBenchError
 
 HELD_OUT_SPLITS = ("test", "validation", "val", "valid")
+KEPT_PIXELS, LEAST_PIXELS = 6 * 2**20, 32**2
+"""About 30 MB of pictures. A tiny one still takes the room of its object."""
 
 
 class MissingSplit(CloBenchError):
@@ -32,6 +34,8 @@ class Source:
     """Whether images of the model's size count as cropped already, as tensors do."""
     empty_classes: Sequence[str] = ()
     """Class folders without an image."""
+    may_vary: bool = False
+    """Whether the user's code makes the images, and could make others each time."""
 
     def subset(self, rows: Sequence[int]) -> "Source":
         """Only these ascending rows, numbered anew."""
@@ -41,6 +45,23 @@ class Source:
             label=lambda row: self.label(rows[row]),
             read=lambda chosen: self.read([rows[row] for row in chosen]),
         )
+
+    def keeping(self) -> "Source":
+        """The same source, which keeps the first pictures that it reads for the next time."""
+        kept: dict[int, tuple[str, Image.Image]] = {}
+        room = KEPT_PIXELS
+
+        def read(rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
+            nonlocal room
+            known = dict(kept)
+            fresh = self.read([row for row in rows if row not in known])
+            for row in rows:
+                name, picture = known.get(row) or next(fresh)
+                if row not in kept and (room := room - max(LEAST_PIXELS, picture.width * picture.height)) >= 0:
+                    kept[row] = name, picture
+                yield name, picture
+
+        return self if self.may_vary else replace(self, read=read)
 
     def select(self, limit: int | None, seed: int) -> list[int]:
         """The first rows, or a seeded spread over the classes where the rows are sorted by class."""

@@ -8,7 +8,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -142,7 +141,11 @@ SUMMARIES = {
 
 
 def require_trainable(name: str) -> None:
-    if name not in OWN and name not in timm.list_models() and name not in timm.list_pretrained():
+    if name in OWN:
+        return
+    import timm
+
+    if name not in timm.list_models() and name not in timm.list_pretrained():
         hint = f"`train` takes {', '.join(OWN)}, a timm name, a model folder or file.py:factory."
         raise unknown_name("model", name, [*OWN, *timm.list_models()], hint)
 
@@ -151,6 +154,8 @@ def build(name: str, classes: int, size: tuple[int, int], small_stem: bool, pret
     require_trainable(name)
     if name in OWN:
         return OWN[name](classes, size)
+    import timm
+
     config: Any = timm.get_pretrained_cfg(name)
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     if small_stem and options:

@@ -17,6 +17,11 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """A hook or a swapped `forward` is a step that a module's own methods know nothing of."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(network.parameters(), network.buffers())), otherwise)
 

@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import timm
-import torchvision
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
-
+from robustbench_clo.data.labels import imagenet_info
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.models.wrappers import Normalized
 
@@ -16,15 +13,26 @@ OFFLINE_FIX = "Check the name and the network, or load local weights with --chec
 
 
 def pretrained_names() -> list[str]:
+    import timm
+
     return [GOOGLENET, *timm.list_pretrained()]
 
 
+def has_weights(name: str) -> bool:
+    import timm
+
+    return timm.is_model_pretrained(name)
+
+
 def load_pretrained(name: str) -> Normalized:
+    import timm
+    from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+
     if name == GOOGLENET:
         return _googlenet()
     if not name.startswith(ELSEWHERE):
         require_architecture(name)
-        if not timm.is_model_pretrained(name):
+        if not has_weights(name):
             raise CloBenchError(f"timm has no trained weights for {name}. Give yours with --checkpoint.")
     with explained(f"The weights of {name} could not be loaded", OFFLINE_FIX):
         network: Any = timm.create_model(name, pretrained=True)
@@ -45,6 +53,9 @@ def with_tag(name: str, config: dict[str, Any]) -> str:
 
 def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:
     """The architecture with the checkpoint's head size. Every weight must come from the file."""
+    import timm
+    from timm.data import resolve_model_data_config
+
     require_architecture(name)
     if not checkpoint.is_file():
         raise CloBenchError(f"There is no checkpoint {checkpoint}.")
@@ -61,6 +72,8 @@ def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized
 
 
 def require_architecture(name: str) -> None:
+    import timm
+
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name not in known:
         hint = "Give a timm name or file.py:factory. See `clo-bench list models`."
@@ -68,6 +81,8 @@ def require_architecture(name: str) -> None:
 
 
 def _googlenet() -> Normalized:
+    import torchvision
+
     weights = torchvision.models.GoogLeNet_Weights.IMAGENET1K_V1
     with explained("The weights of googlenet could not be loaded", "Check the network."):
         network = torchvision.models.googlenet(weights=weights)
@@ -79,4 +94,4 @@ def _googlenet() -> Normalized:
         "mean": preset.mean,
         "std": preset.std,
     }
-    return Normalized(network, GOOGLENET, preprocessing, ImageNetInfo().label_names())
+    return Normalized(network, GOOGLENET, preprocessing, imagenet_info().label_names())

@@ -51,7 +51,7 @@ class Sliced(nn.Module):
         if self.ranking:
             chosen = self.ranking.rank(images)
         elif self.training and self.sample:
-            chosen = torch.rand(len(images), len(self.partition)).argsort(1)[:, : self.sample].to(images.device)
+            chosen = torch.rand(len(images), len(self.partition), device=images.device).argsort(1)[:, : self.sample]
         logits = self._run(self._cut(images, chosen))
         return logits.view(len(images), -1, logits.shape[1])
 
@@ -121,7 +121,8 @@ class Sliced(nn.Module):
         """A batch of slices in the images' memory layout, since not every network takes channels last."""
         planes = images
         if self.with_columns:
-            planes = torch.cat([images, torch.arange(images.shape[3]).to(images).expand_as(images[:, :1])], 1)
+            columns = torch.arange(images.shape[3], dtype=images.dtype, device=images.device)
+            planes = torch.cat([images, columns.expand_as(images[:, :1])], 1)
         slices = self.partition.cut(planes, chosen).flatten(0, 1)
         return slices.contiguous() if images.is_contiguous() else slices
 

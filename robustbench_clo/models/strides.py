@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import get_same_padding, to_2tuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -85,6 +84,8 @@ PADDERS: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 
 def _padded(maps: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, mode: str) -> Tensor:
+    from timm.layers import get_same_padding, to_2tuple
+
     if padding != "valid" and any(to_2tuple(padding)):
         return maps
     down, across = map(get_same_padding, maps.shape[2:], to_2tuple(kernel), to_2tuple(stride), to_2tuple(dilation))

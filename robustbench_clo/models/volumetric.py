@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from timm import layers
 from torch import Tensor, nn
 
 from robustbench_clo.errors import CloBenchError
@@ -17,14 +16,7 @@ from robustbench_clo.models.modes import tried_out
 from robustbench_clo.models.strides import StrideAdapted, layer_name
 from robustbench_clo.partitions import Size
 
-CONVOLUTIONS = (
-    nn.Conv2d,
-    layers.Conv2dSame,
-    layers.StdConv2d,
-    layers.StdConv2dSame,
-    layers.ScaledStdConv2d,
-    layers.ScaledStdConv2dSame,
-)
+TIMM_CONVOLUTIONS = "Conv2dSame", "StdConv2d", "StdConv2dSame", "ScaledStdConv2d", "ScaledStdConv2dSame"
 PHOTO_SIDE = 224
 """It decides which convolutions get a depth, so stored models depend on it."""
 
@@ -54,6 +46,8 @@ class DepthConv(nn.Module):
 
 
 def _zero_tap(centre: nn.Conv2d) -> nn.Conv2d:
+    from timm import layers
+
     geometry: dict[str, Any] = {
         name: getattr(centre, name)
         for name in ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
@@ -101,9 +95,12 @@ def spatial_convolutions(network: nn.Module) -> list[nn.Conv2d]:
 
 
 def _require_convertible(network: nn.Module) -> None:
+    from timm import layers
+
+    convolutions = nn.Conv2d, *(getattr(layers, name) for name in TIMM_CONVOLUTIONS)
     hint = "Choose a convolutional network, or depth=1, which runs any network on each slice alone."
     for name, layer in network.named_modules():
-        known = type(layer) in CONVOLUTIONS or isinstance(layer, nn.Linear)
+        known = type(layer) in convolutions or isinstance(layer, nn.Linear)
         # A kernel, or a table of positions. Scales for each channel need no depth.
         tables = [key for key, values in layer.named_parameters(recurse=False) if values.squeeze().ndim > 1]
         if not known and (tables or isinstance(layer, nn.Conv2d | torch.jit.ScriptModule)):

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torchvision.transforms.functional import to_pil_image
 
 from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.images import picture_of
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.examples import tile
 from robustbench_clo.reports.subjects import Curve
@@ -46,7 +46,7 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
         for at in broken:
             record = records[at]
             rings = record.positions if result.row.threat == "pixels" else []
-            pair = tile(to_pil_image(images[at]), []), tile(to_pil_image(record.paint(images[at])), rings)
+            pair = tile(picture_of(images[at]), []), tile(picture_of(record.paint(images[at])), rings)
             classes = curve.class_name(record.label), curve.class_name(int(record.attacked_scores.argmax()))
             yield Example(_png(pair[0]), _png(pair[1]), *classes)
         if not (count := count - len(broken)):

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from scipy.special import logit, softmax
 
-from robustbench_clo.referee import as_logits
+from robustbench_clo.referee import are_probabilities
 
 BINS, LARGEST_LOG_ODDS = 4096, 40
 """Scores are counted in bins of their log odds, so memory does not grow with the images."""
@@ -55,10 +55,11 @@ class Tally:
 
     def add(self, scores: NDArray[np.float32], labels: NDArray[np.int64]) -> None:
         """Scores are [states, images, outputs]."""
-        shares = as_logits(torch.from_numpy(scores).double()).softmax(2)
-        places = (shares.logit().clamp(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS) / LARGEST_LOG_ODDS + 1) * BINS / 2
+        exact = scores.astype(np.float64)
+        shares = np.where(are_probabilities(exact)[..., None], exact.clip(0, 1), softmax(exact, 2))
+        places = (logit(shares).clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS) / LARGEST_LOG_ODDS + 1) * BINS / 2
         rows = np.arange(len(labels))
-        for state, (predicted, bins) in enumerate(zip(scores.argmax(2), places.long().numpy(), strict=True)):
+        for state, (predicted, bins) in enumerate(zip(scores.argmax(2), places.astype(np.int64), strict=True)):
             counted = (self._images, labels), (self._predicted, predicted), (self._hits, labels[predicted == labels])
             for counts, values in (*counted, (self._all, bins.ravel()), (self._true, bins[rows, labels])):
                 counts[state] += np.bincount(values, minlength=counts.shape[1])

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +20,7 @@ from robustbench_clo.models.defended import Defended, core_of, defend, refuse_up
 from robustbench_clo.models.folder import is_model_folder, is_unfinished, read_config
 from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
 from robustbench_clo.models.modes import takes_channels_last
-from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET
+from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET, has_weights
 from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.partitions import Size
 from robustbench_clo.recipe import locate
@@ -112,7 +111,7 @@ def _given(
 ) -> Given | None:
     """None if the run builds its own network. timm's weights keep their head for a defense, if it suits the data."""
     from_timm = not is_trained(model)
-    published = from_timm and (pretrained or "." in model) and timm.is_model_pretrained(model)
+    published = from_timm and (pretrained or "." in model) and has_weights(model)
     if from_timm and not (published and (label_map or defenses.needs_training)):
         if label_map:
             raise CloBenchError("--label-map is for a trained --model. A new network takes the data set's classes.")

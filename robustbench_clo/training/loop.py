@@ -1,9 +1,8 @@
 """The one training step that every variant shares, and the state that it changes."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -12,19 +11,23 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import Engine, batch_size_for, exact_cuda, within_memory
+from robustbench_clo.engine import Engine, batch_size_for, batches, exact_cuda, within_memory
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
+from robustbench_clo.graphs import Recording
+from robustbench_clo.models.modes import is_hooked
 from robustbench_clo.protocols import InParts
 from robustbench_clo.randomness import seeded
 from robustbench_clo.team import Team, current_team
+from robustbench_clo.training import snapshots
+from robustbench_clo.training.augmenting import augmented
 from robustbench_clo.training.data import Labelled
-from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, score
+from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, score, sparsity
 from robustbench_clo.training.settings import Settings
 from robustbench_clo.training.sparring import sparring_with
 
-ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Hardswish", "Mish")
-SPARSITY_IMAGES = 64
+LIBRARIES = "torch", "timm", "torchvision", "robustbench_clo"
+"""Their layers keep no state in Python, which a recorded step would leave as it is."""
 ADVERSARY_RATE = 1e-3
 RUNAWAY = 1000
 """Times the loss of guessing."""
@@ -72,11 +75,27 @@ class Trainer:
                 groups, foreach=True
             )
         self._adversaries_optimizer = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
+        self._learners = {
+            "": (self.model, self._optimizer),
+            "adversary-": (self._adversaries, self._adversaries_optimizer),
+        }
         self._team = Team()
-        self._pieces = Engine(model, device, settings.batch_size)
-        """Its batches are the pieces in which a step runs. There is one, unless memory has run out."""
+        self._recording: Recording[tuple[Tensor, int]] | None = None
+        self.batch_size = settings.batch_size
+        """Of the pieces in which a step runs. There is one, unless memory has run out."""
         if current_team().size > 1:
             self._join(current_team())
+        elif device.type == "cuda" and all(map(_from_a_library, model.modules())):
+            self._record()
+
+    def _record(self) -> None:
+        before, count = self.state(), self.batch_size
+        images = to_unit(self.data.images[:count]).to(self._device, memory_format=self._layout)
+        # A step that cannot be recorded runs as it is, and then shows any fault of its own.
+        with suppress(CloBenchError), self._running(training=True), seeded(0, self._device):
+            labels = self.data.labels[:count].to(self._device)
+            self._recording = Recording(partial(self._backward, whole_batch=count), images, labels)
+        self.restore(before)
 
     def _join(self, team: Team) -> None:
         if self.settings.batch_size < 2 * team.size:
@@ -104,12 +123,11 @@ class Trainer:
         team, rows = self._team, self._team.leaders(rows.clone())
         with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
             images = self.data.images[rows].to(self._device)
-            images = _augmented(images, rows) if self.settings.augment else images
+            images = augmented(images, rows) if self.settings.augment else images
             images, labels = images[team.rank :: team.size], self.data.labels[rows[team.rank :: team.size]]
             with nullcontext() if team.leads else seeded(seed_of(self._seed, step, team.rank), self._device):
                 labels = labels.to(self._device)
-                learn = partial(self._backward, self._attacked(to_unit(images), labels), labels, len(rows))
-                sums, classes = within_memory(learn, self._pieces) if team.size == 1 else learn()
+                sums, classes = self._learn(self._attacked(to_unit(images), labels), labels, len(rows))
         smoothed, loss, accuracy = (team.total(sums.cpu()) / len(rows)).tolist()
         if not smoothed < RUNAWAY * math.log(classes):
             raise Diverged(
@@ -122,10 +140,16 @@ class Trainer:
             self._optimizer.step()
         return loss, accuracy
 
+    def _learn(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
+        if self._recording:
+            return self._recording(images, labels)
+        backward = partial(self._backward, images, labels, whole_batch)
+        return within_memory(backward, self) if self._team.size == 1 else backward()
+
     def _backward(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
         """Leaves the batch's gradients. Returns sums of smoothed loss, loss and hits, and the number of classes."""
         self._optimizer.zero_grad()
-        sums, pieces = torch.zeros(3, dtype=torch.float64, device=self._device), self._pieces.batches(len(images))
+        sums, pieces = torch.zeros(3, dtype=torch.float64, device=self._device), batches(len(images), self.batch_size)
         for piece in pieces:
             waits = self._team.size > 1 and piece is not pieces[-1]
             with cast(Any, self._outputs).no_sync() if waits else nullcontext():
@@ -191,48 +215,14 @@ class Trainer:
         return self.settings.weight_decay / 2 * squares
 
     def sparsity(self) -> dict[str, float]:
-        """Of each activation layer, on fixed training images."""
-        shares: dict[str, list[float]] = {}
-
-        def watch(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-            shares.setdefault(name, []).append(float((output <= 0).float().mean()))
-
-        rows = torch.arange(0, len(self.data), -(-len(self.data) // SPARSITY_IMAGES))
-        with ExitStack() as hooks, self._running(training=False):
-            for name, layer in self.model.named_modules():
-                if type(layer).__name__ in ACTIVATIONS:
-                    hooks.enter_context(layer.register_forward_hook(partial(watch, name.rpartition("network.")[2])))
-            score(self.model, Labelled(self.data.images[rows], self.data.labels[rows]), self._device)
-        return {name: round(sum(values) / len(values), 4) for name, values in shares.items()}
+        with self._running(training=False):
+            return sparsity(self.model, self.data, self._device)
 
     def state(self) -> dict[str, Tensor]:
-        """A copy of the weights and the optimisers' state, as plain named tensors."""
-        state: dict[str, Tensor] = {}
-        for prefix, module, optimizer in self._learners:
-            state |= {f"{prefix}model/{name}": tensor for name, tensor in module.state_dict().items()}
-            for index, values in optimizer.state_dict()["state"].items():
-                state |= {f"{prefix}{index}/{name}": tensor for name, tensor in values.items() if tensor is not None}
-        return {
-            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()
-        }
+        return snapshots.take(self._learners)
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in state.items():
-            owner, _, name = key.partition("/")
-            layout = self._layout if tensor.ndim == 4 else torch.contiguous_format
-            parts[owner][name] = tensor.clone(memory_format=layout)
-        for prefix, module, optimizer in self._learners:
-            module.load_state_dict(parts[f"{prefix}model"])
-            groups = optimizer.state_dict()["param_groups"]
-            indices = [index for group in groups for index in group["params"] if f"{prefix}{index}" in parts]
-            optimizer.load_state_dict(
-                {"state": {index: parts[f"{prefix}{index}"] for index in indices}, "param_groups": groups}
-            )
-
-    @property
-    def _learners(self) -> list[tuple[str, nn.Module, torch.optim.Optimizer]]:
-        return [("", self.model, self._optimizer), ("adversary-", self._adversaries, self._adversaries_optimizer)]
+        snapshots.restore(self._learners, state, self._layout)
 
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:
@@ -242,18 +232,5 @@ class Trainer:
             yield
 
 
-def _augmented(images: Tensor, rows: Tensor) -> Tensor:
-    """Mirror half the images, and shift each by up to a sixteenth of its side, reflecting at the edges."""
-    count, _, height, width = images.shape
-    # Draws go to images by their rank, so that the order within a batch changes nothing.
-    draws = torch.rand(count, 3)[rows.argsort(stable=True).argsort()].to(images.device)
-
-    def shifted(side: int, draw: Tensor) -> Tensor:
-        most = max(1, side // 16)
-        places = torch.arange(side, device=images.device) + (draw * (2 * most + 1)).long() - most
-        return side - 1 - (side - 1 - places.abs()).abs()
-
-    y, x = shifted(height, draws[:, :1]), shifted(width, draws[:, 1:2])
-    x = torch.where(draws[:, 2:] < 0.5, x.flip(1), x)
-    everyone = torch.arange(count, device=images.device)
-    return images.permute(0, 2, 3, 1)[everyone[:, None, None], y[:, :, None], x[:, None]].permute(0, 3, 1, 2)
+def _from_a_library(layer: nn.Module) -> bool:
+    return type(layer).__module__.partition(".")[0] in LIBRARIES and not is_hooked(layer)

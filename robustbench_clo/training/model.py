@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ from robustbench_clo.models.architectures import OWN, Whiten, build, require_tra
 from robustbench_clo.models.defended import refuse_upscaled_cut
 from robustbench_clo.models.folder import assemble
 from robustbench_clo.models.modes import input_of
-from robustbench_clo.models.pretrained import with_tag
+from robustbench_clo.models.pretrained import has_weights, with_tag
 from robustbench_clo.models.wrappers import Described
 from robustbench_clo.partitions import Size
 from robustbench_clo.training.data import Classes, classes_of
@@ -77,7 +76,7 @@ def design_for(name: str, pretrained: bool, size: int | None, source: Source, de
     """The first design that runs."""
     require_trainable(name)
     pretrained = pretrained or "." in name
-    if pretrained and (name in OWN or not timm.is_model_pretrained(name)):
+    if pretrained and not has_weights(name):
         raise CloBenchError(f"There are no pretrained weights for {name}. Leave out --pretrained.")
     refusal = None
     for design in _designs(name, pretrained, size, source, defenses):
@@ -96,8 +95,7 @@ def design_for(name: str, pretrained: bool, size: int | None, source: Source, de
 
 def _designs(name: str, pretrained: bool, size: int | None, source: Source, defenses: Chain) -> Iterator[Design]:
     """Pretrained weights keep their input size. Small images keep theirs from scratch, or if they are to be sliced."""
-    config = None if name in OWN else timm.get_pretrained_cfg(name)
-    published = config.to_dict() if config else {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
+    published = _published(name)
     name = with_tag(name, published) if pretrained else name
     slicing, classes = defenses.slices, classes_of(source)
     sizes: list[Any] = [(size, size)] if size else [tuple(published["input_size"][1:])]
@@ -111,6 +109,15 @@ def _designs(name: str, pretrained: bool, size: int | None, source: Source, defe
         if not pretrained and name not in OWN and max(each) <= SMALL_STEM_UP_TO:
             yield replace(design, small_stem=True)
         yield design
+
+
+def _published(name: str) -> dict[str, Any]:
+    if name not in OWN:
+        import timm
+
+        if config := timm.get_pretrained_cfg(name):
+            return dict(config.to_dict())
+    return {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
 
 
 def _preprocessing(size: Size, published: dict[str, Any], pretrained: bool) -> dict[str, Any]:

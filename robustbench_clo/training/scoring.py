@@ -1,5 +1,8 @@
-"""A network's loss and accuracy."""
+"""A network's loss, accuracy and sparsity."""
 
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -7,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import Engine, batch_size_for, exact_cuda, within_memory
+from robustbench_clo.engine import batch_size_for, exact_cuda, within_memory
 from robustbench_clo.models.defended import core_of
 from robustbench_clo.models.modes import input_of
 from robustbench_clo.protocols import InParts
 from robustbench_clo.training.data import Labelled
+
+ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Hardswish", "Mish")
+SPARSITY_IMAGES = 64
 
 
 class Outputs(nn.Module):
@@ -34,17 +40,33 @@ class Outputs(nn.Module):
 def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
     """Loss and accuracy of a model in eval mode, in fp32, as `evaluate` will run it."""
     outputs = Outputs(model, core_of(model))
-    engine = Engine(model, device, batch_size_for(device, data.images[0, 0].numel()))
+    batched = SimpleNamespace(batch_size=batch_size_for(device, data.images[0, 0].numel()))
 
     def run() -> tuple[float, float]:
-        loss, hits, size = 0.0, 0, engine.batch_size
+        loss, hits, size = 0.0, 0, batched.batch_size
         for images, labels in zip(data.images.split(size), data.labels.to(device).split(size), strict=True):
             parts, logits = outputs(to_unit(images.to(device)))
             loss, hits = loss + len(labels) * loss_of(parts, labels).item(), hits + int(hits_of(logits, labels))
         return loss / len(data), hits / len(data)
 
     with exact_cuda(device):
-        return within_memory(run, engine)
+        return within_memory(run, batched)
+
+
+def sparsity(model: nn.Module, data: Labelled, device: torch.device) -> dict[str, float]:
+    """Of each activation layer, on fixed images."""
+    shares: dict[str, list[float]] = {}
+
+    def watch(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        shares.setdefault(name, []).append(float((output <= 0).float().mean()))
+
+    rows = torch.arange(0, len(data), -(-len(data) // SPARSITY_IMAGES))
+    with ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            if type(layer).__name__ in ACTIVATIONS:
+                hooks.enter_context(layer.register_forward_hook(partial(watch, name.rpartition("network.")[2])))
+        score(model, Labelled(data.images[rows], data.labels[rows]), device)
+    return {name: round(sum(values) / len(values), 4) for name, values in shares.items()}
 
 
 def loss_of(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
