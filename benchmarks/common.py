@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ import robustbench_clo as clo
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.training.data import Labelled, read
+from robustbench_clo.tuning import has_bfloat16
 
 Measurement = dict[str, Any]
 Options = Callable[[argparse.ArgumentParser], None]
@@ -41,6 +43,7 @@ class Bench:
         parser.add_argument("--only", nargs="+", choices=sections, default=sections)
         parser.add_argument("--peer-rows", type=int, choices=range(100, 501, 100), default=500)
         parser.add_argument("--device", default="cpu")
+        parser.add_argument("--match", default="", help="a pattern that the names of races and wide cases must hold")
         if options:
             options(parser)
         self.args = parser.parse_args()
@@ -51,7 +54,9 @@ class Bench:
         if name not in self._read():
             measurement = measure()
             machine = {"cpu": platform.machine(), "threads": torch.get_num_threads(), "torch": torch.__version__}
-            entries = {**self._read(), "machine": {**machine, "device": self.args.device}, name: measurement}
+            device = torch.device(self.args.device)
+            machine |= {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"}
+            entries = {**self._read(), "machine": machine | {"bfloat16": has_bfloat16(device)}, name: measurement}
             lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
             self.args.log.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         return self._read()[name]
@@ -102,15 +107,21 @@ class Bench:
 
     def race(
         self, setting: Setting, attacks: tuple[str, str], budget: int | str, queries: int, ladder: Sequence[int]
-    ) -> list[object]:
+    ) -> list[list[object]]:
         """The plain baseline, and our attack at the first effort on the ladder at which it breaks as many images."""
+        if not re.search(self.args.match, f"{setting.name} {budget}"):
+            return []
+        # Neither pays for the imports, or for starting a GPU.
+        options = {"budget": budget, "queries": 10, "limit": 2, "device": self.args.device}
+        clo.evaluate(setting.model, setting.dataset, attacks, **options)
         slow = self.ours(setting, attacks[0], budget, queries, tuned=False)
         for effort in ladder:
             if count(fast := self.ours(setting, attacks[1], budget, effort)) >= count(slow):
                 break
         ratio = f"{slow['seconds'] / fast['seconds']:.1f}" if count(fast) >= count(slow) else "not reached"
         cells = [f"{count(run)} in {run['seconds']:.1f} s ({run['passes']:,} passes)" for run in (slow, fast)]
-        return [setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio]
+        goal = 5 if setting.name == "imagenet" else 20
+        return [[setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio, goal]]
 
     def _read(self) -> dict[str, Measurement]:
         return json.loads(self.args.log.read_text()) if self.args.log.exists() else {}

@@ -47,9 +47,8 @@ class ArtPerImage:
 
 def speed(bench: Bench) -> None:
     attacks = "patch-rs", "patch"
-    rows = [[*bench.race(bench.cifar, attacks, budget, PASSES, LADDER), 20] for budget in BUDGETS]
-    photos = replace(bench.imagenet, limit=30)
-    print_races(attacks, [*rows, [*bench.race(photos, attacks, "20x20", PASSES, PHOTO_LADDER), 5]])
+    rows = [row for budget in BUDGETS for row in bench.race(bench.cifar, attacks, budget, PASSES, LADDER)]
+    print_races(attacks, rows + bench.race(replace(bench.imagenet, limit=30), attacks, "20x20", PASSES, PHOTO_LADDER))
 
 
 def strength(bench: Bench) -> None:

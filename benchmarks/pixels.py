@@ -73,8 +73,8 @@ def strength(bench: Bench) -> None:
 
 def speed(bench: Bench) -> None:
     attacks = "sparse-rs", "npixel"
-    rows = [[*bench.race(bench.cifar, attacks, budget, 5000, LADDER), 20] for budget in (1, 4)]
-    print_races(attacks, [*rows, [*bench.race(bench.imagenet, attacks, 16, 1000, PHOTO_LADDER), 5]])
+    rows = [row for budget in (1, 4) for row in bench.race(bench.cifar, attacks, budget, 5000, LADDER)]
+    print_races(attacks, rows + bench.race(bench.imagenet, attacks, 16, 1000, PHOTO_LADDER))
 
 
 @torch.no_grad()

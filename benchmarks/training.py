@@ -78,18 +78,17 @@ def throughput(bench: Bench) -> None:
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(plain(images.to(device)), labels.to(device)).backward()
                 optimizer.step()
+            next(plain.parameters()).cpu()  # waits for a GPU
 
         def our_loop(steps: int) -> None:
             for step in range(steps):
                 trainer.step(step, torch.randperm(len(data))[:128])
 
         loops = {"plain": plain_loop, "ours": our_loop}
-        return {name: (loop(1), round(128 * steps / seconds(partial(loop, steps))))[1] for name, loop in loops.items()}
+        return {name: (loop(2), round(128 * steps / seconds(partial(loop, steps))))[1] for name, loop in loops.items()}
 
-    runs = {
-        name: bench.logged(f"throughput {name}", partial(both, name, steps))
-        for name, steps in (("small-cnn", 20), ("hardness-cnn", 20), ("mlp", 20), ("resnet18", 3))
-    }
+    steps = {"small-cnn": 20, "hardness-cnn": 20, "mlp": 20, "resnet18": 5 if device.type == "cpu" else 20}
+    runs = {name: bench.logged(f"throughput {name}", partial(both, name, steps[name])) for name in steps}
     rows = [[name, run["plain"], run["ours"], f"{run['ours'] / run['plain']:.2f}"] for name, run in runs.items()]
     print_table("Training images a second", ["model", "plain loop", "ours", "times"], rows)
 

@@ -1,6 +1,5 @@
 """Every attack, defense, measure, curriculum, loader and report, by API and command line, small and ten times that."""
 
-import argparse
 import os
 import re
 import subprocess
@@ -242,9 +241,5 @@ def memory(bench: Bench) -> None:
     print_table("Peak memory of `evaluate` on a folder", ["images", "MB"], rows)
 
 
-def _options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--match", default="", help="a pattern that the cases' names must hold")
-
-
 if __name__ == "__main__":
-    main(__doc__, attacks, defenses, measures, curricula, loaders, reports, memory, options=_options)
+    main(__doc__, attacks, defenses, measures, curricula, loaders, reports, memory)

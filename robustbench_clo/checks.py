@@ -11,6 +11,7 @@ from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.intervals import wilson
 from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.models.modes import is_plain
 from robustbench_clo.offers import SearchScores, for_search
 from robustbench_clo.randomness import generator_states, seeded
 from robustbench_clo.referee import are_probabilities, finite
@@ -61,7 +62,7 @@ def _sample(engine: Engine, images: Tensor) -> tuple[Tensor, bool]:
     """The images' scores, and whether the model is random."""
     state = generator_states(engine.device)
     scores = finite(engine.logits(images))
-    alone = [engine.logits(images[:1]) for _ in range(REPEATS)]
+    alone = [engine.logits(images[:1]) for _ in range(1 if is_plain(engine.module) else REPEATS)]
     random = state != generator_states(engine.device) or any(_differ(alone[0], again) for again in alone)
     if not random and _differ(alone[0], scores[:1]):
         raise CloBenchError(

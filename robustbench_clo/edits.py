@@ -55,9 +55,12 @@ class Edits:
 
     def canonical(self) -> "Edits":
         """The same edits as an 8-bit file would hold them, each position once. Slots keep their order."""
+        colors = to_unit(to_bytes(self.colors))
+        if (self.positions[:, :-1] < self.positions[:, 1:]).all():  # as in a patch, which is slow to sort
+            return Edits(self.positions.clone(), colors)
         ranked, order = self.positions.sort(dim=1, stable=True)
         ranked[:, :-1].masked_fill_(ranked[:, :-1] == ranked[:, 1:], UNUSED)
-        return Edits(self.positions.scatter(1, order, ranked), to_unit(to_bytes(self.colors)))
+        return Edits(self.positions.scatter(1, order, ranked), colors)
 
     def paint(self, images: Tensor, rows: Tensor) -> Tensor:
         """Copies of `images[rows]` with these canonical edits applied, channels last."""

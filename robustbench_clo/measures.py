@@ -14,6 +14,7 @@ from robustbench_clo.measure_names import IMAGE_MEASURES, measure_named
 PSEUDO_COUNT = 0.5
 """Added to every bin for KL, which an empty one would make infinite."""
 MAX_PSNR = 100
+EXACT_TERMS = 256
 VALUES_AT_ONCE = 2**20
 """Work goes in pieces that stay in the processor's cache."""
 
@@ -116,7 +117,7 @@ def _levels(images: Tensor, bins: int) -> Tensor:
 
 
 def _colors(images: Tensor, bins: int) -> Tensor:
-    return images.flatten(-3)
+    return images.movedim(-3, -1).flatten(-3)  # as images and patches mostly lie in memory
 
 
 def _counts(levels: Tensor, bins: int) -> Tensor:
@@ -151,11 +152,18 @@ def _divergence(levels: Tensor, reference: Tensor, bins: int) -> Tensor:
 
 
 def _gaps(colors: Tensor, reference: Tensor) -> Tensor:
-    return torch.maximum(colors, reference) - torch.minimum(colors, reference)
+    return colors.float().sub_(reference.float()).abs_()
+
+
+def _exact_sum(values: Tensor) -> Tensor:
+    """Floats add several times faster than integers, and so many squared bytes still fit their 24 bits."""
+    whole = values.shape[-1] // EXACT_TERMS * EXACT_TERMS
+    sums: Tensor = values[..., :whole].unflatten(-1, (whole // EXACT_TERMS, EXACT_TERMS)).sum(-1)
+    return sums.sum(-1, dtype=torch.float64) + values[..., whole:].sum(-1)
 
 
 def _squares(colors: Tensor, reference: Tensor) -> Tensor:
-    return _gaps(colors, reference).int().square_().sum(-1).double() / 255**2
+    return _exact_sum(_gaps(colors, reference).square_()) / 255**2
 
 
 def _psnr(colors: Tensor, reference: Tensor, bins: int) -> Tensor:
@@ -180,7 +188,7 @@ BY_NAME = {
     "vi": Measure(_levels, _variation),
     "conditional-entropy": Measure(_levels, lambda own, other, bins: _joint(own, other, bins) - _entropy(other, bins)),
     "kl": Measure(_levels, _divergence),
-    "l1": Measure(_colors, lambda own, other, _: _gaps(own, other).sum(-1).double() / 255),
+    "l1": Measure(_colors, lambda own, other, _: _exact_sum(_gaps(own, other)) / 255),
     "l2": Measure(_colors, lambda own, other, _: _squares(own, other).sqrt()),
     "max-norm": Measure(_colors, lambda own, other, _: _gaps(own, other).amax(-1).double() / 255),
     "ssim": Measure(_grey, _ssim, high_is_similar=True),

@@ -31,7 +31,7 @@ from robustbench_clo.task import Batch, Task
 from robustbench_clo.team import current_team
 from robustbench_clo.tuning import Plan, choose_plan
 
-LATENCY_SECONDS = 0.1
+LATENCY_SECONDS, SLOW_SECONDS = 0.1, 1
 
 
 class Planner:
@@ -78,10 +78,10 @@ class Planner:
 
     @cached_property
     def _latency_ms(self) -> float:
-        """The best of a few full batches; a slow model gets two, since the first also claims its memory."""
+        """The best of a few full batches. One will do if it is so slow that claiming its memory hardly counts."""
         engine, seconds = self._task.original, list[float]()
         rows = torch.arange(engine.batch_size) % len(self.sample)
-        while len(seconds) < 2 or (len(seconds) < 5 and sum(seconds) < LATENCY_SECONDS):
+        while len(seconds) < 5 and sum(seconds) < (SLOW_SECONDS if len(seconds) < 2 else LATENCY_SECONDS):
             started = time.perf_counter()
             with seeded(0, engine.device):
                 engine.logits(self.sample, rows)

@@ -25,7 +25,8 @@ SHEET_COLUMNS = 8
 
 @styled
 def history_figure(history: Sequence[Point], checks: Sequence[Check]) -> bytes:
-    figure = Figure((10, 7), layout="constrained")
+    figure = Figure((10, 7))
+    figure.subplots_adjust(0.07, 0.07, 0.98, 0.95, hspace=0.3)  # a layout engine would draw it twice
     loss, accuracy, regularization, sparsity = panels = figure.subplots(2, 2).flatten()
     steps = [point.step for point in history]
     for panel, name in ((loss, "loss"), (accuracy, "accuracy")):
@@ -73,15 +74,18 @@ def distribution_figure(measure: str, by_class: Mapping[str, NDArray[Any]]) -> b
 def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
     """Titled groups of uint8 images with captions."""
     rows = -(-max(map(len, groups.values())) // SHEET_COLUMNS)
-    figure = Figure((12, len(groups) * (1.9 * rows + 0.4)), layout="constrained")
-    for part, (title, items) in zip(figure.subfigures(len(groups), squeeze=False).flat, groups.items(), strict=True):
-        part.suptitle(title)
-        panels = part.subplots(rows, SHEET_COLUMNS, squeeze=False).flatten()
-        for panel in panels:
-            panel.set_axis_off()
-        for panel, (image, caption) in zip(panels, items, strict=False):
-            panel.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest")
-            panel.set_title(caption, fontsize=8)
+    figure = Figure((12, len(groups) * (1.9 * rows + 0.4)))
+    figure.subplots_adjust(0.01, 0.01, 0.99, 0.96, hspace=0.1)
+    # One panel for a group, since each takes longer to lay out than all its images do to draw.
+    for panel, (title, items) in zip(figure.subplots(len(groups), squeeze=False).flat, groups.items(), strict=True):
+        for place, (image, caption) in enumerate(items):
+            row, left = divmod(place, SHEET_COLUMNS)
+            top, (down, across) = 1.25 * row + 0.3, 0.92 * np.array(image.shape[1:]) / max(image.shape[1:])
+            extent = left + (1 - across) / 2, left + (1 + across) / 2, top + down, top
+            panel.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest", extent=extent)
+            panel.text(left + 0.5, top - 0.02, caption, ha="center", va="bottom", size=8)
+        panel.set(title=title, xlim=(0, SHEET_COLUMNS), ylim=(1.25 * rows, 0))
+        panel.set_axis_off()
     return rendered(figure)
 
 

@@ -94,12 +94,16 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     rounding = 1e-4 * clean.abs().max()
 
     def options() -> Iterator[dict[str, Any]]:
-        yield {"fold": True, "channels_last": True}
-        if not plan.fold:
-            yield {"channels_last": True}
-            yield {"fold": True}
-        if precision := _native_precision(original.device):
-            yield {"precision": precision}
+        precision = _native_precision(original.device)
+        if precision:
+            yield {"fold": True, "channels_last": True, "precision": precision}  # most models take all three
+        if plan.precision == "float32":
+            yield {"fold": True, "channels_last": True}
+            if not plan.fold:
+                yield {"channels_last": True}
+                yield {"fold": True}
+            if precision and not (plan.fold and plan.channels_last):
+                yield {"precision": precision}
         if on_gpu and original.draws == 1:
             yield {"graphs": True}
         if on_gpu and not branches(original.module) and passes * seconds_of(best) / count > COMPILE_AFTER_SECONDS:

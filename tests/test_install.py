@@ -53,3 +53,14 @@ def test_the_installed_command(route, tmp_path):
     options = "--dataset", "shapes", "--label-map", "sorted", "--limit", 4, "--queries", 5, "--defense", "median"
     rows = json.loads(run(command, "evaluate", "--model", "model", *options, "--json"))
     assert [row["n"] for row in rows] == [4] * 5
+
+
+def test_heavy_libraries_wait_until_they_are_needed():
+    program = """
+import sys, robustbench_clo as clo
+clo.train("tiny-cnn", "shapes", "model", curriculum="mi:checks=0", limit=20, steps=1)
+clo.evaluate("model", limit=2, queries=2, out="out")
+clo.leaderboard("out", "board.csv")
+print(*{"timm", "torchvision", "sklearn"} & set(sys.modules))
+"""
+    assert run(sys.executable, "-c", program).split() == []

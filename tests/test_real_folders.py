@@ -11,6 +11,7 @@ from toys import noise, picture, small_cnn, write_folders
 
 import robustbench_clo as clo
 from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.images import decode
 from robustbench_clo.studies.definition import read_study
 
 
@@ -105,3 +106,10 @@ def test_study_files_of_windows():
         file.write_bytes(content)
         with pytest.raises(clo.CloBenchError, match="UTF-8, with Windows paths in single quotes"):
             read_study(file, {})
+
+
+def test_postscript_under_a_photos_name_goes_to_no_other_program(monkeypatch):
+    monkeypatch.setattr("PIL.EpsImagePlugin.Ghostscript", lambda *_, **__: pytest.fail("it ran"))
+    Image.new("RGB", (12, 12)).save("photo.jpg", "EPS")
+    with pytest.raises(clo.CloBenchError, match="cannot identify"):
+        decode(Path("photo.jpg"), "photo.jpg")

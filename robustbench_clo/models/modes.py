@@ -1,5 +1,6 @@
 """Runs someone's network in eval mode, and hands it back as it came."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 
 from robustbench_clo.engine import exact_cuda
 from robustbench_clo.errors import CloBenchError, PassEnded
+from robustbench_clo.models.foreign import ArtClassifier
+
+LIBRARIES = "torch", "timm", "torchvision", "robustbench_clo"
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
@@ -20,6 +24,17 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
 def is_hooked(module: nn.Module) -> bool:
     """A hook or a swapped `forward` is a step that a module's own methods know nothing of."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def is_plain(network: nn.Module) -> bool:
+    """Whether it is made of library layers alone, which keep no state or generator of their own in Python."""
+
+    def plain(layer: nn.Module) -> bool:
+        wraps_code = isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule | ArtClassifier)
+        wraps_code |= is_hooked(layer) or any(map(inspect.isfunction, vars(layer).values()))
+        return type(layer).__module__.partition(".")[0] in LIBRARIES and not wraps_code
+
+    return all(map(plain, network.modules()))
 
 
 def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:

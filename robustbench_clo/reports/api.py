@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -78,15 +79,16 @@ def publish(
         notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
     board, shown = Leaderboard([place.flat for place in places], boards(places), notes), subjects(places)
     progress("Writing", 0)
+    drawn = cache(lambda: [(subject, list(figures_of(subject))) for subject in shown])
     writers = {
         ".csv": lambda: as_csv(board.rows),
         ".md": lambda: as_markdown(board.tables, notes),
         ".tex": lambda: as_latex(board.tables, notes),
-        ".html": lambda: as_html(board.tables, notes, shown, gallery, dataset),
+        ".html": lambda: as_html(board.tables, notes, drawn(), gallery, dataset),
     }
     for file in files:
         write_report(file, writers[file.suffix.lower()]())
-    for number, subject in enumerate(shown if figures else (), 1):
-        for name, figure in figures_of(subject):
+    for number, (_, named) in enumerate(drawn() if figures else (), 1):
+        for name, figure in named:
             export(figure, Path(figures or "").expanduser(), f"{number}-{name}")
     return board

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from robustbench_clo.plots import rendered
-from robustbench_clo.reports.figures import figures
 from robustbench_clo.reports.gallery import examples
 from robustbench_clo.reports.subjects import Curve, Subject
 from robustbench_clo.reports.tables import Cell, Table, number
@@ -17,7 +17,11 @@ MAX_CLASSES = 1000
 
 
 def as_html(
-    tables: Sequence[Table], notes: Sequence[str], subjects: Sequence[Subject], gallery: int, dataset: Any
+    tables: Sequence[Table],
+    notes: Sequence[str],
+    subjects: Sequence[tuple[Subject, Sequence[tuple[str, Figure]]]],
+    gallery: int,
+    dataset: Any,
 ) -> bytes:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -30,13 +34,13 @@ def as_html(
     sections = [
         {
             "subject": subject,
-            "figures": [(name, rendered(figure, "svg")) for name, figure in figures(subject)],
+            "figures": [(name, rendered(figure, "svg")) for name, figure in figures],
             "details": [
                 (curve, _classes(curve), list(examples(curve, gallery, dataset)) if gallery else [])
                 for curve in subject.curves
             ],
         }
-        for subject in subjects
+        for subject, figures in subjects
     ]
     return templates.get_template("leaderboard.html").render(tables=tables, notes=notes, sections=sections).encode()
 

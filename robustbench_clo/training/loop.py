@@ -15,7 +15,7 @@ from robustbench_clo.engine import Engine, batch_size_for, batches, exact_cuda, 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
 from robustbench_clo.graphs import Recording
-from robustbench_clo.models.modes import is_hooked
+from robustbench_clo.models.modes import is_plain
 from robustbench_clo.protocols import InParts
 from robustbench_clo.randomness import seeded
 from robustbench_clo.team import Team, current_team
@@ -26,8 +26,6 @@ from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, score, s
 from robustbench_clo.training.settings import Settings
 from robustbench_clo.training.sparring import sparring_with
 
-LIBRARIES = "torch", "timm", "torchvision", "robustbench_clo"
-"""Their layers keep no state in Python, which a recorded step would leave as it is."""
 ADVERSARY_RATE = 1e-3
 RUNAWAY = 1000
 """Times the loss of guessing."""
@@ -85,7 +83,7 @@ class Trainer:
         """Of the pieces in which a step runs. There is one, unless memory has run out."""
         if current_team().size > 1:
             self._join(current_team())
-        elif device.type == "cuda" and all(map(_from_a_library, model.modules())):
+        elif device.type == "cuda" and is_plain(model):
             self._record()
 
     def _record(self) -> None:
@@ -230,7 +228,3 @@ class Trainer:
             self.model.train(training)
         with explained("Training failed", "If memory ran out, lower --batch-size or --size."), exact_cuda(self._device):
             yield
-
-
-def _from_a_library(layer: nn.Module) -> bool:
-    return type(layer).__module__.partition(".")[0] in LIBRARIES and not is_hooked(layer)
