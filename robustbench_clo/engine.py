@@ -46,8 +46,9 @@ class Engine:
         """One batch of logits, on the device and differentiable."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         run = self.module if images.requires_grad else self._without_gradients
+        fix = "" if self.device.type == "cpu" else "If it runs only on a CPU, give --device cpu."
         with (
-            explained(f"The model failed on images of shape {tuple(images.shape)}"),
+            explained(f"The model failed on images of shape {tuple(images.shape)}", fix),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
             exact_cuda(self.device),
         ):

@@ -7,6 +7,7 @@ from toys import small_cnn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,16 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))  # ART writes its settings there
+
+
+@pytest.fixture(autouse=True)
+def _device(request, monkeypatch):
+    """Unmarked tests never see a GPU, since many of their toy models are tied to the CPU."""
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif not HAS_GPU:
+        pytest.skip("no GPU")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from toys import Function, Wrapped, defended, needs_gpu, noise, stored_records, tinted
+from toys import Function, Wrapped, defended, noise, stored_records, tinted
 
 import robustbench_clo as clo
 from robustbench_clo import tuning
@@ -28,7 +28,7 @@ def test_filling_batches_changes_no_search(budget, cnn, data, monkeypatch):
     assert outcomes() == plain
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_a_gpu_meets_few_batch_sizes(cnn):
     sizes = set()
     engine = Engine(Wrapped(lambda inner, images: sizes.add(len(images)) or inner(images), cnn).cuda(), CUDA, 83)
@@ -38,7 +38,7 @@ def test_a_gpu_meets_few_batch_sizes(cnn):
     assert sizes == {11, 22, 33, 44, 55, 66, 77, 83}
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("defense", [None, "median", "lgs", "prosis2d", "prosis3d", "volumizer", "band-smoothing"])
 def test_recorded_passes_give_the_same_logits(defense, cnn):
     original, images = Engine(defended(defense, cnn).cuda().requires_grad_(False), CUDA, 32), noise(70).cuda() / 255
@@ -47,7 +47,7 @@ def test_recorded_passes_give_the_same_logits(defense, cnn):
         torch.testing.assert_close(fast.logits(images[part]), original.logits(images[part]), atol=1e-4, rtol=0)
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("choose", [lambda logits: logits.sum() > 0, lambda logits: random.random() < 2])
 def test_a_model_that_chooses_in_python_is_not_recorded(choose, cnn):
     def plan(model):
@@ -57,7 +57,7 @@ def test_a_model_that_chooses_in_python_is_not_recorded(choose, cnn):
     assert plan(cnn).graphs
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_a_compiled_model_is_recorded_too(cnn, monkeypatch):
     monkeypatch.setattr(tuning, "COMPILE_AFTER_SECONDS", 0)
     monkeypatch.setattr(tuning, "MIN_GAIN", 0)
@@ -69,7 +69,7 @@ def test_a_compiled_model_is_recorded_too(cnn, monkeypatch):
     )
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("budget", [2, "3x3"])
 def test_a_gpu_repeats_its_records(budget, cnn, data):
     for out in ("first", "second"):
@@ -78,7 +78,7 @@ def test_a_gpu_repeats_its_records(budget, cnn, data):
     assert not clo.verify("first", cnn, data, device="cpu")[0].problems
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -102,7 +102,20 @@ def test_recorded_steps_make_the_same_updates(model, options, monkeypatch):
     torch.testing.assert_close(recorded, weights("plain"), atol=1e-4, rtol=0)
 
 
-@needs_gpu
+@pytest.mark.cuda
+def test_a_model_that_is_tied_to_the_cpu_is_told_what_to_do(cnn, data):
+    with pytest.raises(clo.CloBenchError, match="--device cpu"):
+        clo.evaluate(Function(lambda logits: logits + torch.ones(4), cnn), data)
+
+
+@pytest.mark.cuda
+def test_a_model_may_answer_on_the_cpu(cnn, data):
+    options = {"budget": 8, "queries": 30, "restrict_classes": True}
+    few = data[0][data[1] < 2], data[1][data[1] < 2]
+    assert clo.evaluate(Function(torch.Tensor.cpu, cnn), few, **options).rows[0].delta > 0
+
+
+@pytest.mark.cuda
 def test_a_full_gpu_lowers_the_batch(cnn):
     def greedy(inner, images):
         """A batch of 1,024 needs eight times the memory that this process may take."""

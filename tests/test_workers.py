@@ -19,22 +19,27 @@ from robustbench_clo.models.folder import read_config
 from robustbench_clo.team import Team
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
-def launch(*arguments, cwd=None, workers=2):
+def launch(*arguments, cwd=None, workers=2, gpu=False):
     start = [*TORCHRUN, "--nproc-per-node", str(workers)] if workers > 1 else [sys.executable]
-    options = {"cwd": cwd, "env": os.environ | ON_THE_CPU, "capture_output": True, "text": True, "timeout": 300}
+    env = os.environ | LOOPBACK | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    options = {"cwd": cwd, "env": env, "capture_output": True, "text": True, "timeout": 300}
     return subprocess.run([*start, *map(str, arguments)], check=False, **options)
+
+
+def write_data(root):
+    for split, count in (("train", 60), ("test", 20)):
+        images, labels = tinted(count, seed=count)
+        write_parquet(root / f"data/{split}.parquet", images, labels.tolist(), ["red", "green", "blue"])
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     """The same work in `one` and `two`."""
     root = tmp_path_factory.mktemp("workers")
-    for split, count in (("train", 60), ("test", 20)):
-        images, labels = tinted(count, seed=count)
-        write_parquet(root / f"data/{split}.parquet", images, labels.tolist(), ["red", "green", "blue"])
+    write_data(root)
     for name, workers in (("one", 1), ("two", 2)):
         result = launch(teamwork.__file__, "all", name, cwd=root, workers=workers)
         assert result.returncode == 0, result.stderr[-4000:]
@@ -109,3 +114,17 @@ def test_a_program_under_torchrun_works_alone_unless_it_asks(monkeypatch, cnn, d
     for name, value in (("WORLD_SIZE", "2"), ("RANK", "0")):
         monkeypatch.setenv(name, value)
     assert clo.evaluate(cnn, data, budget=1, queries=5).rows[0].n == 24
+
+
+@pytest.mark.cuda
+def test_two_workers_on_gpus_agree_with_one(tmp_path):
+    write_data(tmp_path)
+    result = launch(teamwork.__file__, "all", "two", gpu=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    for part in (teamwork.evaluate, teamwork.train):
+        part(tmp_path / "one" / part.__name__)
+    assert stored_records(tmp_path / "two/evaluate") == stored_records(tmp_path / "one/evaluate")
+    for name in ("ordered", "paced"):
+        one, two = (weights(tmp_path / each / "train" / name) for each in ("one", "two"))
+        torch.testing.assert_close(one, two, atol=1e-4, rtol=0)
+    assert read_config(tmp_path / "two/train/hardened").settings["device"] == "cuda"

@@ -19,8 +19,7 @@ from robustbench_clo.threats import threat_of
 from robustbench_clo.unmasking import gives_gradients
 
 CPU = torch.device("cpu")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def small_cnn(seed=0, classes=4):

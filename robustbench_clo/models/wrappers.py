@@ -64,7 +64,7 @@ class Restrict(nn.Module):
         self.register_buffer("allowed", torch.isin(torch.arange(outputs), torch.tensor(classes)))
 
     def forward(self, logits: Tensor) -> Tensor:
-        return torch.where(self.allowed, logits, logits.detach().amin(1, keepdim=True) - 1)
+        return torch.where(self.allowed.to(logits.device), logits, logits.detach().amin(1, keepdim=True) - 1)
 
 
 def resizing(network: nn.Module, size: tuple[int, int] | None) -> nn.Module:

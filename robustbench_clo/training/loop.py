@@ -1,5 +1,6 @@
 """The one training step that every variant shares, and the state that it changes."""
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -93,6 +94,8 @@ class Trainer:
         with suppress(CloBenchError), self._running(training=True), seeded(0, self._device):
             labels = self.data.labels[:count].to(self._device)
             self._recording = Recording(partial(self._backward, whole_batch=count), images, labels)
+        if not self._recording:
+            gc.collect()  # the failed pass holds memory, and ties the gradients to the recording's stream
         self.restore(before)
 
     def _join(self, team: Team) -> None:
