@@ -31,6 +31,12 @@ from robustbench_clo.registry import load_attack
 MODELS = "vit_tiny_patch16_224", "convnext_atto", "mobilenetv3_large_100"
 """No attack was tuned on these. They take turns."""
 FEATURES = "mobilenetv3_large_100"
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+"""A process starts with its parent's peak memory, so a small one launches the command."""
 SCRATCH = TemporaryDirectory()
 os.environ["TORCH_HOME"] = SCRATCH.name  # so that the cache which is emptied is our own
 
@@ -57,14 +63,12 @@ def arguments(options: dict[str, Any]) -> list[str]:
     ]
 
 
-def run_command(command: str, options: dict[str, Any]) -> int:
-    """Returns the peak memory in MB."""
-    start = [sys.executable, "-m", "robustbench_clo", command, *arguments(options)]
-    process = subprocess.Popen(start, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    errors, (_, status, usage) = process.stderr.read(), os.wait4(process.pid, 0)
-    if status:
-        sys.exit(errors)
-    return usage.ru_maxrss // 1024
+def run_command(command: str, options: dict[str, Any], *launcher: str) -> str:
+    start = [*launcher, sys.executable, "-m", "robustbench_clo", command, *arguments(options)]
+    result = subprocess.run(start, capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stdout
 
 
 def fresh(suffix: str = "") -> Path:
@@ -164,7 +168,7 @@ def measures(bench: Bench) -> None:
     def loop(name: str, size: int, found: Any) -> float:
         def work() -> None:
             arrays = images_of(bench.cifar.dataset, size).images.permute(0, 2, 3, 1).numpy()
-            list(map(loops.against(name, arrays[0]), arrays))
+            list(map(loops.against(name, arrays[0]), arrays[1:]))
 
         return seconds(work)
 
@@ -235,7 +239,8 @@ def reports(bench: Bench) -> None:
 def memory(bench: Bench) -> None:
     def peak(size: int) -> Measurement:
         folder = fixtures.image_folder(Path(SCRATCH.name), bench.cifar.dataset, size)
-        return {"megabytes": run_command("evaluate", blind(bench, folder, out=fresh()))}
+        printed = run_command("evaluate", blind(bench, folder, out=fresh()), sys.executable, "-c", PEAK)
+        return {"megabytes": int(printed.split()[-1]) // 1024}
 
     rows = [[size, bench.logged(f"Memory: {size}", partial(peak, size))["megabytes"]] for size in (5000, 50_000)]
     print_table("Peak memory of `evaluate` on a folder", ["images", "MB"], rows)

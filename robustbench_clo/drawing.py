@@ -13,8 +13,8 @@ from torchvision.utils import make_grid
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.framing import MAX_SIDE, plain_framing
 from robustbench_clo.data.images import decode, pixels_of
-from robustbench_clo.errors import CloBenchError, explained, whole_number
-from robustbench_clo.files import write_whole
+from robustbench_clo.errors import CloBenchError, whole_number
+from robustbench_clo.files import write_report
 from robustbench_clo.plots import rendered, styled
 from robustbench_clo.registry import load_defense
 
@@ -51,9 +51,7 @@ def draw(
     volume = partition.cut(pixels[None, :, : partition.size[0], : partition.size[1]], ranks)[0]
     across = len(partition.columns)
     layout = prosis(pixels[None], ranks)[0] if prosis.output == "2d" else make_grid(volume, across, 0)
-    figure = _figure(plugin.name, pixels, ranks[0], volume, layout, across)
-    with explained(f"The figure cannot be written to {out}", "Choose another --out."):
-        write_whole(path, figure)
+    write_report(path, _figure(plugin.name, pixels, ranks[0], volume, layout, across))
     return ranks[0].tolist()  # type: ignore[no-any-return]
 
 

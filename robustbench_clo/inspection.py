@@ -15,8 +15,8 @@ from robustbench_clo import measures
 from robustbench_clo.curricula.specs import Ordering, Pacing, Spec
 from robustbench_clo.data.catalog import open_for_training, open_source
 from robustbench_clo.data.framing import plain_framing
-from robustbench_clo.errors import CloBenchError, explained, whole_number
-from robustbench_clo.files import write_whole
+from robustbench_clo.errors import CloBenchError, whole_number
+from robustbench_clo.files import write_report
 from robustbench_clo.hardness.images import image_hardness
 from robustbench_clo.measure_names import MEASURES
 from robustbench_clo.plots import distribution_figure, sheet_figure
@@ -91,11 +91,9 @@ def inspect(
             ]
 
         sheet = {f"Easiest by {spec.name}": shown(ranked), f"Hardest by {spec.name}": shown(ranked[::-1])}
-        with explained(f"Figures cannot be written to {out}", "Choose another --out."):
-            write_whole(
-                Path(out).expanduser() / f"{spec.name}-distribution.png", distribution_figure(spec.name, by_class)
-            )
-            write_whole(Path(out).expanduser() / f"{spec.name}-sheet.png", sheet_figure(sheet))
+        folder = Path(out).expanduser()
+        write_report(folder / f"{spec.name}-distribution.png", distribution_figure(spec.name, by_class))
+        write_report(folder / f"{spec.name}-sheet.png", sheet_figure(sheet))
     spreads = [_spread(name, part) for name, part in [(None, values.numpy()), *by_class.items()]]
     return Inspection(source.name, spec.name, spreads, rows, values.numpy())
 

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from robustbench_clo.engine import exact_cuda
 from robustbench_clo.errors import CloBenchError, PassEnded
 from robustbench_clo.models.foreign import ArtClassifier
-
-LIBRARIES = "torch", "timm", "torchvision", "robustbench_clo"
+from robustbench_clo.usercode import LIBRARIES
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
