@@ -17,7 +17,9 @@ from typer.testing import CliRunner
 import robustbench_clo as clo
 from robustbench_clo.cli import app
 from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.metrics import Tally
+from robustbench_clo.reports.tables import Cell, Table
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | 100% $x_1$ \\input{a} \x1b[31m'
 CLASSES = ["<script>document.title=1</script>", "$\\frac$", "é", "d"]
@@ -138,7 +140,7 @@ def test_files_hold_numbers_as_numbers_and_names_as_text(stored):
     assert not re.search(r"(?<!\\)[<$]", markdown)
     for block in (block for block in markdown.split("\n\n") if block.startswith("|")):
         assert len({len(re.findall(r"(?<!\\)\|", line)) for line in block.splitlines()}) == 1
-    assert r"\textbar{} 100\% \$x\_1\$ \textbackslash{}input\{a\}" in latex
+    assert r"\textbar{} 100\% \$x\_1\$ \textbackslash{}input\{a\}" in latex.replace("\\\\", " ")
     assert r"\input" not in latex
 
 
@@ -228,3 +230,10 @@ def test_head_starts_label_maps_and_hidden_differences_are_kept_apart():
     Path("hidden/thesis/evaluations/scores.json").write_text("[]")
     for folder in ("maps", "hidden"):
         assert [(row["rank"], row["clean_acc"]) for row in clo.leaderboard(folder).rows] == [(1, 1), (2, 0)]
+
+
+def test_a_long_latex_table_goes_on_over_pages_with_every_row():
+    rows = [{"model": Cell(f"model {number}"), "clean": Cell("9", 9, "(8–10)")} for number in range(50)]
+    latex = as_latex([Table.of("Board", rows)], []).decode()
+    assert re.findall(r"model (\d+)", latex) == list(map(str, range(50)))
+    assert re.findall(r"caption\{(.*)\}", latex) == ["Board", "Board, continued", "Board, continued"]

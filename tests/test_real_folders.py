@@ -113,3 +113,12 @@ def test_postscript_under_a_photos_name_goes_to_no_other_program(monkeypatch):
     Image.new("RGB", (12, 12)).save("photo.jpg", "EPS")
     with pytest.raises(clo.CloBenchError, match="cannot identify"):
         decode(Path("photo.jpg"), "photo.jpg")
+
+
+def test_a_csv_keeps_rows_with_decomposed_accents_or_a_stray_full_stop():
+    for name in ("é", "b", "c"):
+        Image.new("RGB", (12, 12)).save(f"{name}.png")
+    Path("labels.csv").write_text('path,label,split\ne\u0301.png,"two\nlines",test.\nb.png,dog,test\nc.png,dog,train\n')
+    source = open_source("labels.csv")
+    assert [name for name, _ in source.read(range(source.size))] == ["é.png", "b.png"]
+    assert source.class_names == ["dog", "two\nlines"]

@@ -3,7 +3,9 @@
 import csv
 import re
 from functools import partial
+from io import StringIO
 from pathlib import Path
+from unicodedata import normalize
 
 from robustbench_clo.data.images import read_files
 from robustbench_clo.data.source import Source, choose_split, from_names
@@ -15,21 +17,29 @@ LABEL_COLUMNS = ("label", "labels", "class", "classname", "target", "category", 
 
 def open_csv(file: Path, split: str | None) -> Source:
     rows = read_pairs(file, PATH_COLUMNS, LABEL_COLUMNS)
-    splits = {line: name for line, _, name in _titled_pairs(file, PATH_COLUMNS, ("split",)) or []}
+    splits = {line: _bare(name) for line, _, name in _titled_pairs(file, PATH_COLUMNS, ("split",)) or []}
     if split or len(set(splits.values())) > 1:
         split = choose_split(sorted(set(splits.values())), split, file)
         rows = [row for row in rows if splits[row[0]].casefold() == split.casefold()]
     paths, names = [], []
     for line, path, label in rows:
-        paths.append(path.replace("\\", "/"))
-        names.append(re.sub(r"^(\d+)[.,]0+$", r"\1", label))  # spreadsheets write 3 as 3.0
-        if not (file.parent / paths[-1]).is_file():
+        # macOS stores accents decomposed, and a list may come from another system than its files.
+        spellings = path, normalize("NFC", path), normalize("NFD", path)
+        found = (name for each in spellings if (file.parent / (name := each.replace("\\", "/"))).is_file())
+        if (image := next(found, None)) is None:
             raise CloBenchError(f"{file}, line {line}: there is no image {path!r}. Paths start from the CSV's folder.")
+        paths.append(image)
+        names.append(re.sub(r"^(\d+)[.,]0+$", r"\1", label))  # spreadsheets write 3 as 3.0
     classes, labels = from_names(names)
     read = partial(read_files, file.parent, paths)
     return Source(
         f"{file.name}/{split}" if split else file.name, len(paths), labels.__getitem__, read, classes, numbered=False
     )
+
+
+def _bare(word: str) -> str:
+    """A stray full stop must not make a split of its own, whose row would be left out."""
+    return normalize("NFKC", word).strip(" .,;:")
 
 
 def read_pairs(file: Path, first: tuple[str, ...], second: tuple[str, ...]) -> list[tuple[int, str, str]]:
@@ -54,7 +64,7 @@ def _titled_pairs(file: Path, first: tuple[str, ...], second: tuple[str, ...]) -
 
 def _readings(file: Path) -> list[list[tuple[int, list[str]]]]:
     with explained(f"{file} cannot be read", "Save it as CSV in UTF-8."):
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
+        lines = list(StringIO(file.read_text(encoding="utf-8-sig")))
         return [_rows(lines, delimiter) for delimiter in ",;\t"]
 
 

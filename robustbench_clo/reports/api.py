@@ -14,11 +14,12 @@ from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.boards import LEGEND, boards
 from robustbench_clo.reports.figures import figures as figures_of
 from robustbench_clo.reports.gallery import MAX_EXAMPLES
+from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.page import as_html
 from robustbench_clo.reports.ranking import rank
 from robustbench_clo.reports.results import Evaluation, find_evaluations, read_results
 from robustbench_clo.reports.subjects import subjects
-from robustbench_clo.reports.tables import Table, as_csv, as_latex, as_markdown
+from robustbench_clo.reports.tables import Table, as_csv, as_markdown
 
 Paths = PathLike | Sequence[PathLike]
 

@@ -1,4 +1,4 @@
-"""Tables as CSV, Markdown and LaTeX. Users' text stays text in each."""
+"""Tables, and their CSV and Markdown. Users' text stays text in each."""
 
 import csv
 import io
@@ -11,23 +11,6 @@ from robustbench_clo.terminal import printable
 
 FORMULA = re.compile(r"\s*[=+@-]")
 """What a spreadsheet would run."""
-LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "δ": r"$\delta$",
-    "β": r"$\beta$",
-    "≤": r"$\le$",
-    "≥": r"$\ge$",
-    "×": r"$\times$",
-    "−": "$-$",
-    "–": "--",
-}
 
 
 @dataclass(frozen=True)
@@ -90,19 +73,3 @@ def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
         lines = [map(text, table.header), rule, *(map(text, row) for row in table.rows)]
         blocks += [f"## {text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
     return "\n\n".join([*blocks, *map(text, notes)]).encode() + b"\n"
-
-
-def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
-    """To be included with \\input. It needs no package."""
-
-    def text(value: object) -> str:
-        return printable(str(value)).translate(str.maketrans(LATEX))
-
-    lines = [line for note in notes for line in (text(note), "")]
-    for table in tables:
-        header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (table.header, *table.rows))
-        columns = "".join("r" if numeric else "l" for numeric in table.numeric)
-        lines += [r"\begin{table*}", r"\centering\scriptsize", rf"\caption{{{text(table.title)}}}"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
-        lines += [r"\end{table*}", ""]
-    return "\n".join(lines).encode()
