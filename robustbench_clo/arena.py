@@ -161,11 +161,12 @@ class Arena:
         paid = self._charge(rows, 2)
         if len(paid):
             rows, edits = rows[paid], self._referee.admit(edits[paid])
-            for part, _ in self._engine.filled_batches(len(rows)):
+            for part, count in self._engine.filled_batches(len(rows)):
                 images = edits[part].paint(self._referee.images, rows[part])
                 with self._recall.active((images, edits[part]) if edited_only else None):
                     found = self._engine.gradients_of(images, partial(loss, rows[part]))
-                logits[paid[part]], gradients[paid[part]] = found
+                entries = paid[part][:count]
+                logits[entries], gradients[entries] = found[0][:count], found[1][:count]
             logits[paid] = self._watch(rows, edits, logits[paid])
         return logits, gradients
 

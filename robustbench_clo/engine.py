@@ -36,6 +36,8 @@ class Engine:
     draws: int = 1
     """How many runs of a random model make one pass."""
     gradients: bool = True
+    fills: bool = True
+    """False for a random model, whose noise would depend on the filling."""
 
     def __post_init__(self) -> None:
         # glibc returns freed activations to the system and faults them in again on each pass, which costs up to
@@ -102,7 +104,7 @@ class Engine:
             yield torch.arange(part.start, part.stop + spare).clamp(max=part.stop - 1) if spare else part, length
 
     def _filled(self, count: int) -> int:
-        step = -(-self.batch_size // CUDA_BATCH_SIZES) if self.device.type == "cuda" else 1
+        step = -(-self.batch_size // CUDA_BATCH_SIZES) if self.fills and self.device.type == "cuda" else 1
         return max(count, min(self.batch_size, count + -count % step))
 
 
@@ -123,6 +125,8 @@ def within_memory(work: Callable[[], T], *engines: Batched) -> T:
         # Outside the handler, whose traceback holds the failed pass's tensors.
         for engine in {id(each): each for each in engines}.values():
             engine.batch_size = max(1, engine.batch_size // 2)
+            if isinstance(engine, Engine) and engine.recordings:
+                engine.recordings = Recordings()  # the old ones hold the memory of the larger batches
 
 
 def _out_of_memory(error: BaseException | None) -> bool:

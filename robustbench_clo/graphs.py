@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
-from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,16 +17,25 @@ T = TypeVar("T")
 class Recording(Generic[T]):
     """Runs `work` twice, and records a third run. It raises if a replay could take other steps than `work` would."""
 
-    def __init__(self, work: Callable[..., T], *inputs: Tensor, pool: Any = None) -> None:
+    def __init__(self, work: Callable[..., T], *inputs: Tensor, beside: "Recording[Any] | None" = None) -> None:
+        """It shares the memory of the one `beside` it, and the two must be dropped together.
+
+        Unrelated ones get streams of their own, since a graph that is dropped frees its stream's cuBLAS workspace.
+        """
+        device = inputs[0].device
         self.inputs, self.graph = [each.clone() for each in inputs], torch.cuda.CUDAGraph()
-        stream, outer = _stream_on(inputs[0].device), torch.cuda.current_stream(inputs[0].device)
+        self.stream: torch.cuda.Stream = beside.stream if beside else torch.cuda.Stream(device)
+        stream, outer = self.stream, torch.cuda.current_stream(device)
         stream.wait_stream(outer)
         try:
             with torch.cuda.stream(stream):
                 work(*self.inputs)  # which may still set things up
                 with _on_the_device_alone():
                     work(*self.inputs)
-                self.graph.capture_begin(pool, capture_error_mode="thread_local")
+                free, total = torch.cuda.mem_get_info(device)
+                if not beside or free < total / 2:
+                    torch.cuda.empty_cache()  # which is slow, but cannot be done while recording
+                self.graph.capture_begin(beside.graph.pool() if beside else None, capture_error_mode="thread_local")
                 try:
                     self._output = work(*self.inputs)
                 finally:
@@ -52,16 +60,12 @@ class Recordings:
     def run(self, classifier: Callable[[Tensor], Tensor], images: Tensor, count: int) -> Tensor:
         """The logits, from a recording of `count` images."""
         if (shape := (count, *images.shape[1:])) not in self._by_shape:
-            pool = next((each.graph.pool() for each in self._by_shape.values()), None)
             batch = images[torch.arange(count, device=images.device) % len(images)]
+            earlier, self._by_shape = self._by_shape, {}  # if this one fails, all are dropped
             # Outside the search's context, where a voting model would choose the slices to run.
-            self._by_shape[shape] = Context().run(lambda: Recording(classifier, batch, pool=pool))
+            recording = Context().run(lambda: Recording(classifier, batch, beside=next(iter(earlier.values()), None)))
+            self._by_shape = earlier | {shape: recording}
         return self._by_shape[shape](images)[: len(images)].clone()
-
-
-@cache
-def _stream_on(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -152,7 +152,8 @@ def _divergence(levels: Tensor, reference: Tensor, bins: int) -> Tensor:
 
 
 def _gaps(colors: Tensor, reference: Tensor) -> Tensor:
-    return colors.float().sub_(reference.float()).abs_()
+    own: Tensor = torch.broadcast_tensors(colors, reference)[0].float()
+    return own.sub_(reference.float()).abs_()
 
 
 def _exact_sum(values: Tensor) -> Tensor:

@@ -42,7 +42,8 @@ class Prosis(nn.Module):
             raise CloBenchError(f"PROSIS takes output 2d or 3d and order star or chain, not {output!r} and {order!r}.")
         self.patch, self.measure = patch, measure_named(measure, IMAGE_MEASURES | CONTROLS)
         self.output, self.order, self.reverse, self.bins, self.seed = output, order, reverse, bins, seed
-        self._partitions: dict[Size, Partition] = {}
+        self._partitions: dict[object, Partition] = {}
+        """Each keeps its copy on a GPU."""
         self.reference = nn.Buffer(reference) if isinstance(reference, Tensor) else reference
 
     @property
@@ -99,9 +100,10 @@ class Prosis(nn.Module):
     def _tiled(self, images: Tensor) -> tuple[Partition, Tensor]:
         if images.ndim != 4 or images.shape[1] != 3:
             raise CloBenchError(f"PROSIS takes images [n, 3, height, width], not {tuple(images.shape)}.")
-        if (size := (images.shape[2], images.shape[3])) not in self._partitions:
-            self._partitions[size] = self.partition(size)
-        partition = self._partitions[size]
+        size = images.shape[2], images.shape[3]
+        if (key := (size, self.patch, self.output)) not in self._partitions:
+            self._partitions[key] = self.partition(size)
+        partition = self._partitions[key]
         return partition, images[..., : partition.size[0], : partition.size[1]]
 
     def extra_repr(self) -> str:

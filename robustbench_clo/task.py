@@ -151,6 +151,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         if len(classes) < outputs:
             original = replace(original, module=voting_among(classifier, Restrict(classes, outputs).to(device)))
         view = examine(original, first)
+        original.fills = view.engine.fills
         certifier, uncertified = certifier_of(original.module, "random" in view.flags, sample)
         alike = view.engine.module is original.module and not view.flags
         view = replace(view, engine=restricted(view.engine, classes, outputs))

@@ -35,6 +35,8 @@ class Plan(BaseModel, frozen=True):
     fold: bool = False
     channels_last: bool = False
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    cast: bool = False
+    """Whether weights are rounded once, and not by autocast in every pass."""
     compile: bool = False
     graphs: bool = False
     margin_error: float = 0.0
@@ -47,7 +49,7 @@ class Plan(BaseModel, frozen=True):
 
 def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
     module = original.module
-    if plan.fold or plan.channels_last:
+    if plan.fold or plan.channels_last or plan.cast:
         module = copy.deepcopy(module).requires_grad_(False)
     if plan.fold:
         _fold_batch_norm(Engine(module, original.device, 1), images[:1])
@@ -56,9 +58,9 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     dtype = getattr(torch, plan.precision)
-    for layer in module.modules() if module is not original.module and dtype != torch.float32 else ():
+    for layer in module.modules() if plan.cast else ():
         if type(layer) in (nn.Conv2d, nn.Linear):
-            layer.to(dtype)  # or autocast would round the weights again in every pass
+            layer.to(dtype)
     return replace(
         original,
         module=module,
@@ -96,13 +98,13 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     def options() -> Iterator[dict[str, Any]]:
         precision = _native_precision(original.device)
         if precision:
-            yield {"fold": True, "channels_last": True, "precision": precision}  # most models take all three
+            yield {"fold": True, "channels_last": True, "precision": precision, "cast": True}  # most take them all
         if plan.precision == "float32":
             yield {"fold": True, "channels_last": True}
             if not plan.fold:
                 yield {"channels_last": True}
                 yield {"fold": True}
-            if precision and not (plan.fold and plan.channels_last):
+            if precision:
                 yield {"precision": precision}
         if on_gpu and original.draws == 1:
             yield {"graphs": True}

@@ -1,11 +1,13 @@
 """Models that only look robust."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms import v2
 from toys import CPU, DEVICES, Function, Scripted, Wrapped, broken, noise, sealed, small_cnn
 
 import robustbench_clo as clo
@@ -213,3 +215,11 @@ def test_a_random_models_run_repeats_and_its_curve_never_rises(cnn, data):
     first, second = (clo.evaluate(model, data, budget="1-4", queries=12, tuned=False) for _ in range(2))
     assert [record.positions for record in first.records()] == [record.positions for record in second.records()]
     assert broken(first, 1) <= broken(first, 2) <= broken(first, 3) <= broken(first, 4) != set()
+
+
+def test_a_generator_of_its_own_is_noticed_inside_a_library_layer(cnn, data):
+    def noisy(generator, images):
+        return images + 0.05 * torch.randn(images.shape, generator=generator)
+
+    model = torch.nn.Sequential(v2.Lambda(partial(noisy, torch.Generator().manual_seed(0))), cnn)
+    assert clo.evaluate(model, data, budget=1, queries=2, limit=4).rows[0].flags == ("random",)

@@ -116,6 +116,21 @@ def test_a_model_may_answer_on_the_cpu(cnn, data):
 
 
 @pytest.mark.cuda
+def test_recordings_start_again_when_one_runs_out_of_memory(cnn):
+    def cramped(inner, images):
+        if len(images) > 16 and torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError
+        return inner(images)
+
+    original, images = Engine(Wrapped(cramped, cnn).cuda().requires_grad_(False), CUDA, 32), noise(32).cuda() / 255
+    fast = build_engine(original, Plan(batch_size=32, graphs=True), images)
+    for count in (4, 32, 4):
+        torch.testing.assert_close(fast.logits(images[:count]), original.logits(images[:count]), atol=1e-4, rtol=0)
+        torch.cuda.empty_cache()
+    assert fast.batch_size == 16
+
+
+@pytest.mark.cuda
 def test_a_full_gpu_lowers_the_batch(cnn):
     def greedy(inner, images):
         """A batch of 1,024 needs eight times the memory that this process may take."""

@@ -101,3 +101,11 @@ def test_bad_measures():
         measure("mi", noise(2).float())
     with pytest.raises(clo.CloBenchError, match="cannot be measured"):
         measure("mi", noise(2).permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("name", ["mi", "l1", "psnr"])
+def test_one_set_of_images_meets_several_references(name):
+    images = torch.randint(256, (5, 3, 12, 12), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    assert torch.equal(
+        measure(name, images, images[:2]), torch.stack([measure(name, images, one) for one in images[:2]])
+    )

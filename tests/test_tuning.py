@@ -4,7 +4,7 @@ import pytest
 import timm
 import torch
 from torch import nn
-from toys import CPU, Function, arena_for, linear, noise
+from toys import CPU, Function, Wrapped, arena_for, linear, noise
 
 import robustbench_clo as clo
 from robustbench_clo import tuning
@@ -62,6 +62,17 @@ def test_reduced_precision_needs_an_error_below_a_pixels_effect(monkeypatch, cnn
     coarse = linear(12)
     coarse[1].bias.data += torch.tensor([900.0, 600.0])
     assert choose_plan(Engine(coarse, CPU, 32), images, 1).precision == "float32"
+
+
+def test_a_layer_that_insists_on_fp32_keeps_its_weights(monkeypatch, cnn):
+    def in_fp32(inner, features):
+        with torch.autocast("cpu", enabled=False):
+            return inner(features.float())
+
+    monkeypatch.setattr(tuning, "_native_precision", lambda device: "bfloat16")
+    model = nn.Sequential(cnn[:8], Wrapped(in_fp32, cnn[8:])).eval()
+    plan = choose_plan(Engine(model, CPU, 32), noise(32) / 255, 1)
+    assert (plan.precision, plan.cast) == ("bfloat16", False)
 
 
 def test_a_compiled_model_gives_the_same_logits_and_can_still_be_probed(cnn):

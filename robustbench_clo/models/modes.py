@@ -1,9 +1,9 @@
 """Runs someone's network in eval mode, and hands it back as it came."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,15 @@ def is_hooked(module: nn.Module) -> bool:
 def is_plain(network: nn.Module) -> bool:
     """Whether it is made of library layers alone, which keep no state or generator of their own in Python."""
 
+    def from_a_library(code: Any) -> bool:
+        return str(getattr(code, "__module__", "")).partition(".")[0] in LIBRARIES
+
     def plain(layer: nn.Module) -> bool:
         wraps_code = isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule | ArtClassifier)
-        wraps_code |= is_hooked(layer) or any(map(inspect.isfunction, vars(layer).values()))
-        return type(layer).__module__.partition(".")[0] in LIBRARIES and not wraps_code
+        backward = [each._backward_hooks for each in (layer, *layer.parameters(recurse=False))]
+        hooked = is_hooked(layer) or any([*backward, layer._backward_pre_hooks])
+        code = type(layer), *filter(callable, vars(layer).values())
+        return all(map(from_a_library, code)) and not (wraps_code or hooked)
 
     return all(map(plain, network.modules()))
 
