@@ -72,14 +72,14 @@ def _figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: 
     show(patches, make_grid(volume[ranks.argsort()], across, gap, pad_value=255))
     show(layout, laid_out)
     show(ranked, image)
-    ranked.autoscale(False)
     places = ranks.argsort().view(-1, across).numpy()
     ranked.imshow(places, "viridis", alpha=0.45, extent=(-0.5, across * side - 0.5, len(places) * side - 0.5, -0.5))
+    ranked.set(xlim=(-0.5, max(image.shape[2], across * side)), ylim=(max(image.shape[1], len(places) * side), -0.5))
     for (y, x), rank in np.ndenumerate(places) if count <= RANKS_WRITTEN else ():
         centre = (x + 0.5) * side - 0.5, (y + 0.5) * side - 0.5
         ranked.text(*centre, str(rank + 1), color="white", ha="center", va="center", size=min(14, 80 / across))
     for rank in reversed(range(0, count, -(-count // RANKS_WRITTEN))):
         shift = 2 * rank / count
-        show(stack, F.pad(volume[rank], [side // 24] * 4, value=255), extent=(shift, shift + 1) * 2)
+        show(stack, F.pad(volume[rank], [side // max(24, 2 * count)] * 4, value=255), extent=(shift, shift + 1) * 2)
     stack.set(xlim=(0, 3), ylim=(0, 3))
     return rendered(figure)

@@ -48,7 +48,7 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
         notes.append(f"The model was trained on {task.trained_on:,} of these images, which flatters it.")
     if task.source.name == SAMPLE:
         notes.append(
-            "These 20 photos are a small sample, and its default effort is cut to keep the run short. For figures "
+            "The default 20 photos are a small sample, with a short effort unless you give --queries. For figures "
             "to report, use --dataset imagenette, imagenet or a folder of class folders, with --limit if need be."
         )
     if hasattr(task.network, "pretrained_cfg"):

@@ -113,7 +113,7 @@ def _spell(part: str) -> list[str]:
     if square and 0 < int(square[1]) == int(square[2]):
         return [f"{int(square[1])}x{int(square[1])}"]
     raise CloBenchError(
-        f"Budget {part!r} is out of range: give 1 to {MAX_PIXELS} pixels, as in 4, 1,2,4 or 1-16, "
+        f"Budget {part!r} cannot be used: give 1 to {MAX_PIXELS} pixels, as in 4, 1,2,4 or 1-16, "
         f"or a square patch of up to {MAX_PERCENT}% of the image, as in 5% or 5x5."
     )
 

@@ -162,7 +162,6 @@ def test_unfinished_damaged_and_missing_results(stored):
         (["nowhere"], "holds no evaluations"),
         (["copy", "--out", "board.xlsx"], "must end in"),
         (["copy", "--gallery", "2"], "HTML page"),
-        ([str(stored[0]), "--gallery", "2", "--out", "board.html"], "Python object"),
     ):
         result = CliRunner().invoke(app, ["leaderboard", *arguments])
         assert (result.exit_code, message in result.stderr) == (2, True)
@@ -230,6 +229,12 @@ def test_head_starts_label_maps_and_hidden_differences_are_kept_apart():
     Path("hidden/thesis/evaluations/scores.json").write_text("[]")
     for folder in ("maps", "hidden"):
         assert [(row["rank"], row["clean_acc"]) for row in clo.leaderboard(folder).rows] == [(1, 1), (2, 0)]
+
+
+def test_a_gallery_without_its_images_costs_no_table(stored):
+    notes = clo.leaderboard(stored[0], "board.html", gallery=2).notes
+    assert "has no gallery, since it was scored on a Python object" in notes[-1]
+    assert 'class="gallery"' not in Path("board.html").read_text()
 
 
 def test_a_long_latex_table_goes_on_over_pages_with_every_row():

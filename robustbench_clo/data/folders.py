@@ -24,6 +24,8 @@ def open_folders(root: Path, split: str | None) -> Source:
     only_splits = {name.casefold() for name in splits} <= {"train", *HELD_OUT_SPLITS}
     # "train" may also be a class, but then it holds images, not class folders.
     if split or (folders and only_splits) or any(_is_split(folder) for folder in folders):
+        if not (only_splits or any(map(_subfolders, folders))):
+            raise MissingSplit(f"{root} holds class folders, and no splits. Leave out --split.")
         root = root / choose_split(splits, split, root)
         if not (folders := _subfolders(root)):
             raise MissingSplit(f"{root} has no class folders, so it is no labelled split. Choose another --split.")

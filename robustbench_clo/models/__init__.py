@@ -63,6 +63,8 @@ def require_model(name: str) -> None:
 
 
 def _refuse_untrained(name: str) -> None:
+    if "/" in name and ":" not in name and not names_file(name) and not is_model_folder(name):
+        raise CloBenchError(f"{name} is no model folder. Give one that `clo-bench train` wrote, or a timm name.")
     if name in OWN:
         raise CloBenchError(f"{name} has no trained weights. Train it with `clo-bench train`, and give its folder.")
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from torch import nn
 
 from robustbench_clo.chains import Chain, Stored, joined
-from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.errors import CloBenchError, blamed, explained
 from robustbench_clo.files import write_whole
 from robustbench_clo.models.architectures import build
 from robustbench_clo.models.defended import Defended, defend
@@ -137,6 +137,8 @@ def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
         )
     if network is not None and not config.own_network:
         raise CloBenchError(f"{folder} holds a whole model. Give it as --model, without --checkpoint.")
+    with blamed(f"{folder} was trained with a defense that cannot be set up here"):
+        Chain.load_installed(config.defense)
     with explained(f"The model in {folder} cannot be loaded", f"It was trained as {config.architecture}."):
         size = config.network_size or tuple(config.preprocessing["input_size"][1:])
         if network is None:

@@ -33,8 +33,8 @@ def is_plain(network: nn.Module) -> bool:
 
     def plain(layer: nn.Module) -> bool:
         wraps_code = isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule | ArtClassifier)
-        backward = [each._backward_hooks for each in (layer, *layer.parameters(recurse=False))]
-        hooked = is_hooked(layer) or any([*backward, layer._backward_pre_hooks])
+        backward = [each._backward_hooks for each in layer.parameters(recurse=False)]
+        hooked = is_hooked(layer) or any([*backward, layer._backward_hooks, layer._backward_pre_hooks])
         code = type(layer), *filter(callable, vars(layer).values())
         return all(map(from_a_library, code)) and not (wraps_code or hooked)
 

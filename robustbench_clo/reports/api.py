@@ -13,7 +13,7 @@ from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.boards import LEGEND, boards
 from robustbench_clo.reports.figures import figures as figures_of
-from robustbench_clo.reports.gallery import MAX_EXAMPLES
+from robustbench_clo.reports.gallery import MAX_EXAMPLES, has_images
 from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.page import as_html
 from robustbench_clo.reports.ranking import rank
@@ -79,6 +79,9 @@ def publish(
     if not places[0].rank:
         notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
     board, shown = Leaderboard([place.flat for place in places], boards(places), notes), subjects(places)
+    without = (curve.name for subject in shown for curve in subject.curves if not has_images(curve, dataset))
+    for name in dict.fromkeys(without) if gallery else ():
+        notes.append(f"{name} has no gallery, since it was scored on a Python object. Give that as `dataset`.")
     progress("Writing", 0)
     drawn = cache(lambda: [(subject, list(figures_of(subject))) for subject in shown])
     writers = {

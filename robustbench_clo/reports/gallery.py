@@ -26,11 +26,15 @@ class Example:
     predicted: str
 
 
+def has_images(curve: Curve, dataset: Any) -> bool:
+    return dataset is not None or curve.focus.manifest.recipe.dataset is not None
+
+
 def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
     """The first successes. `dataset` stands in for one that has moved, or was a Python object."""
     result, manifest = curve.focus, curve.focus.manifest
-    if dataset is None and manifest.recipe.dataset is None:
-        raise CloBenchError(f"{manifest.model} was scored on a Python object. For a gallery, give it as --dataset.")
+    if not has_images(curve, dataset):
+        return
     source = open_source(manifest.recipe.dataset if dataset is None else dataset, manifest.recipe.split)
     for unit in manifest.units:
         records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]

@@ -140,13 +140,13 @@ def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measureme
     seeds, parts = list(next(iter(arms.values()))), [each for arm in arms.values() for each in arm.values()]
     if missed := [each.arm for each in parts if each.value is None]:
         return Effect(
-            contrast.name, metric, len(seeds), None, None, None, "no verdict", f"{missed[0]} did not reach it"
+            contrast.name, metric, len(seeds), None, None, None, "no verdict", f"{missed[0]!r} did not reach it"
         )
     paired = [
         sum(weight * (arms[name][seed].value or 0) for name, weight in contrast.weights.items()) for seed in seeds
     ]
     mean, interval = mean_and_interval(paired)
-    reasons = [f"{name} has not converged" for name in arms if doubts.get(name)]
+    reasons = [f"{name!r} has not converged" for name in arms if doubts.get(name)]
     reasons += ["the arms were scored on different images"] * (not _paired(contrast, parts))
     reasons += [f"{each.arm} is the source, so for it the attack is no transfer" for each in parts if each.is_source]
     reasons += ["there is one seed"] * (interval is None)

@@ -27,7 +27,7 @@ def arms_table(title: str, measured: Sequence[Measurement]) -> Table:
                 cells[metric] = Cell(f"reached by {len(known)} of {len(seeds)}")
             else:
                 mean, interval = mean_and_interval(known)
-                low, high = interval or (None, None)
+                low, high = (max(0, interval[0]), min(1, interval[1])) if interval else (None, None)
                 cells[metric] = _cell(mean, low, high, "≤" * any(not each.converged for each in seeds))
         rows.append(cells)
     return Table.of(title, rows)

@@ -85,7 +85,7 @@ def is_trained(model: Any) -> bool:
     if not isinstance(model, str | os.PathLike):
         return True
     name = str(model)
-    is_folder = is_model_folder(name) or is_unfinished(name)
+    is_folder = "/" in name or is_model_folder(name) or is_unfinished(name)
     return is_folder or names_file(name) or name.startswith(ELSEWHERE) or name == GOOGLENET
 
 
