@@ -4,7 +4,8 @@ import atexit
 import json
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -32,8 +33,12 @@ class Team:
 
     rank: int = 0
     size: int = 1
-    group: Any = None
-    """Our own, since a user's may take no CPU tensors, or give up after minutes."""
+    _group: Callable[[], Any] = lambda: None
+
+    @property
+    def group(self) -> Any:
+        """Our own, since a user's may take no CPU tensors, or give up after minutes."""
+        return self._group()
 
     @property
     def leads(self) -> bool:
@@ -126,7 +131,9 @@ def workers() -> Iterator[Team]:
 
 @cache
 def _team_in(world: object) -> Team:
-    return Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=PATIENCE))
+    # Held weakly: a group that outlives `_leave` keeps its threads, which can abort Python as it exits.
+    group = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
+    return Team(dist.get_rank(), dist.get_world_size(), group)
 
 
 def _leave() -> None:
