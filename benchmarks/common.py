@@ -53,10 +53,7 @@ class Bench:
     def logged(self, name: str, measure: Callable[[], Measurement]) -> Measurement:
         if name not in self._read():
             measurement = measure()
-            machine = {"cpu": platform.machine(), "threads": torch.get_num_threads(), "torch": torch.__version__}
-            device = torch.device(self.args.device)
-            machine |= {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"}
-            entries = {**self._read(), "machine": machine | {"bfloat16": has_bfloat16(device)}, name: measurement}
+            entries = {**self._read(), "machine": _machine(torch.device(self.args.device)), name: measurement}
             lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
             self.args.log.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         return self._read()[name]
@@ -125,6 +122,16 @@ class Bench:
 
     def _read(self) -> dict[str, Measurement]:
         return json.loads(self.args.log.read_text()) if self.args.log.exists() else {}
+
+
+def _machine(device: torch.device) -> Measurement:
+    return {
+        "cpu": platform.machine(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "bfloat16": has_bfloat16(device),
+    }
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -11,11 +11,8 @@ from common import Bench, Measurement, images_of, main, print_table, seconds
 from torch.utils.flop_counter import FlopCounterMode
 
 import robustbench_clo as clo
-from robustbench_clo.chains import Chain
-from robustbench_clo.engine import Engine
 from robustbench_clo.measures import BY_NAME
 from robustbench_clo.models.counterparts import TESTED, untrained
-from robustbench_clo.models.defended import defend
 from robustbench_clo.models.folder import read_config
 
 MODELS = {
@@ -70,25 +67,6 @@ def conversion(bench: Bench) -> None:
 
     rows = [[name, *bench.logged(f"conversion {name}", partial(costs, name)).values()] for name in TESTED]
     print_table("3D time over what its arithmetic predicts from 2D", ["network", "8×8", "56×56"], rows)
-
-
-def latency(bench: Bench) -> None:
-    """In fp32, as `evaluate` reports it. The weights do not bear on it."""
-    device = torch.device(bench.args.device)
-
-    def milliseconds(name: str, side: int) -> Measurement:
-        network, found = untrained(name), {}
-        for kind, defense in (("2D", None), ("3D", "prosis3d")):
-            engine = Engine(defend(Chain.load(defense), network, (side, side), None).eval().to(device), device, 32)
-            for count in (1, 32):
-                run = partial(torch.no_grad()(engine.forward), torch.rand(count, 3, side, side, device=device))
-                fastest = min(seconds(lambda run=run: run().cpu()) for _ in range(4))
-                found[f"{kind}, batch {count}"] = round(1000 * fastest / count, 2)
-        return found
-
-    sides = {"efficientnet_b0": 224, "vgg16": 224, "resnet50": 224, "inception_v3": 299}
-    runs = {name: bench.logged(f"latency {name}", partial(milliseconds, name, side)) for name, side in sides.items()}
-    print_table("ms an image", ["network", *runs["vgg16"]], [[name, *run.values()] for name, run in runs.items()])
 
 
 def certified(bench: Bench) -> None:
@@ -152,4 +130,4 @@ def options(parser: argparse.ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, ordering, conversion, latency, certified, queries, options=options)
+    main(__doc__, ordering, conversion, certified, queries, options=options)

@@ -54,7 +54,8 @@ def examine(original: Engine, image: Tensor) -> View:
             flags.append("hidden-gradients" if restored else "no-gradients")
         if random:
             flags.append("random")
-            engine = replace(engine, draws=_draws(replace(engine, fills=False), images), fills=False)
+            engine = replace(engine, fills=False)
+            engine = replace(engine, draws=_draws(engine, images))
     return View(engine, tuple(flags))
 
 

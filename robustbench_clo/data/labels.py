@@ -21,10 +21,10 @@ HOW_TO_MAP = (
 )
 
 
-def imagenet_info() -> Any:
+def imagenet_info(subset: str = "imagenet-1k") -> Any:
     from timm.data import ImageNetInfo
 
-    return ImageNetInfo()
+    return ImageNetInfo(subset)
 
 
 class Vocabulary:

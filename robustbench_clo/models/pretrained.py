@@ -26,7 +26,7 @@ def has_weights(name: str) -> bool:
 
 def load_pretrained(name: str) -> Normalized:
     import timm
-    from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+    from timm.data import infer_imagenet_subset, resolve_model_data_config
 
     if name == GOOGLENET:
         return _googlenet()
@@ -40,7 +40,7 @@ def load_pretrained(name: str) -> Normalized:
         raise CloBenchError(f"{name} has no classifier head, only features. Choose a fine-tuned tag.")
     config = network.pretrained_cfg
     subset = infer_imagenet_subset(network)
-    class_names = config.get("label_names") or (ImageNetInfo(subset).label_names() if subset else None)
+    class_names = config.get("label_names") or (imagenet_info(subset).label_names() if subset else None)
     if isinstance(class_names, dict):
         class_names = [class_names.get(str(index), str(index)) for index in range(network.num_classes)]
     return Normalized(network, with_tag(name, config), resolve_model_data_config(network), class_names)
