@@ -20,7 +20,7 @@ from .placing import Placing
 POPULATION = 400
 
 
-def art(name: str = "PixelAttack", **options: Any) -> "ArtPixels | ArtPatch":
+def art(name: str = "PixelAttack", **options: Any) -> ArtPixels | ArtPatch:
     attacks: dict[str, type[ArtPixels | ArtPatch]] = {"PixelAttack": ArtPixels, "AdversarialPatch": ArtPatch}
     return attacks[choose("ART", name, attacks)](**options)
 

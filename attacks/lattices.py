@@ -22,7 +22,7 @@ class Lattices:
     size: Tensor
 
     @classmethod
-    def draw(cls, arena: Arena, rows: int, lattices: int, side: int, distance: float) -> "Lattices":
+    def draw(cls, arena: Arena, rows: int, lattices: int, side: int, distance: float) -> Lattices:
         """For squares of `side` pixels, at least `distance` apart."""
         size = torch.tensor(arena.images.shape[2:])
         places = size - side + 1

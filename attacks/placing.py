@@ -24,7 +24,7 @@ class Placing:
     scale: float
 
     @classmethod
-    def for_training(cls, side: int, rotation: float | None = None, scale: float | None = None) -> "Placing":
+    def for_training(cls, side: int, rotation: float | None = None, scale: float | None = None) -> Placing:
         """A small patch stays upright and whole by default: turning would only blur it into the image."""
         usual = cls(15, 0.9) if side >= 16 else cls(0, 1)
         return cls(usual.rotation if rotation is None else rotation, usual.scale if scale is None else scale)

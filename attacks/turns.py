@@ -1,7 +1,7 @@
 """Shares a search's passes among its kinds of move, by what each has lately gained."""
 
 from collections.abc import Callable, Mapping
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from robustbench_clo.arena import Arena
 
@@ -14,10 +14,7 @@ class Search(Protocol):
     total_gain: float
 
 
-S = TypeVar("S", bound=Search)
-
-
-class Turns(Generic[S]):
+class Turns[S: Search]:
     def __init__(self, search: S, shares: Mapping[Callable[[S], None], float], eagerness: int) -> None:
         """`shares` hold while all moves do equally well. They are scaled by merit to the power of `eagerness`."""
         self._search, self._shares, self._eagerness = search, shares, eagerness

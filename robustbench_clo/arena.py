@@ -34,8 +34,8 @@ class Arena:
         threat: Threat,
         queries: int,
         generator: torch.Generator,
-        previous: "Arena | None" = None,
-        on_passes: Callable[["Arena"], None] = lambda arena: None,
+        previous: Arena | None = None,
+        on_passes: Callable[[Arena], None] = lambda arena: None,
         trained: Tensor | None = None,
     ) -> None:
         self._referee, self._engine, self._on_passes = referee, engine, on_passes

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.partitions import Size
 from robustbench_clo.protocols import Defense, Fitted, Hardening, Slicing
 from robustbench_clo.registry import Plugin, load_defense
 
-T = TypeVar("T")
 Defenses = str | Defense | Sequence[str | Defense]
 Stored = str | list[str] | None
 """How files name defenses: none, one, or a list of several."""
@@ -22,7 +21,7 @@ def listed(specs: Any) -> list[Any]:
     return list(specs) if isinstance(specs, list | tuple) else [specs] if specs else []
 
 
-def stored(items: list[T]) -> T | list[T] | None:
+def stored[T](items: list[T]) -> T | list[T] | None:
     return items if len(items) > 1 else next(iter(items), None)
 
 
@@ -35,13 +34,13 @@ class Chain:
     links: Sequence[Plugin[Defense]] = ()
 
     @classmethod
-    def load(cls, specs: Defenses | None) -> "Chain":
+    def load(cls, specs: Defenses | None) -> Chain:
         if len(listed(specs)) > MAX_DEFENSES:
             raise CloBenchError(f"{len(listed(specs))} defenses are named, and the limit is {MAX_DEFENSES}.")
         return cls([load_defense(spec) for spec in listed(specs)])
 
     @classmethod
-    def load_installed(cls, specs: Stored | Sequence[str]) -> "Chain":
+    def load_installed(cls, specs: Stored | Sequence[str]) -> Chain:
         """For model folders, which must never name code to run."""
         if any(not isinstance(spec, str) or ".py" in spec for spec in listed(specs)):
             raise CloBenchError(

@@ -21,11 +21,11 @@ class Edits:
     """[edits, slots, 3] of RGB in [0, 1]."""
 
     @classmethod
-    def empty(cls, count: int, slots: int = 0) -> "Edits":
+    def empty(cls, count: int, slots: int = 0) -> Edits:
         return cls(torch.full((count, slots), UNUSED), torch.zeros(count, slots, 3))
 
     @classmethod
-    def between(cls, clean: Tensor, images: Tensor, slots: int) -> tuple[Tensor, "Edits"]:
+    def between(cls, clean: Tensor, images: Tensor, slots: int) -> tuple[Tensor, Edits]:
         """Which images differ from their clean ones in at most `slots` pixels at 8 bits, and the edits of those."""
         changed = (to_bytes(images) != to_bytes(clean)).any(1).flatten(1)
         sparse = (changed.sum(1) <= slots).nonzero()[:, 0]
@@ -36,10 +36,10 @@ class Edits:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, rows: Tensor | slice | tuple[slice, slice]) -> "Edits":
+    def __getitem__(self, rows: Tensor | slice | tuple[slice, slice]) -> Edits:
         return Edits(self.positions[rows], self.colors[rows])
 
-    def __setitem__(self, rows: Tensor, edits: "Edits") -> None:
+    def __setitem__(self, rows: Tensor, edits: Edits) -> None:
         """Overwrite rows with edits that use no more slots than these have."""
         slots = self.positions.shape[1]
         spare = max(0, slots - edits.positions.shape[1])
@@ -49,11 +49,11 @@ class Edits:
             positions, colors = positions.gather(1, used_first), colors.take_along_dim(used_first[..., None], 1)
         self.positions[rows], self.colors[rows] = positions, colors
 
-    def followed_by(self, later: "Edits") -> "Edits":
+    def followed_by(self, later: Edits) -> Edits:
         """Each row's slots, then those of the same row of `later`."""
         return Edits(torch.cat([self.positions, later.positions], 1), torch.cat([self.colors, later.colors], 1))
 
-    def canonical(self) -> "Edits":
+    def canonical(self) -> Edits:
         """The same edits as an 8-bit file would hold them, each position once. Slots keep their order."""
         colors = to_unit(to_bytes(self.colors))
         if (self.positions[:, :-1] < self.positions[:, 1:]).all():  # as in a patch, which is slow to sort

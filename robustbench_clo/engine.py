@@ -1,9 +1,9 @@
 """Runs a classifier in batches on a device, and refuses outputs that are not scores."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from robustbench_clo.edits import Edits
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.graphs import Recordings
-
-T = TypeVar("T")
 
 CUDA_BATCH_SIZES = 8
 """cuDNN plans each layer anew for every batch size, which costs many passes. So batches are filled up to a few."""
@@ -52,7 +50,7 @@ class Engine:
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}", fix),
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
-            exact_cuda(self.device),
+            exact_fp32(self.device),
         ):
             logits = run(images.to(self.device).contiguous(memory_format=layout))
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
@@ -114,7 +112,7 @@ def batches(count: int, most: int) -> list[slice]:
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
-def within_memory(work: Callable[[], T], *engines: Batched) -> T:
+def within_memory[T](work: Callable[[], T], *engines: Batched) -> T:
     """Whenever the device's memory runs out, the engines' batches are halved for good, and the work starts again."""
     while True:
         try:
@@ -134,19 +132,31 @@ def _out_of_memory(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def exact_cuda(device: torch.device) -> Iterator[None]:
-    """Unless told otherwise, CUDA rounds fp32 to TF32 and may pick convolutions that vary from run to run."""
-    if device.type != "cuda":
+def exact_fp32(device: torch.device) -> Iterator[None]:
+    """CUDA rounds fp32 to TF32 and may vary from run to run, and a user's settings can make a CPU round too."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    with ExitStack() as restore:
+
+        def override(owner: Any, name: str, value: object) -> None:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        def make_exact(*levels: Any) -> None:
+            for level in levels:
+                if level.fp32_precision not in ("none", "ieee"):
+                    override(level, "fp32_precision", "ieee")
+
+        # From the top, so that a level which only inherits its value goes on doing so.
+        make_exact(backends, mkldnn.conv, mkldnn.rnn, mkldnn.matmul)
+        if device.type == "cuda":
+            # Keeps the older `allow_tf32` readable. It raises, and is unreadable anyway, once `fp32_precision` is set.
+            with suppress(RuntimeError):
+                restore.enter_context(cudnn.flags(enabled=cudnn.enabled, allow_tf32=False))
+            override(cudnn, "deterministic", True)
+            override(cudnn, "benchmark", False)
+            make_exact(cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul)
         yield
-        return
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "ieee"
-    try:
-        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, deterministic=True, allow_tf32=False):
-            yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def choose_device(name: str | None) -> torch.device:

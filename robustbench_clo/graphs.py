@@ -4,20 +4,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from robustbench_clo.randomness import host_states
 
-T = TypeVar("T")
 
-
-class Recording(Generic[T]):
+class Recording[T]:
     """Runs `work` twice, and records a third run. It raises if a replay could take other steps than `work` would."""
 
-    def __init__(self, work: Callable[..., T], *inputs: Tensor, beside: "Recording[Any] | None" = None) -> None:
+    def __init__(self, work: Callable[..., T], *inputs: Tensor, beside: Recording[Any] | None = None) -> None:
         """It shares the memory of the one `beside` it, and the two must be dropped together.
 
         Unrelated ones get streams of their own, since a graph that is dropped frees its stream's cuBLAS workspace.

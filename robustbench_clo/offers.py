@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.engine import Engine, exact_cuda
+from robustbench_clo.engine import Engine, exact_fp32
 from robustbench_clo.errors import explained
 from robustbench_clo.models.defended import core_of
 from robustbench_clo.models.modes import in_eval_mode, is_hooked
@@ -79,7 +79,7 @@ def certifier_of(classifier: nn.Module, random: bool, images: Tensor) -> tuple[C
         return None, None
     if offered[0] is not core_of(classifier) or _altered(classifier):
         return None, "a step before or after the certified part may mix pixels or change the label"
-    with explained("The certificate failed"), exact_cuda(images.device):
+    with explained("The certificate failed"), exact_fp32(images.device):
         doubt = "it is random" if random else getattr(offered[0], "uncertified", lambda images: None)(images)
     return None if doubt else offered[0], doubt
 
@@ -91,7 +91,7 @@ def certificates(
     if certifier is None:
         return {}
     proofs: dict[Threat, list[Tensor]] = {threat: [] for threat in threats}
-    with explained("The certificate failed"), torch.no_grad(), exact_cuda(engine.device):
+    with explained("The certificate failed"), torch.no_grad(), exact_fp32(engine.device):
         for part in engine.batches(len(referee.labels)):
             images, labels = referee.images[part].contiguous(), referee.labels[part].to(engine.device)
             with Recall().active():  # the slices run once for all threats

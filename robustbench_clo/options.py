@@ -66,7 +66,7 @@ def _converted(name: str, parameter: inspect.Parameter, value: str) -> Any:
 def _literal(value: str) -> Any:
     try:
         return ast.literal_eval(value.title() if value.lower() in ("true", "false", "none") else value)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return value
 
 

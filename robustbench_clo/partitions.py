@@ -79,7 +79,7 @@ def tiles(size: Size, side: int) -> Partition:
 def grids(size: Size, steps: Size) -> Partition:
     """Each slice is the whole image at a lower resolution."""
     _require_fit(f"{steps[0]}×{steps[1]} grids", size, steps)
-    return Partition(f"{steps[0]}×{steps[1]} grids", size, *map(_combs, size, steps))
+    return Partition(f"{steps[0]}×{steps[1]} grids", size, *map(_combs, size, steps, strict=False))
 
 
 def bands(size: Size, width: int, stride: int = 1) -> Partition:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robustbench_clo.data.catalog import open_for_training
 from robustbench_clo.data.source import Source
-from robustbench_clo.engine import Engine, exact_cuda, within_memory
+from robustbench_clo.engine import Engine, exact_fp32, within_memory
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import digest_of, seed_of
 from robustbench_clo.protocols import Trainable
@@ -80,7 +80,7 @@ class Workshop:
 
             def train() -> Tensor:
                 generator = torch.Generator().manual_seed(seed)
-                with seeded(seed_of(seed), engine().device), exact_cuda(engine().device), torch.enable_grad():
+                with seeded(seed_of(seed), engine().device), exact_fp32(engine().device), torch.enable_grad():
                     return attack.train_patch(PatchTraining(self._images, threat, target, generator, report, engine()))
 
             picture = within_memory(train, engine())

@@ -146,7 +146,7 @@ class Planner:
         task, traits, earlier = self._task, Traits.of(sweep.attack), None
         with suppress(CloBenchError):  # there is none, or a damaged one, which this replaces
             earlier = self._store.read_manifest(key)
-        if earlier:
+        if earlier and (earlier.plan.runs_on(task.original.device) or self._store.is_finished(earlier)):
             plan = earlier.plan
         elif self._tuned:
             self._progress("Tuning", 0)

@@ -137,8 +137,7 @@ def _maps(engine: Engine, image: Tensor) -> dict[nn.Module, Tensor]:
 
     with ExitStack() as hooks, torch.no_grad(), seeded(0, engine.device):
         for layer in engine.module.modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_hook(watch))
+            hooks.enter_context(layer.register_forward_hook(watch))
         engine.forward(image)
     return {layer: output for layer, output in outputs.items() if output is not None}
 

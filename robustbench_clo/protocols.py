@@ -1,18 +1,14 @@
 """What the harness asks of a plugin. A plugin is a class whose constructor takes its options."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+lazy from torch import Tensor, nn
 
-    from robustbench_clo.arena import Arena
-    from robustbench_clo.patch_training import PatchTraining
-    from robustbench_clo.threats import Threat
-
+lazy from robustbench_clo.arena import Arena
+lazy from robustbench_clo.patch_training import PatchTraining
+lazy from robustbench_clo.threats import Threat
 
 Progress = Callable[[str, float], None]
 """Hears what is being done, and the share of it that is finished."""

@@ -19,7 +19,7 @@ Run = Callable[[Tensor], Tensor]
 class Recall:
     """What one search remembers. Inside `active`, a sliced classifier finds it as `Recall.current()`."""
 
-    _current: ContextVar["Recall | None"] = ContextVar("recall", default=None)
+    _current: ContextVar[Recall | None] = ContextVar("recall", default=None)
 
     def __init__(self) -> None:
         self._tables: dict[Run, _Table] = {}
@@ -27,7 +27,7 @@ class Recall:
         self._focus: tuple[Tensor, Edits] | None = None
 
     @classmethod
-    def current(cls) -> "Recall | None":
+    def current(cls) -> Recall | None:
         return cls._current.get()
 
     @contextmanager

@@ -122,7 +122,7 @@ class Outcomes:
     certified: NDArray[np.object_]
 
     @classmethod
-    def of(cls, table: pa.Table, budgets: int) -> "Outcomes":
+    def of(cls, table: pa.Table, budgets: int) -> Outcomes:
         shape, present = (budgets, len(table) // budgets), table.column_names
 
         def column(name: str) -> Any:

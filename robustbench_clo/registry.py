@@ -9,19 +9,23 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.measure_names import MEASURES
 from robustbench_clo.protocols import Attack, Defense
 from robustbench_clo.usercode import load_object, names_file, source_digest
+lazy from robustbench_clo.data.catalog import CATALOG
+lazy from robustbench_clo.models.architectures import SUMMARIES
+lazy from robustbench_clo.models.counterparts import summaries
+lazy from robustbench_clo.models.pretrained import pretrained_names
+lazy from robustbench_clo.options import options_identity, options_text, typed_options
 
 Kind = Literal["attack", "defense"]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Plugin(Generic[T]):
+class Plugin[T]:
     instance: T
     name: str
     """As the user wrote it, options included."""
@@ -34,17 +38,11 @@ class Plugin(Generic[T]):
 def available(kind: Literal["attacks", "defenses", "models", "datasets", "measures"]) -> dict[str, str]:
     """Names and one-line descriptions. Plugins are read, not imported."""
     if kind == "models":
-        from robustbench_clo.models.architectures import SUMMARIES
-        from robustbench_clo.models.counterparts import summaries
-        from robustbench_clo.models.pretrained import pretrained_names
-
         described = SUMMARIES | summaries()
         return described | {name: "" for name in pretrained_names() if name not in described}
     if kind == "measures":
         return dict(MEASURES)
     if kind == "datasets":
-        from robustbench_clo.data.catalog import CATALOG
-
         return {name: entry.summary for name, entry in CATALOG.items()}
     if kind not in ("attacks", "defenses"):
         raise unknown_name("kind", kind, [], "Choose attacks, defenses, models, datasets or measures.")
@@ -83,13 +81,11 @@ def _state(instance: object) -> str:
     """A hash of an instance's attributes. One that cannot be hashed never meets stored records."""
     try:
         return hashlib.sha256(pickle.dumps(instance)).hexdigest()
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except pickle.PicklingError, AttributeError, TypeError:
         return uuid.uuid4().hex
 
 
 def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
-    from robustbench_clo.options import options_identity, options_text, typed_options  # pydantic would slow `list` down
-
     user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*)?"  # and not an option's value
     parts = re.fullmatch(rf"({user_file}|[^:,]*)(?:[:,](.*))?", spec.strip(), re.DOTALL)
     assert parts

@@ -9,7 +9,7 @@ from robustbench_clo.threats import Pixels, Threat
 
 
 class Standings:
-    def __init__(self, referee: Referee, threat: Threat, slack: float, previous: "Standings | None") -> None:
+    def __init__(self, referee: Referee, threat: Threat, slack: float, previous: Standings | None) -> None:
         """`slack` is how far the margins that it is shown may lie from the referee's."""
         self._referee, self._threat, self._slack = referee, threat, slack
         rows = torch.arange(len(referee.labels))

@@ -119,7 +119,7 @@ class Store:
         try:
             with Image.open(self.patch_path(key)) as picture:
                 return to_unit(pixels_of(picture.convert("RGBA")))
-        except (OSError, SyntaxError):
+        except OSError, SyntaxError:
             return None
 
     def write_patch(self, key: str, picture: Tensor) -> None:

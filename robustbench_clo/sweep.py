@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import UNUSED, to_bytes
-from robustbench_clo.engine import Engine, exact_cuda
+from robustbench_clo.engine import Engine, exact_fp32
 from robustbench_clo.errors import CloBenchError, NoGradients
 from robustbench_clo.files import seed_of
 from robustbench_clo.offers import certificates
@@ -62,7 +62,7 @@ class Sweep:
             arena = Arena(judge, tuned, threat, self.queries, generator, previous, on_passes, self.trained.get(threat))
             if self.skip_certified and proofs:
                 arena.leave_out(proofs[threat])
-            with seeded(seed_of(seed), tuned.device), exact_cuda(tuned.device):  # also in backward passes
+            with seeded(seed_of(seed), tuned.device), exact_fp32(tuned.device):  # also in backward passes
                 self._attack(arena)
             # Judged afresh, so that nothing an attack did to its arena can reach the records.
             scores = referee.judge(torch.arange(len(batch.labels)), arena.best, threat)

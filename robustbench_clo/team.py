@@ -3,6 +3,8 @@
 import atexit
 import json
 import os
+import sys
+import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,8 +22,6 @@ from torch import Tensor
 
 from robustbench_clo.errors import CloBenchError, WorkerLost, explained
 from robustbench_clo.files import write_whole
-
-T = TypeVar("T")
 
 PATIENCE = timedelta(days=30)
 """A worker may wait for another's whole training run. A dead one is noticed at once, by its closed connection."""
@@ -44,7 +44,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> list[T]:
+    def share[T](self, items: Sequence[T]) -> list[T]:
         """This worker's. Each round starts one worker later, so that a cost which repeats in the list is spread."""
         return [item for at, item in enumerate(items) if (at + at // self.size) % self.size == self.rank]
 
@@ -58,7 +58,7 @@ class Team:
         joined[start : start + len(text)] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         return [json.loads(part.numpy().tobytes()) for part in self.total(joined).split(lengths)]
 
-    def merge(self, found: dict[int, T]) -> list[T]:
+    def merge[T](self, found: dict[int, T]) -> list[T]:
         """All workers' values, in the order of their keys."""
         pairs = dict(pair for part in self.gather(list(found.items())) for pair in part)
         return [pairs[key] for key in sorted(pairs)]
@@ -108,6 +108,7 @@ class Team:
 
 
 _team: ContextVar[Team | None] = ContextVar("team", default=None)
+_failed = threading.Event()
 
 
 def current_team() -> Team:
@@ -125,8 +126,12 @@ def workers() -> Iterator[Team]:
             dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE)
             atexit.register(_leave)  # a second set-up would meet the first one's stale addresses
         team = _team_in(dist.group.WORLD) if dist.is_available() and dist.is_initialized() else Team()
-    with as_team(team):
-        yield team
+    try:
+        with as_team(team):
+            yield team
+    except BaseException:
+        _failed.set()
+        raise
 
 
 @cache
@@ -138,7 +143,12 @@ def _team_in(world: object) -> Team:
 
 def _leave() -> None:
     _team_in.cache_clear()
-    if dist.is_initialized():
+    if not dist.is_initialized():
+        return
+    if (_failed.is_set() or hasattr(sys, "last_exc")) and "nccl" in dist.get_backend():
+        # An orderly end waits for NCCL's pending work, which the other workers may never join.
+        dist.distributed_c10d._abort_process_group()
+    else:
         dist.destroy_process_group()
 
 

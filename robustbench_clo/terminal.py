@@ -1,11 +1,8 @@
 """Tables, progress and messages. Users' text is printed as text, never as markup or control codes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -14,13 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from robustbench_clo.intervals import Interval, percent
-
-if TYPE_CHECKING:
-    from robustbench_clo.inspection import Inspection
-    from robustbench_clo.models.folder import Config
-    from robustbench_clo.reports import tables
-    from robustbench_clo.scores import Row
-    from robustbench_clo.verification import Verdict
+lazy from robustbench_clo.inspection import Inspection
+lazy from robustbench_clo.models.folder import Config
+lazy from robustbench_clo.reports import tables
+lazy from robustbench_clo.scores import Row
+lazy from robustbench_clo.verification import Verdict
 
 PROBLEMS_SHOWN = 10
 WIDEST_COLUMN, INTERVAL_WIDTH = 30, 12

@@ -21,6 +21,7 @@ from robustbench_clo.graphs import Recordings
 from robustbench_clo.offers import branches
 from robustbench_clo.randomness import seeded
 from robustbench_clo.referee import lead
+from robustbench_clo.unmasking import gives_gradients
 
 MAX_ERROR = 0.25
 """Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
@@ -40,6 +41,10 @@ class Plan(BaseModel, frozen=True):
     compile: bool = False
     graphs: bool = False
     margin_error: float = 0.0
+
+    def runs_on(self, device: torch.device) -> bool:
+        """A run may be resumed on another processor than it was planned for."""
+        return self.precision in ("float32", _native_precision(device))
 
     def __str__(self) -> str:
         steps = {"folded batch norm": self.fold, "channels last": self.channels_last, "compiled": self.compile}
@@ -118,7 +123,11 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
         except Exception as error:  # a user's model may refuse any of these steps, and must still run
             log.debug("Not using %s: %s", option, error)
             continue
-        faithful = errors.square().mean().sqrt() <= (rounding if trial.precision == "float32" else MAX_ERROR * effect)
+        allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
+        faithful = bool(errors.square().mean().sqrt() <= allowed)
+        if faithful and "precision" in option and original.gradients:
+            with seeded(0, original.device):
+                faithful = gives_gradients(engine, images[:2]) or not gives_gradients(original, images[:2])
         if faithful and (not trial.compile or seconds_of(engine) * MIN_GAIN <= seconds_of(best)):
             slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
             plan, best = trial.model_copy(update={"margin_error": slack}), engine
@@ -146,10 +155,12 @@ def _native_precision(device: torch.device) -> str | None:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    # oneDNN also takes bfloat16 on older AVX-512 processors, and is slower there than in fp32.
-    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    # oneDNN takes bfloat16 on other x86 processors too: older ones emulate it slowly, and those without AVX-512
+    # have no backward pass for it.
+    processor = torch.cpu.get_capabilities()
+    native = processor["architecture"] != "x86_64" or processor["avx512_bf16"]
     taken = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return bool(device.type == "cpu" and taken and not emulated)
+    return bool(device.type == "cpu" and native and taken)
 
 
 def _fold_batch_norm(engine: Engine, image: Tensor) -> None:

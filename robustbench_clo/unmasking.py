@@ -127,8 +127,7 @@ def _layers(
 
     with ExitStack() as hooks, torch.no_grad():
         for layer in names:
-            if not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_hook(watch))
+            hooks.enter_context(layer.register_forward_hook(watch))
         return engine.forward(images.clone()), found
 
 

@@ -6,8 +6,8 @@ import inspect
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
@@ -33,8 +33,9 @@ def file_of(spec: str) -> Path:
 def load_object(spec: str) -> Any:
     """Run the file as Python runs a script, and return the object named after its colon."""
     path, name = file_of(spec), spec.rpartition(":")[2]
-    module = ModuleType(f"clo_bench_user_{path.stem}")
-    module.__file__ = str(path)
+    found = spec_from_file_location(f"clo_bench_user_{path.stem}", path)
+    assert found
+    module = module_from_spec(found)
     sys.modules[module.__name__] = module
     sys.path[:] = [str(path.parent), *(entry for entry in sys.path if entry != str(path.parent))]
     with explained(f"Running {path} failed"):

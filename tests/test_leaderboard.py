@@ -65,7 +65,7 @@ def test_the_metrics_are_scikit_learns():
     for part in np.split(np.arange(400), [7, 300]):
         tally.add(scores[None, part], labels[part])
     [found] = tally.metrics()
-    expected = metrics.precision_recall_fscore_support(labels, scores.argmax(1), labels=range(5))
+    expected = metrics.precision_recall_fscore_support(labels, scores.argmax(1), labels=range(5), average=None)
     assert np.allclose([[each.precision, each.recall, each.f1, each.n] for each in found.classes], np.array(expected).T)
     truth, shares = np.eye(6)[labels].ravel(), softmax(scores.astype(float), 1).ravel()
     assert found.auc == pytest.approx(metrics.roc_auc_score(truth, shares), abs=2e-4)

@@ -1,3 +1,6 @@
+import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,7 +12,7 @@ from toys import CPU, Function, Wrapped, arena_for, linear, noise
 import robustbench_clo as clo
 from robustbench_clo import tuning
 from robustbench_clo.edits import Edits
-from robustbench_clo.engine import Engine, exact_cuda
+from robustbench_clo.engine import Engine
 from robustbench_clo.probing import tap_of
 from robustbench_clo.tuning import Plan, build_engine, choose_plan
 
@@ -96,11 +99,10 @@ class Awkward(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("wrap", [Awkward, torch.jit.script])
-def test_awkward_models_still_run(wrap, cnn, data, monkeypatch):
+def test_awkward_models_still_run(cnn, data, monkeypatch):
     monkeypatch.setattr(tuning, "COMPILE_AFTER_SECONDS", 0)
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: 1 / 0)
-    row = clo.evaluate(wrap(cnn), data, budget=16, queries=100).rows[0]
+    row = clo.evaluate(Awkward(cnn), data, budget=16, queries=100).rows[0]
     assert (row.n_correct, row.n_robust) == (22, 0)
 
 
@@ -146,7 +148,63 @@ def test_probes_survive_running_out_of_memory(cnn):
     assert torch.allclose(maps(Function(small_memory, cnn)), maps(cnn), atol=1e-5)
 
 
-def test_tf32_is_off_inside_and_restored_after():
-    with exact_cuda(torch.device("cuda")):
-        assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.fp32_precision) == (False, "ieee")
-    assert torch.backends.cudnn.allow_tf32
+PRECISION_PROGRAM = """
+import itertools, torch
+from robustbench_clo.engine import exact_fp32
+b = torch.backends
+cuda, cpu = [b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul], [b.mkldnn.conv, b.mkldnn.rnn, b.mkldnn.matmul]
+def state():
+    return [level.fp32_precision for level in (b, b.cudnn, b.mkldnn, *cuda, *cpu)], b.cudnn.benchmark
+def check():
+    before = state()
+    for device, levels in (("cuda", cuda), ("cpu", cpu)):
+        with exact_fp32(torch.device(device)):
+            assert {level.fp32_precision for level in levels} <= {"none", "ieee"}, (device, before, state())
+            assert device == "cpu" or (b.cudnn.deterministic and not b.cudnn.benchmark)
+        assert state() == before, (device, before, state())
+check()
+with exact_fp32(torch.device("cuda")):
+    assert not b.cudnn.allow_tf32
+b.cudnn.benchmark = True
+for b.fp32_precision in ("tf32", "ieee", "bf16", "none"):
+    check()
+assert b.cuda.matmul.fp32_precision == b.mkldnn.conv.fp32_precision == "none", "they must still inherit"
+torch.set_float32_matmul_precision("medium")
+check()
+for level, value in itertools.product([b.cudnn, *cuda, *cpu], ("tf32", "ieee")):
+    level.fp32_precision = value
+    check()
+"""
+
+
+def test_fp32_is_exact_inside_and_a_users_settings_return():
+    """In a process of its own, since torch's public interface cannot undo these settings."""
+    subprocess.run([sys.executable, "-c", PRECISION_PROGRAM], check=True)
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, True), (False, False)])
+def test_bfloat16_needs_avx512_on_x86(native, expected, monkeypatch):
+    """Without it, oneDNN says yes on recent Intel processors, and then has no backward pass."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "x86_64", "avx512_bf16": native})
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert tuning.has_bfloat16(CPU) == expected
+
+
+def test_a_precision_without_a_backward_pass_is_dropped(monkeypatch, cnn):
+    def forward_only(logits):
+        if logits.requires_grad and logits.dtype == torch.bfloat16:
+            logits.register_hook(lambda gradient: 1 / 0)
+        return logits
+
+    monkeypatch.setattr(tuning, "_native_precision", lambda device: "bfloat16")
+    assert choose_plan(Engine(Function(forward_only, cnn), CPU, 32), noise(32) / 255, 1).precision == "float32"
+
+
+def test_a_run_that_moves_to_a_processor_without_bfloat16_is_planned_again(monkeypatch, cnn, data):
+    def precision(native):
+        monkeypatch.setattr(tuning, "_native_precision", lambda device: native)
+        return clo.evaluate(cnn, data, budget=1, queries=4, out="out").manifests[0].plan.precision
+
+    assert precision("bfloat16") == precision(None) == "bfloat16"
+    shutil.rmtree("out/records")
+    assert precision(None) == "float32"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -128,3 +129,34 @@ def test_two_workers_on_gpus_agree_with_one(tmp_path):
         one, two = (weights(tmp_path / each / "train" / name) for each in ("one", "two"))
         torch.testing.assert_close(one, two, atol=1e-4, rtol=0)
     assert read_config(tmp_path / "two/train/hardened").settings["device"] == "cuda"
+
+
+LEAVING = """
+import sys, torch, torch.distributed as dist, robustbench_clo as clo
+dist.get_backend = lambda: "cpu:gloo,cuda:nccl"
+destroy = dist.destroy_process_group
+dist.destroy_process_group = lambda: (print("destroyed"), destroy())
+dist.distributed_c10d._abort_process_group = lambda: (print("aborted"), destroy())
+with clo.workers() as team:
+    team.wait()
+    if sys.argv[1] == "error" and team.leads:
+        sys.exit(0)
+"""
+
+
+def test_only_a_worker_that_leaves_in_the_middle_aborts_nccl():
+    """With stand-ins. Its status is 0, so that torchrun lets the other one finish."""
+    Path("leaving.py").write_text(LEAVING)
+    assert sorted(re.findall("aborted|destroyed", launch("leaving.py", "error").stdout)) == ["aborted", "destroyed"]
+
+
+@pytest.mark.cuda
+def test_an_error_ends_workers_on_gpus_at_once():
+    Path("failing.py").write_text(
+        "import time, robustbench_clo as clo\n"
+        "with clo.workers() as team:\n"
+        "    team.wait()\n"
+        "    time.sleep(600) if team.leads else 1 / 0\n"
+    )
+    result = launch("failing.py", gpu=True)
+    assert (result.returncode, "ZeroDivisionError" in result.stderr, "atexit" in result.stderr) == (1, True, False)

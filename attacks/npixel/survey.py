@@ -20,7 +20,7 @@ def survey(climb: Climb, rows: Tensor, base: Edits, count: int) -> Edits:
     y, x = lattices.corners.unbind(2)
     positions = y * arena.images.shape[3] + x
     colors = climb.contrasting(rows, positions)
-    variants = map(Edits, positions.chunk(LATTICES, 1), colors.chunk(LATTICES, 1))
+    variants = map(Edits, positions.chunk(LATTICES, 1), colors.chunk(LATTICES, 1), strict=True)
     promise = lattices.promises(arena.probe(rows, base, [each.followed_by(base) for each in variants], climb.loss))
 
     picks = []

@@ -21,10 +21,10 @@ class Patches:
     contents: Tensor
     """[n, 3, side, side]."""
 
-    def __getitem__(self, rows: Tensor) -> "Patches":
+    def __getitem__(self, rows: Tensor) -> Patches:
         return Patches(self.corners[rows], self.contents[rows])
 
-    def __setitem__(self, rows: Tensor, patches: "Patches") -> None:
+    def __setitem__(self, rows: Tensor, patches: Patches) -> None:
         self.corners[rows], self.contents[rows] = patches.corners, patches.contents
 
 

@@ -81,7 +81,7 @@ def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
     probes = _fill(climbs, rows, lattices.corners)
     edits = patch.edits(probes.corners, probes.contents)
     positions, colors = edits.positions.view(len(rows), LATTICES, -1), edits.colors.reshape(len(rows), LATTICES, -1, 3)
-    variants = list(map(Edits, positions.unbind(1), colors.unbind(1)))
+    variants = list(map(Edits, positions.unbind(1), colors.unbind(1), strict=True))
     promises = lattices.promises(arena.probe(rows, Edits.empty(len(rows)), variants, climbs.loss))
     ranks = promises.argsort(1, descending=True)[:, :LEADS]
     return [probes[torch.arange(len(rows)) * promises.shape[1] + rank] for rank in ranks.T]

@@ -1,9 +1,9 @@
 """The command line: parses, calls the public API and prints."""
 
-import atexit
 import gc
 from enum import StrEnum
 from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 
@@ -24,10 +24,22 @@ for command in (
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"clo-bench {version('robustbench-clo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def common_options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     # Imports make a million objects that live to the end. Full searches for garbage would go over them again and again.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     app(prog_name="clo-bench")
 
 

@@ -37,11 +37,13 @@ def user_errors() -> Iterator[None]:
 def shared_work() -> Iterator[Progress]:
     """For commands that `torchrun` may start several times. Only the first worker goes on to print."""
     with user_errors(), clo.workers() as team:
-        if not team.leads:
+        if team.leads:
+            with terminal.progress_bar() as progress:
+                yield progress
+        else:
             try:
                 yield lambda stage, share: None
             except WorkerLost:
                 raise typer.Exit(2) from None  # the one that stopped has said why
-            raise typer.Exit
-        with terminal.progress_bar() as progress:
-            yield progress
+    if not team.leads:
+        raise typer.Exit

@@ -53,7 +53,7 @@ class Spec:
     options: Ordering | Pacing | NoOptions
 
     @classmethod
-    def parse(cls, text: str | None) -> "Spec":
+    def parse(cls, text: str | None) -> Spec:
         name, _, rest = [*re.split(r"([:,])", text or "none", maxsplit=1), "", ""][:3]
         name = measure_named(name, MEASURES | CONTROLS).replace("vanilla", "none")
         kind: Any = NoOptions if name == "none" else Ordering if name in IMAGE_MEASURES else Pacing
@@ -61,7 +61,7 @@ class Spec:
         spec.backups()  # a misspelt one fails now
         return spec
 
-    def backups(self) -> list["Spec"]:
+    def backups(self) -> list[Spec]:
         """What the controller tries in turn when this one is unfit."""
         if not isinstance(self.options, Ordering):
             return []

@@ -1,7 +1,5 @@
 """Data sets by name or path. Listing them imports nothing heavy."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Callable
@@ -10,13 +8,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import huggingface_hub
+lazy import torch.hub
+lazy from filelock import FileLock
+lazy from torchvision.datasets import Imagenette
 
 from robustbench_clo.data.cifar import CIFAR100, SUPERCLASSES
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
-
-if TYPE_CHECKING:
-    from robustbench_clo.data.source import Source
+lazy from robustbench_clo.data import folders, memory, parquet, tables
+lazy from robustbench_clo.data.images import as_text, read_files
+lazy from robustbench_clo.data.labels import imagenet_info
+lazy from robustbench_clo.data.shapes import open_shapes
+lazy from robustbench_clo.data.source import MissingSplit, Source
 
 SAMPLE = "imagenet-sample"
 PHOTO_SIZE = 224
@@ -26,18 +31,15 @@ OFFLINE_FIX = "Check the network, or give --dataset a local folder."
 @dataclass(frozen=True)
 class Entry:
     summary: str
-    open: Callable[[str | None], Source]
-    """Takes the split, or None for the held-out one."""
+    open: Callable[[str | None], Any]
+    """From the split, or None for the held-out one, to a `Source`. Naming that here would import it."""
 
 
 def open_source(dataset: Any, split: str | None = None) -> Source:
     """Open a known name, a path, a pair (images, labels) or a Dataset."""
-    from robustbench_clo.data import folders, memory, parquet, tables
-    from robustbench_clo.data.images import as_text
-    from robustbench_clo.data.source import MissingSplit
-
     if name := catalog_name(dataset):
-        return replace(CATALOG[name].open(split), name=f"{name}/{split}" if split else name)
+        source: Source = CATALOG[name].open(split)
+        return replace(source, name=f"{name}/{split}" if split else name)
     path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
     if path and as_text(str(path)) != str(path):
         raise CloBenchError(f"The path {as_text(str(path))} is not UTF-8, and could not be stored. Rename it.")
@@ -61,10 +63,7 @@ def open_source(dataset: Any, split: str | None = None) -> Source:
 
 def open_for_training(dataset: Any) -> Source:
     """Its training split, or else all of it. A plain folder of images counts as one class."""
-    from robustbench_clo.data.folders import open_unlabelled
-    from robustbench_clo.data.source import MissingSplit
-
-    if isinstance(dataset, str | os.PathLike) and (flat := open_unlabelled(Path(dataset).expanduser())):
+    if isinstance(dataset, str | os.PathLike) and (flat := folders.open_unlabelled(Path(dataset).expanduser())):
         return flat
     try:
         return open_source(dataset, "train")
@@ -81,14 +80,11 @@ def catalog_name(dataset: Any) -> str | None:
 
 
 def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OFFLINE_FIX) -> Source:
-    from huggingface_hub import snapshot_download
-
-    from robustbench_clo.data import parquet
-    from robustbench_clo.data.source import MissingSplit
-
     split = split or held_out
     with explained(f"The data set {repo} could not be fetched from Hugging Face", fix):
-        folder = Path(snapshot_download(repo, repo_type="dataset", allow_patterns=f"*/{split}-*.parquet"))
+        folder = Path(
+            huggingface_hub.snapshot_download(repo, repo_type="dataset", allow_patterns=f"*/{split}-*.parquet")
+        )
     shards = parquet.find_parquet(folder, split)
     if not shards:
         raise MissingSplit(f"The data set {repo} has no split {split!r}. Its default is {held_out}.")
@@ -106,12 +102,6 @@ def _superclass(members: tuple[str, ...], split: str | None) -> Source:
 
 
 def _imagenette(split: str | None) -> Source:
-    import torch.hub
-    from filelock import FileLock
-    from torchvision.datasets import Imagenette
-
-    from robustbench_clo.data.folders import open_folders
-
     root = Path(torch.hub.get_dir()) / "datasets"
     with explained("Imagenette could not be fetched", OFFLINE_FIX):
         root.mkdir(parents=True, exist_ok=True)
@@ -122,7 +112,7 @@ def _imagenette(split: str | None) -> Source:
                 shutil.rmtree(root / "imagenette2", ignore_errors=True)
                 Imagenette(root, "val", download=True)
                 mark.unlink()
-    return replace(open_folders(root / "imagenette2", split), numbered=True, photo_size=PHOTO_SIZE)
+    return replace(folders.open_folders(root / "imagenette2", split), numbered=True, photo_size=PHOTO_SIZE)
 
 
 def _imagenet(split: str | None) -> Source:
@@ -135,10 +125,6 @@ def _imagenet(split: str | None) -> Source:
 
 
 def _sample(split: str | None) -> Source:
-    from robustbench_clo.data.images import read_files
-    from robustbench_clo.data.labels import imagenet_info
-    from robustbench_clo.data.source import MissingSplit, Source
-
     if split:
         raise MissingSplit(f"{SAMPLE} has no splits. Leave out --split, or name another --dataset.")
     foolbox = find_spec("foolbox")
@@ -151,8 +137,6 @@ def _sample(split: str | None) -> Source:
 
 
 def _shapes(split: str | None) -> Source:
-    from robustbench_clo.data.shapes import open_shapes
-
     return open_shapes(split)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from torch import Tensor
+lazy from timm.data import create_transform
 
 from robustbench_clo.data.catalog import PHOTO_SIZE
 from robustbench_clo.data.images import pixels_of
@@ -39,8 +40,6 @@ class Framing(BaseModel, frozen=True):
         """Names and uint8 images [3, height, width]."""
         transform: Any = pixels_of
         if self.crop:
-            from timm.data import create_transform
-
             settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **self.crop}
             transform = create_transform(**settings)
         for name, picture in source.read(rows):
@@ -54,7 +53,9 @@ class Framing(BaseModel, frozen=True):
 
     def require_repeatable(self, source: Source, rows: Sequence[int], images: Iterable[Tensor]) -> None:
         """Random transforms show only when the rows that gave these images are read again."""
-        if source.may_vary and not all(map(torch.equal, images, (image for _, image in self.read(source, rows)))):
+        if source.may_vary and not all(
+            map(torch.equal, images, (image for _, image in self.read(source, rows)), strict=False)
+        ):
             raise CloBenchError(UNREPEATABLE)
 
 

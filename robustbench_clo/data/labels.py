@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+lazy from timm.data import ImageNetInfo
+
 from robustbench_clo.data.cifar import CIFAR10, CIFAR100
 from robustbench_clo.data.source import Source
 from robustbench_clo.errors import CloBenchError, explained
@@ -22,8 +24,6 @@ HOW_TO_MAP = (
 
 
 def imagenet_info(subset: str = "imagenet-1k") -> Any:
-    from timm.data import ImageNetInfo
-
     return ImageNetInfo(subset)
 
 

@@ -37,7 +37,7 @@ class Source:
     may_vary: bool = False
     """Whether the user's code makes the images, and could make others each time."""
 
-    def subset(self, rows: Sequence[int]) -> "Source":
+    def subset(self, rows: Sequence[int]) -> Source:
         """Only these ascending rows, numbered anew."""
         return replace(
             self,
@@ -46,7 +46,7 @@ class Source:
             read=lambda chosen: self.read([rows[row] for row in chosen]),
         )
 
-    def keeping(self) -> "Source":
+    def keeping(self) -> Source:
         """The same source, which keeps the first pictures that it reads for the next time."""
         kept: dict[int, tuple[str, Image.Image]] = {}
         room = KEPT_PIXELS

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.measure_names import HARDNESS_MEASURES, measure_named
+lazy from robustbench_clo.hardness import classifiers, neighbours, overlap, trees
 
 MIN_PER_CLASS = 5
 """One item for each fold of the cross-validations."""
@@ -18,8 +19,6 @@ def hardness(
     features: Any, labels: Any, measures: Iterable[str] = tuple(HARDNESS_MEASURES), seed: int = 0
 ) -> dict[str, NDArray[np.float64]]:
     """One value per item for each measure, from features [items, d]. Measures that share work do it once."""
-    from robustbench_clo.hardness import classifiers, neighbours, overlap, trees
-
     wanted = [
         measure_named(name, HARDNESS_MEASURES) for name in ([measures] if isinstance(measures, str) else measures)
     ]

@@ -17,7 +17,7 @@ SVM_ITEMS = 8000
 class _Bayes(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Offers probabilities as plain scores. From 1.10 on, scikit-learn would calibrate their logits instead."""
 
-    def fit(self, features: NDArray[Any], labels: NDArray[Any]) -> "_Bayes":
+    def fit(self, features: NDArray[Any], labels: NDArray[Any]) -> _Bayes:
         self.classes_ = np.unique(labels)
         self.model_ = GaussianNB(priors=np.full(len(self.classes_), 1 / len(self.classes_))).fit(features, labels)
         return self

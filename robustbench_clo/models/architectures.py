@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy import timm
 
 from robustbench_clo.errors import explained, unknown_name
 
@@ -143,7 +144,6 @@ SUMMARIES = {
 def require_trainable(name: str) -> None:
     if name in OWN:
         return
-    import timm
 
     if name not in timm.list_models() and name not in timm.list_pretrained():
         hint = f"`train` takes {', '.join(OWN)}, a timm name, a model folder or file.py:factory."
@@ -154,7 +154,6 @@ def build(name: str, classes: int, size: tuple[int, int], small_stem: bool, pret
     require_trainable(name)
     if name in OWN:
         return OWN[name](classes, size)
-    import timm
 
     config: Any = timm.get_pretrained_cfg(name)
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}

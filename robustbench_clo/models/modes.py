@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.engine import exact_cuda
+from robustbench_clo.engine import exact_fp32
 from robustbench_clo.errors import CloBenchError, PassEnded
 from robustbench_clo.models.foreign import ArtClassifier
 from robustbench_clo.usercode import LIBRARIES
@@ -32,7 +32,7 @@ def is_plain(network: nn.Module) -> bool:
         return str(getattr(code, "__module__", "")).partition(".")[0] in LIBRARIES
 
     def plain(layer: nn.Module) -> bool:
-        wraps_code = isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule | ArtClassifier)
+        wraps_code = isinstance(layer, torch.fx.GraphModule | ArtClassifier)
         backward = [each._backward_hooks for each in layer.parameters(recurse=False)]
         hooked = is_hooked(layer) or any([*backward, layer._backward_hooks, layer._backward_pre_hooks])
         code = type(layer), *filter(callable, vars(layer).values())
@@ -70,7 +70,7 @@ def borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
 def tried_out(network: nn.Module) -> Iterator[torch.device]:
     """For trial passes that change nothing, on the device where the network is."""
     device = device_of(network, torch.device("cpu"))
-    with borrowed(network, device), torch.no_grad(), exact_cuda(device):
+    with borrowed(network, device), torch.no_grad(), exact_fp32(device):
         yield device
 
 

@@ -3,6 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from torch.serialization import MAGIC_NUMBER
+lazy import timm
+lazy import torchvision
+lazy from timm.data import infer_imagenet_subset, resolve_model_data_config
+
 from robustbench_clo.data.labels import imagenet_info
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.models.wrappers import Normalized
@@ -13,21 +18,14 @@ OFFLINE_FIX = "Check the name and the network, or load local weights with --chec
 
 
 def pretrained_names() -> list[str]:
-    import timm
-
     return [GOOGLENET, *timm.list_pretrained()]
 
 
 def has_weights(name: str) -> bool:
-    import timm
-
     return timm.is_model_pretrained(name)
 
 
 def load_pretrained(name: str) -> Normalized:
-    import timm
-    from timm.data import infer_imagenet_subset, resolve_model_data_config
-
     if name == GOOGLENET:
         return _googlenet()
     if not name.startswith(ELSEWHERE):
@@ -53,12 +51,10 @@ def with_tag(name: str, config: dict[str, Any]) -> str:
 
 def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:
     """The architecture with the checkpoint's head size. Every weight must come from the file."""
-    import timm
-    from timm.data import resolve_model_data_config
-
     require_architecture(name)
     if not checkpoint.is_file():
         raise CloBenchError(f"There is no checkpoint {checkpoint}.")
+    _refuse_retired_format(checkpoint)
     with explained(f"{checkpoint} cannot be read", "Give a .safetensors file, or a state dict from torch.save."):
         weights = timm.models.load_state_dict(str(checkpoint), weights_only=True)
     with explained(f"{checkpoint} does not fit {name}", "Name the architecture and --size that it was trained with."):
@@ -71,9 +67,18 @@ def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized
     return Normalized(network, f"{name} ({checkpoint.name})", resolve_model_data_config(network), None)
 
 
-def require_architecture(name: str) -> None:
-    import timm
+def _refuse_retired_format(checkpoint: Path) -> None:
+    with explained(f"{checkpoint} cannot be read"), checkpoint.open("rb") as file:
+        start = file.read(32)
+    if MAGIC_NUMBER.to_bytes(10, "little") in start:
+        raise CloBenchError(
+            f"{checkpoint} has the format from before torch 1.6, which torch can only read by running code in it. "
+            "If you trust the file, save it again with "
+            "torch.save(torch.load(OLD, map_location='cpu', weights_only=False), NEW)."
+        )
 
+
+def require_architecture(name: str) -> None:
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name not in known:
         hint = "Give a timm name or file.py:factory. See `clo-bench list models`."
@@ -81,8 +86,6 @@ def require_architecture(name: str) -> None:
 
 
 def _googlenet() -> Normalized:
-    import torchvision
-
     weights = torchvision.models.GoogLeNet_Weights.IMAGENET1K_V1
     with explained("The weights of googlenet could not be loaded", "Check the network."):
         network = torchvision.models.googlenet(weights=weights)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+lazy from timm.layers import get_same_padding, to_2tuple
 
 from robustbench_clo.errors import failure
 from robustbench_clo.models.modes import tried_out
@@ -84,11 +85,11 @@ PADDERS: dict[Callable[..., Any], Callable[..., Tensor]] = {
 
 
 def _padded(maps: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, mode: str) -> Tensor:
-    from timm.layers import get_same_padding, to_2tuple
-
     if padding != "valid" and any(to_2tuple(padding)):
         return maps
-    down, across = map(get_same_padding, maps.shape[2:], to_2tuple(kernel), to_2tuple(stride), to_2tuple(dilation))
+    down, across = map(
+        get_same_padding, maps.shape[2:], to_2tuple(kernel), to_2tuple(stride), to_2tuple(dilation), strict=False
+    )
     sides = across // 2, across - across // 2, down // 2, down - down // 2
     return F.pad(maps, sides, mode) if any(sides) else maps
 
@@ -110,9 +111,8 @@ def _naming_the_layer(network: nn.Module, fault: str) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for name, layer in network.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
-                hooks.enter_context(layer.register_forward_hook(leave))
+            hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
+            hooks.enter_context(layer.register_forward_hook(leave))
         try:
             yield
         except Exception as error:

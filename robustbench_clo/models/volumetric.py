@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy from timm import layers
 
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models.modes import tried_out
@@ -46,8 +47,6 @@ class DepthConv(nn.Module):
 
 
 def _zero_tap(centre: nn.Conv2d) -> nn.Conv2d:
-    from timm import layers
-
     geometry: dict[str, Any] = {
         name: getattr(centre, name)
         for name in ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
@@ -95,15 +94,13 @@ def spatial_convolutions(network: nn.Module) -> list[nn.Conv2d]:
 
 
 def _require_convertible(network: nn.Module) -> None:
-    from timm import layers
-
     convolutions = nn.Conv2d, *(getattr(layers, name) for name in TIMM_CONVOLUTIONS)
     hint = "Choose a convolutional network, or depth=1, which runs any network on each slice alone."
     for name, layer in network.named_modules():
         known = type(layer) in convolutions or isinstance(layer, nn.Linear)
         # A kernel, or a table of positions. Scales for each channel need no depth.
         tables = [key for key, values in layer.named_parameters(recurse=False) if values.squeeze().ndim > 1]
-        if not known and (tables or isinstance(layer, nn.Conv2d | torch.jit.ScriptModule)):
+        if not known and (tables or isinstance(layer, nn.Conv2d)):
             where = f"{name}.{tables[0]}".strip(".") if tables and any(layer.children()) else name
             raise CloBenchError(f"The layer {layer_name(where, layer)} has no 3D counterpart. {hint}")
     if not any(isinstance(layer, nn.Conv2d) for layer in network.modules()):

@@ -32,7 +32,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
 
     @classmethod
-    def of(cls, title: str, rows: Sequence[Mapping[str, Cell]]) -> "Table":
+    def of(cls, title: str, rows: Sequence[Mapping[str, Cell]]) -> Table:
         """Columns that are empty throughout are left out."""
         header = [name for name in dict.fromkeys(name for row in rows for name in row) if _filled(rows, name)]
         return cls(title, header, [[row.get(name, Cell("")) for name in header] for row in rows])

@@ -13,7 +13,7 @@ from torch import nn
 from robustbench_clo.chains import Chain
 from robustbench_clo.curricula import Curriculum
 from robustbench_clo.curricula.specs import Spec
-from robustbench_clo.engine import exact_cuda
+from robustbench_clo.engine import exact_fp32
 from robustbench_clo.errors import explained
 from robustbench_clo.files import key_of, seed_of
 from robustbench_clo.models.defended import Defended
@@ -138,7 +138,7 @@ class Job:
             with (
                 borrowed(classifier, self.device),
                 seeded(seed_of(self.seed, "fit"), self.device),
-                exact_cuda(self.device),
+                exact_fp32(self.device),
                 explained(f"{link.name} could not be fitted"),
             ):
                 report = partial(self.progress, f"Fitting {link.name}")

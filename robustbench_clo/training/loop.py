@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import Engine, batch_size_for, batches, exact_cuda, within_memory
+from robustbench_clo.engine import Engine, batch_size_for, batches, exact_fp32, within_memory
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import seed_of
 from robustbench_clo.graphs import Recording
@@ -229,5 +229,5 @@ class Trainer:
     def _running(self, training: bool) -> Iterator[None]:
         if self.model.training != training:
             self.model.train(training)
-        with explained("Training failed", "If memory ran out, lower --batch-size or --size."), exact_cuda(self._device):
+        with explained("Training failed", "If memory ran out, lower --batch-size or --size."), exact_fp32(self._device):
             yield

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+lazy import timm
 
 from robustbench_clo.chains import Chain, Stored
 from robustbench_clo.data.framing import Framing, choose_framing, small_size
@@ -112,11 +113,8 @@ def _designs(name: str, pretrained: bool, size: int | None, source: Source, defe
 
 
 def _published(name: str) -> dict[str, Any]:
-    if name not in OWN:
-        import timm
-
-        if config := timm.get_pretrained_cfg(name):
-            return dict(config.to_dict())
+    if name not in OWN and (config := timm.get_pretrained_cfg(name)):
+        return dict(config.to_dict())
     return {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
 
 

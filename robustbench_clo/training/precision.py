@@ -21,6 +21,10 @@ def check_precision(precision: str | None) -> None:
 
 def choose_dtype(precision: str | None, classifier: nn.Module, size: Size, device: torch.device) -> torch.dtype:
     wanted = precision == "bfloat16" or (precision is None and has_bfloat16(device))
+    if wanted and device.type == "cpu" and not has_bfloat16(device):
+        with explained("This processor cannot train in bfloat16", "Leave out --precision."):
+            kernel = torch.ones(8, 8, 3, 3, dtype=torch.bfloat16, requires_grad=True)
+            torch.conv2d(kernel.new_ones(2, 8, 8, 8), kernel).sum().backward()
     # oneDNN's bfloat16 kernels then return uninitialised memory as the gradient of the weights.
     faulty = wanted and device.type == "cpu" and _strides_past_a_map(classifier, size)
     return torch.bfloat16 if wanted and not faulty else torch.float32

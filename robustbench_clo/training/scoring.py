@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import batch_size_for, exact_cuda, within_memory
+from robustbench_clo.engine import batch_size_for, exact_fp32, within_memory
 from robustbench_clo.models.defended import core_of
 from robustbench_clo.models.modes import input_of
 from robustbench_clo.protocols import InParts
@@ -49,7 +49,7 @@ def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float
             loss, hits = loss + len(labels) * loss_of(parts, labels).item(), hits + int(hits_of(logits, labels))
         return loss / len(data), hits / len(data)
 
-    with exact_cuda(device):
+    with exact_fp32(device):
         return within_memory(run, batched)
 
 
