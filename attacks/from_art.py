@@ -18,6 +18,8 @@ from .libraries import check_options, choose, counted, version_with
 from .placing import Placing
 
 POPULATION = 400
+LEAST_CLASSES = 3
+"""PixelAttack takes two classes for a single output, so it gets a third that has no probability."""
 
 
 def art(name: str = "PixelAttack", **options: Any) -> ArtPixels | ArtPatch:
@@ -41,12 +43,13 @@ class ArtPixels:
 
     def run(self, arena: Arena) -> None:
         options = {"max_iter": math.ceil(arena.queries / POPULATION), **self._options}
-        classes = arena.clean_logits.shape[1]
+        classes = max(LEAST_CLASSES, arena.clean_logits.shape[1])
+        padding = nn.ZeroPad1d((0, classes - arena.clean_logits.shape[1]))
         for row in arena.open().split(1):
             goal = arena.labels[row] if arena.target is None else torch.tensor([arena.target])
             with counted(arena, row, "PixelAttack") as model:
                 # Its fitness is one class's score, which says little unless it is a probability.
-                classifier = _classifier(nn.Sequential(model, nn.Softmax(1)), arena.images, classes)
+                classifier = _classifier(nn.Sequential(model, nn.Softmax(1), padding), arena.images, classes)
                 attack = PixelAttack(classifier, arena.threat.count, targeted=arena.target is not None, **options)
                 attack.generate(arena.images[row].numpy(), _one_hot(goal, classes))
 

@@ -29,7 +29,7 @@ class SparsePGD:
     gradients: ClassVar[bool] = True
 
     def default_queries(self, pixels: int) -> int:
-        return 10_000
+        return 20_000  # the paper's 10,000 iterations, at a forward and a backward pass each
 
     def run(self, arena: Arena) -> None:
         clean, loss, generator = arena.images.flatten(2), SoftMargin(arena), arena.generator

@@ -47,6 +47,7 @@ class Standard:
     version: ClassVar[int] = 1
     """It rises with any change to a cascade or to one of its attacks."""
     searches: ClassVar[bool] = True
+    converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = tuple(CASCADES)
     score_stages: ClassVar[tuple[str, ...]] = tuple(
         stage.name for stages in CASCADES.values() for stage in stages if not stage.gradients

@@ -1,6 +1,7 @@
 """Large inputs for `wide.py`, made once from CIFAR-10."""
 
 import random
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import robustbench_clo as clo
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.files import key_of
+from robustbench_clo.records import Record
 from robustbench_clo.store import Store
 
 
@@ -33,18 +35,21 @@ def image_folder(root: Path, cifar: Path, count: int) -> Path:
 
 @cache
 def many_runs(root: Path, cifar: Path, count: int) -> Path:
-    """One real evaluation, stored as that of many models, each with its records in another order."""
+    """One real evaluation, stored as that of many models, each of which withstands other images."""
     report = clo.evaluate(quick_model(root, cifar), cifar, "standard", queries=20, limit=100, out=root / "run")
     [manifest], records, store = report.manifests, list(report.records()), Store(root / f"runs-{count}")
     signature = Store(root / "run").signature(str(manifest.identity["model"]))
     for number in range(count):
         model = store.model_key(key_of(number), torch.from_numpy(signature))
-        unit, order = (
-            manifest.units[0].model_copy(update={"key": key_of(model)}),
-            random.Random(number).sample(range(100), 100),
-        )
-        store.write_records(unit.key, [records[start + at] for start in range(0, len(records), 100) for at in order])
         identity = manifest.identity | {"model": model}
-        copy = manifest.model_copy(update={"model": f"model {number}", "identity": identity, "units": [unit]})
+        unit = manifest.units[0].model_copy(update={"key": key_of(identity, manifest.units[0].images_digest)})
+        spared = set(random.Random(number).sample(unit.indices, 50))
+        store.write_records(unit.key, [_unbroken(each) if each.index in spared else each for each in records])
+        changes = {"model": f"model {number}", "weights_digest": model, "identity": identity, "units": [unit]}
+        copy = manifest.model_copy(update=changes)
         store.write_manifest(copy.key, copy)
     return store.root
+
+
+def _unbroken(record: Record) -> Record:
+    return replace(record, attacked_scores=record.clean_scores, positions=[], colors=[], found_at=None, stage="")

@@ -28,8 +28,14 @@ def art_pixel(model: nn.Module, images: Tensor, labels: Tensor, budget: int, pas
     from art.attacks.evasion import PixelAttack
     from art.estimators.classification import PyTorchClassifier
 
+    # Its fitness is one class's output, which it expects to be a probability.
     classifier = PyTorchClassifier(
-        model, nn.CrossEntropyLoss(), images.shape[1:], 10, clip_values=(0, 1), device_type="cpu"
+        nn.Sequential(model, nn.Softmax(1)),
+        nn.CrossEntropyLoss(),
+        images.shape[1:],
+        10,
+        clip_values=(0, 1),
+        device_type="cpu",
     )
     # Its population is fixed at 400, so whole generations give it a little more than the passes allowed.
     attack = PixelAttack(classifier, th=budget, es=1, max_iter=-(-passes // 400) - 1, verbose=False)

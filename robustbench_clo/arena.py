@@ -61,6 +61,7 @@ class Arena:
         self._playing = self.labels != (-1 if self.target is None else self.target)
         self.passes = torch.zeros(len(self.labels), dtype=torch.long)
         self._stage, self._passes_before_stage, self._all_queries = "", torch.zeros_like(self.passes), queries
+        self._limits = torch.full_like(self.passes, queries)
         self.found_at = torch.zeros_like(self.passes)
         self.found_in = [""] * len(self.labels)
         self.midway_margin = self.best_margin
@@ -91,7 +92,7 @@ class Arena:
 
     def remaining(self) -> Tensor:
         """Passes left for each image; none once it is won."""
-        return (self.queries - self.passes) * self._undecided()
+        return (self._limits - self.passes) * self._undecided()
 
     def _undecided(self) -> Tensor:
         return self._playing & (self._standings.outcomes != Outcome.WON)
@@ -102,16 +103,17 @@ class Arena:
 
     @contextmanager
     def stage(self, name: str, queries: int) -> Iterator[None]:
-        """Inside, the arena looks new to an attack: `queries` passes for each image, and the best edits so far."""
-        outer = self._stage, self._passes_before_stage, self.queries
+        """Inside, the arena looks new to an attack: up to `queries` passes for each image, and the best edits so far."""
+        outer = self._stage, self._passes_before_stage, self.queries, self._limits
         spent = self.passes
-        self.queries = min(queries, int(self.remaining()[self._undecided()].min())) if len(self.open()) else 0
+        self._limits = self.remaining().clamp(max=queries)
+        self.queries = int(self._limits.max())
         self._stage, self._passes_before_stage = name, self._passes_before_stage + spent
         self.passes = torch.zeros_like(spent)
         try:
             yield
         finally:
-            self._stage, self._passes_before_stage, self.queries = outer
+            self._stage, self._passes_before_stage, self.queries, self._limits = outer
             self.passes += spent
 
     def open(self, passes: int = 1) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.partitions import Size
 from robustbench_clo.protocols import Defense, Fitted, Hardening, Slicing
-from robustbench_clo.registry import Plugin, load_defense
+from robustbench_clo.registry import Plugin, is_file_plugin, load_defense
 
 Defenses = str | Defense | Sequence[str | Defense]
 Stored = str | list[str] | None
@@ -42,7 +42,7 @@ class Chain:
     @classmethod
     def load_installed(cls, specs: Stored | Sequence[str]) -> Chain:
         """For model folders, which must never name code to run."""
-        if any(not isinstance(spec, str) or ".py" in spec for spec in listed(specs)):
+        if any(not isinstance(spec, str) or is_file_plugin(spec) for spec in listed(specs)):
             raise CloBenchError(
                 "A model folder runs no code, so its defense cannot be a file or an object. "
                 "Install the defense under a name, as docs/plugins.md shows."
@@ -59,6 +59,11 @@ class Chain:
     @property
     def identity(self) -> object:
         return stored([link.identity for link in self.links])
+
+    @property
+    def revisions(self) -> list[dict[str, str]]:
+        """The identities of those defenses whose name and options do not say all: others', and ours past version 1."""
+        return [link.identity for link in self.links if "state" in link.identity or link.identity["version"] != "1"]
 
     @property
     def spelt_out(self) -> Stored:

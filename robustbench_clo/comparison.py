@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from robustbench_clo.records import Manifest, Outcomes, Record, to_table
-from robustbench_clo.scores import Row, scores_beat_gradients, summarise
+from robustbench_clo.scores import STILL_ARRIVING, Row, scores_beat_gradients, summarise
 
 WORST_CASE = "worst-case"
 
@@ -37,10 +37,17 @@ def worst_case(manifests: Sequence[Manifest], records: Sequence[Iterable[Record]
                 queries=sum(part.queries for part in parts),
                 passes=sum(part.passes for part in parts),
                 seconds=sum(part.seconds for part in parts),
-                converged=not row.n_robust or all(part.converged for part in parts),
+                converged=not row.n_robust or _has_converged(row, parts),
             )
         )
     return combined
+
+
+def _has_converged(worst: Row, parts: Sequence[Row]) -> bool:
+    """A search has converged, and the other attacks found next to nothing beyond it."""
+    searches = [part for part in parts if part.setting == "adaptive"]
+    margin = STILL_ARRIVING * worst.n_correct
+    return not searches or any(part.converged and part.n_robust - worst.n_robust <= margin for part in searches)
 
 
 def flag_beaten_gradients(manifests: Sequence[Manifest], tables: Sequence[Sequence[Row]]) -> list[Row]:

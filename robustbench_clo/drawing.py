@@ -1,12 +1,14 @@
 """`draw`: what PROSIS makes of one image."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
 from torchvision.utils import make_grid
 
@@ -15,10 +17,11 @@ from robustbench_clo.data.framing import MAX_SIDE, plain_framing
 from robustbench_clo.data.images import decode, pixels_of
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.files import write_report
-from robustbench_clo.plots import rendered, styled
+from robustbench_clo.plots import METADATA, rendered, styled
 from robustbench_clo.registry import load_defense
 
 RANKS_WRITTEN = 256
+DEFAULT_FILE = "prosis.png"
 
 
 def draw(
@@ -28,10 +31,12 @@ def draw(
     row: int = 0,
     defense: str = "prosis3d",
     size: int | None = None,
-    out: str | os.PathLike[str] = "prosis.png",
+    out: str | os.PathLike[str] | None = None,
 ) -> list[int]:
     """Draw the patches, ranks, 2D layout and volume of an image file or a data set's row. Returns the order."""
-    plugin, path = load_defense(defense), Path(out).expanduser()
+    plugin, path = load_defense(defense), Path(out or DEFAULT_FILE).expanduser()
+    if out is None and path.exists() and not _is_a_drawing(path):
+        raise CloBenchError(f"{path} would be overwritten, and `draw` did not write it. Name a file with --out.")
     if not hasattr(plugin.instance, "prosis"):
         raise CloBenchError(f"{plugin.name} ranks no patches. Draw prosis2d or prosis3d.")
     if (image is None) == (dataset is None):
@@ -53,6 +58,12 @@ def draw(
     layout = prosis(pixels[None], ranks)[0] if prosis.output == "2d" else make_grid(volume, across, 0)
     write_report(path, _figure(plugin.name, pixels, ranks[0], volume, layout, across))
     return ranks[0].tolist()  # type: ignore[no-any-return]
+
+
+def _is_a_drawing(path: Path) -> bool:
+    with suppress(OSError), Image.open(path) as picture:
+        return bool(METADATA["png"].items() <= picture.info.items())
+    return False
 
 
 @styled

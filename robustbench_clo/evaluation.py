@@ -8,7 +8,8 @@ from typing import Any
 
 from robustbench_clo.chains import Defenses
 from robustbench_clo.comparison import WORST_CASE, flag_beaten_gradients, worst_case, worst_records
-from robustbench_clo.data.catalog import SAMPLE
+from robustbench_clo.data import selection
+from robustbench_clo.data.catalog import SAMPLE, refuse_inside
 from robustbench_clo.data.labels import LabelMap, read_label_map
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, whole_number
@@ -71,6 +72,8 @@ def evaluate(
     checkpoint: PathLike | None = None,
     split: str | None = None,
     size: int | None = None,
+    test_size: bool = False,
+    crop: float | None = None,
     label_map: LabelMap | None = None,
     restrict_classes: bool = False,
     skip_certified: bool = False,
@@ -94,8 +97,14 @@ def evaluate(
     trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
     if train_data is not None and not trains:
         raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
+    if crop is not None and not 0.1 <= crop <= 1:
+        raise CloBenchError(f"--crop {crop} is out of range: give the share of the side that is kept, from 0.1 to 1.")
+    if test_size and size:
+        raise CloBenchError("Give --size or --test-size, not both.")
     keep_trained_on = (split or "").casefold() == "train"
     dataset, split, label_map = _data_for(trained_into or model, dataset, split, label_map)
+    if save_examples is not None:
+        refuse_inside(Path(save_examples), dataset, "--save-examples")
     recipe = Recipe(
         model=locate(model),
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
@@ -103,11 +112,14 @@ def evaluate(
         dataset=locate_dataset(dataset),
         split=split,
         size=whole_number("size", size, 1),
+        test_size=test_size,
+        crop=crop,
         label_map=None if label_map is None else read_label_map(label_map),
         restrict_classes=restrict_classes,
         limit=whole_number("limit", limit, 1),
         seed=seed,
         keep_trained_on=keep_trained_on,
+        selection=selection.VERSION,
     )
     store, team = Store(out), current_team()
     if out is None and team.size > 1:
@@ -135,8 +147,10 @@ def evaluate(
             progress("Reading training images", 0)
             workshop = Workshop(task, dataset if train_data is None else train_data, seed, store)
         folders = _example_folders(save_examples if team.leads else None, attacks)
-        writers = [ExampleWriter(folder, task.vocabulary.name_of) if folder else None for folder in folders]
-        runner = Runner(task, Planner(task, recipe, store, tuned, progress), store, workshop, progress)
+        writers = [ExampleWriter(folder, task, budgets) if folder else None for folder in folders]
+        planner = Planner(task, recipe, store, tuned, progress)
+        planner.avoid_stale_records(list(zip(attacks, sweeps, strict=True)), workshop)
+        runner = Runner(task, planner, store, workshop, progress)
         manifests = []
         for plugin, sweep, writer in zip(attacks, sweeps, writers, strict=True):
             manifests.append(runner.run(plugin, sweep))
@@ -189,7 +203,9 @@ def _aim(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | 
     if len(aims) > 1:
         raise CloBenchError(f"{plugin.name} aims at {preset} and --target at {target}. Give one of them.")
     if not aims <= set(task.classes):
-        raise CloBenchError(f"Target {target or preset!r} is none of the classes that --restrict-classes leaves.")
+        raise CloBenchError(
+            f"Target {(preset if target is None else target)!r} is none of the classes that --restrict-classes leaves."
+        )
     return aims.pop() if aims else None
 
 
@@ -211,10 +227,12 @@ def _default_queries(attack: Attack, task: Task) -> int:
         raise CloBenchError(
             f"An attack's default effort is {queries} passes. Give --queries from 1 to {MAX_QUERIES:,}."
         )
-    return min(queries, SAMPLE_QUERIES) if task.source.name == SAMPLE and not Traits.of(attack).effort else queries
+    return min(queries, SAMPLE_QUERIES) if task.source.is_demo and not Traits.of(attack).effort else queries
 
 
 def _example_folders(folder: PathLike | None, attacks: Sequence[Plugin[Attack]]) -> Sequence[Path | None]:
     if folder is None or len(attacks) == 1:
         return [None if folder is None else Path(folder)] * len(attacks)
-    return [Path(folder) / re.sub(r"[^\w=-]+", "_", plugin.name) for plugin in attacks]
+    names = [re.sub(r"[^\w=-]+", "_", plugin.name) for plugin in attacks]
+    # Two instances of one class have one name, and the second's examples would replace the first's.
+    return [Path(folder) / (f"{name}_{at + 1}" if name in names[:at] else name) for at, name in enumerate(names)]

@@ -1,28 +1,37 @@
 """Saves clean and attacked images, and a sheet that marks the changed pixels."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from robustbench_clo.data.images import picture_of
+from robustbench_clo.data.images import as_png, picture_of
 from robustbench_clo.errors import explained
+from robustbench_clo.outputs import OutputFolder
 from robustbench_clo.records import Record
-from robustbench_clo.task import Batch
+from robustbench_clo.task import Batch, Task
 from robustbench_clo.threats import kind_of
 
 TILE, CAPTION, GAP, RING = 224, 20, 8, 7
 SHEET_COLUMNS, SHEET_PAIRS = 3, 24
+SHEET, EXAMPLE = "sheet.png", re.compile(r"(\d+)_(.+)\.png")
 
 
 class ExampleWriter:
-    def __init__(self, folder: Path, name_of: Callable[[int], str]) -> None:
-        self._folder, self._name_of = folder, name_of
+    def __init__(self, folder: Path, task: Task, budgets: Sequence[str]) -> None:
+        """It fails before any attack if the folder cannot take the examples."""
+        self._folder, self._name_of = OutputFolder(folder, "--save-examples"), task.vocabulary.name_of
         self._cleared = False
         self._pairs: list[tuple[Record, Image.Image, Image.Image]] = []
         with explained(f"Examples cannot be written to {folder}"):
-            folder.mkdir(parents=True, exist_ok=True)
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+        self._folder.require_free(
+            name
+            for name in self._folder.names("*.png")
+            if name == SHEET
+            or ((found := EXAMPLE.fullmatch(name)) and int(found[1]) in task.labels and found[2] in ("clean", *budgets))
+        )
 
     def add(self, batch: Batch, records: Sequence[Record]) -> None:
         """`records` come budget by budget, so an image's first success is its smallest."""
@@ -53,22 +62,16 @@ class ExampleWriter:
             draw.text((left + TILE + 2, top), f"{pixels}: {fooled[:22]}", "black", font)
             sheet.paste(tile(clean, []), (left, top + CAPTION))
             sheet.paste(tile(attacked, [] if is_patch else record.positions), (left + TILE + 2, top + CAPTION))
-        self._save(sheet, "sheet.png")
+        self._save(sheet, SHEET)
 
     def _clear(self) -> None:
         """An earlier run's examples would pass for this one's."""
         if not self._cleared:
-            names = {file.name for file in self._folder.iterdir()}
-            for name in names:
-                if (
-                    ours := re.fullmatch(r"(\d+)_(clean|[1-9]\d?|[\d.]+%|\d+x\d+)\.png", name)
-                ) and f"{ours[1]}_clean.png" in names:
-                    (self._folder / name).unlink()
+            self._folder.remove_ours(EXAMPLE.fullmatch, "*.png")
         self._cleared = True
 
     def _save(self, picture: Image.Image, name: str) -> None:
-        with explained(f"Examples cannot be written to {self._folder}"):
-            picture.save(self._folder / name)
+        self._folder.write(name, as_png(picture))
 
 
 def tile(picture: Image.Image, positions: Sequence[int]) -> Image.Image:

@@ -16,6 +16,7 @@ from torch import Tensor
 from robustbench_clo.errors import explained
 
 PathLike = str | os.PathLike[str]
+LOCK = ".clo-bench.lock"
 
 
 def key_of(*parts: object) -> str:
@@ -30,14 +31,15 @@ def digest_of(values: Tensor) -> str:
     return key_of(hashlib.sha256(values.cpu().contiguous().numpy().data).hexdigest(), list(values.shape))
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

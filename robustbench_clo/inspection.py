@@ -4,7 +4,6 @@ import os
 import re
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,16 @@ from torch import Tensor
 
 from robustbench_clo import measures
 from robustbench_clo.curricula.specs import Ordering, Pacing, Spec
-from robustbench_clo.data.catalog import open_for_training, open_source
+from robustbench_clo.data.catalog import open_for_training, open_source, refuse_inside
 from robustbench_clo.data.framing import plain_framing
+from robustbench_clo.data.selection import select
 from robustbench_clo.errors import CloBenchError, whole_number
-from robustbench_clo.files import write_report
 from robustbench_clo.hardness.images import image_hardness
 from robustbench_clo.measure_names import MEASURES
+from robustbench_clo.outputs import OutputFolder
 from robustbench_clo.plots import distribution_figure, sheet_figure
 from robustbench_clo.protocols import Progress
-from robustbench_clo.training.data import read, refuse_inside
+from robustbench_clo.training.data import read
 
 SHOWN = 16
 
@@ -64,10 +64,14 @@ def inspect(
         raise CloBenchError(f"{spec.name} measures nothing. See `clo-bench list measures`.")
     if set(re.findall(r"(\w+)\s*=", measure)) - {"bins", "features"}:
         raise CloBenchError("`inspect` takes only the options bins and features. The others are for training.")
-    if out is not None:
-        refuse_inside(Path(out), dataset)
-    source = open_source(dataset, split) if split else open_for_training(dataset)
-    rows, framing = source.select(whole_number("limit", limit, 1), 0), plain_framing(source, size)
+    folder = None if out is None else OutputFolder(out)
+    figures = f"{spec.name}-distribution.png", f"{spec.name}-sheet.png"
+    if folder:
+        refuse_inside(folder.path, dataset)
+        folder.require_free(figures)
+    limit = whole_number("limit", limit, 1)
+    source = open_source(dataset, split, limit) if split else open_for_training(dataset, limit)
+    rows, framing = select(source, limit, 0), plain_framing(source, size)
     data = read(source, rows, framing, partial(progress, "Reading images"))
     if isinstance(spec.options, Pacing):
         report = partial(progress, "Measuring images")
@@ -81,7 +85,7 @@ def inspect(
         return source.class_names[label] if source.class_names else str(label)
 
     by_class = {name_of(label): values[data.labels == label].numpy() for label in data.labels.unique().tolist()}
-    if out is not None:
+    if folder:
         ranked = hard.argsort(stable=True).tolist()
 
         def shown(places: list[int]) -> list[tuple[Tensor, str]]:
@@ -91,9 +95,8 @@ def inspect(
             ]
 
         sheet = {f"Easiest by {spec.name}": shown(ranked), f"Hardest by {spec.name}": shown(ranked[::-1])}
-        folder = Path(out).expanduser()
-        write_report(folder / f"{spec.name}-distribution.png", distribution_figure(spec.name, by_class))
-        write_report(folder / f"{spec.name}-sheet.png", sheet_figure(sheet))
+        folder.write(figures[0], distribution_figure(spec.name, by_class))
+        folder.write(figures[1], sheet_figure(sheet))
     spreads = [_spread(name, part) for name, part in [(None, values.numpy()), *by_class.items()]]
     return Inspection(source.name, spec.name, spreads, rows, values.numpy())
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from robustbench_clo.data.catalog import SAMPLE
 from robustbench_clo.scores import Row
 from robustbench_clo.sweep import JURY_SIZE
-from robustbench_clo.task import Task
+from robustbench_clo.task import UNKNOWN_TRAINING, Task
 
 FINDINGS = {
     "probabilities": "The {model} returns probabilities, which saturate. Attacks used the logits before them, "
@@ -20,6 +19,8 @@ FINDINGS = {
     f"is the majority of {JURY_SIZE} other draws.",
     "scores-beat-gradients": "A score-based search broke clearly more images than gradients did: the gradients may "
     "mislead, or the effort is too low. Trust only a worst case that includes one, such as `standard`.",
+    UNKNOWN_TRAINING: "The {model}'s trained_on.safetensors is missing, so images that it was trained on cannot be "
+    "left out, and would flatter it. The leaderboard does not rank these rows.",
     "chance": "The {model}'s clean accuracy is at chance. Check the labels (--label-map), the weights and the "
     "normalisation.",
 }
@@ -39,14 +40,14 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     notes += [f"The {row.budget} patch of {row.attack} is saved as {row.patch_file}." for row in rows if row.patch_file]
     if not all(row.converged for row in rows):
         notes.append(
-            "Where a row has not converged (≤), the effort ran out before successes had stopped arriving: "
-            "accuracy and β are upper bounds. Raise --queries."
+            "Where a row has not converged (≤), successes were still arriving, or the attack is too weak to tell: "
+            "accuracy and β are upper bounds. Raise --queries, and use `standard`."
         )
     if task.uncertified:
         notes.append(f"The model has no certificate: {task.uncertified}.")
     if task.trained_on:
         notes.append(f"The model was trained on {task.trained_on:,} of these images, which flatters it.")
-    if task.source.name == SAMPLE:
+    if task.source.is_demo:
         notes.append(
             "The default 20 photos are a small sample, with a short effort unless you give --queries. For figures "
             "to report, use --dataset imagenette, imagenet or a folder of class folders, with --limit if need be."

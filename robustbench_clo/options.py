@@ -30,8 +30,11 @@ def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
     text = (text or "").strip(", ")
     if text and not re.match(KEY, text):
         text = f"{next(iter(parameters), text)}=" + re.sub(f":(?={KEY})", ",", text, count=1)
+    given: dict[str, str] = {}
     for item in re.split(f",(?={KEY})", text) if text else []:
         key, _, value = map(str.strip, item.partition("="))
+        if given.setdefault(key, value) != value:
+            raise CloBenchError(f"Option {key} of {name} is given twice, as {given[key]} and {value}. Keep one.")
         if key in parameters:
             options[key] = _converted(name, parameters[key], value)
         elif open_ended:
@@ -42,7 +45,7 @@ def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
 
 
 def options_identity(options: dict[str, Any]) -> str:
-    """The options as text. A path stands for its content: a file's, or that of the files in a folder."""
+    """The options as text. A path stands for its content: a file's, or that of the files in and below a folder."""
     return repr({key: _content(value) if isinstance(value, Path) else value for key, value in options.items()})
 
 
@@ -73,7 +76,7 @@ def _literal(value: str) -> Any:
 def _content(path: Path) -> list[str]:
     path = path.expanduser()
     digests = [str(path)]
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         if file.is_file():
             with file.open("rb") as stream:
                 digests.append(hashlib.file_digest(stream, "sha256").hexdigest())

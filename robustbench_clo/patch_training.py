@@ -52,8 +52,8 @@ class Workshop:
         if not task.attacked.engine.gradients:
             raise CloBenchError("A universal patch needs gradients, and this model gives none. Train it on a --source.")
         scored = {digest_of(image) for _, image in task.framing.read(task.source, list(task.labels))}
-        source = open_for_training(dataset)
         most = max(1, min(MAX_IMAGES, MAX_PIXELS // task.framing.pixels))
+        source = open_for_training(dataset, most)
         kept = list(
             islice((image for image in _shuffled(task, source, most, seed) if digest_of(image) not in scored), most)
         )

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from robustbench_clo.checks import View
 from robustbench_clo.data.framing import UNREPEATABLE
@@ -15,8 +17,8 @@ from robustbench_clo.data.seen import recording
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, unit_size_for
 from robustbench_clo.errors import CloBenchError
-from robustbench_clo.files import key_of
-from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.files import digest_of, key_of
+from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
 from robustbench_clo.models.wrappers import Described
 from robustbench_clo.patch_training import Workshop
 from robustbench_clo.protocols import Attack, Progress, Trainable, Traits
@@ -25,6 +27,8 @@ from robustbench_clo.recipe import Recipe
 from robustbench_clo.records import FORMAT_VERSION, Manifest, Unit, evaluation_key
 from robustbench_clo.referee import finite
 from robustbench_clo.registry import Plugin, load_attack
+from robustbench_clo.replay import TO_REUSE, disagreements
+from robustbench_clo.state import state_digest
 from robustbench_clo.store import Store
 from robustbench_clo.sweep import SCORE_BASED, Sweep
 from robustbench_clo.task import Batch, Task
@@ -32,6 +36,7 @@ from robustbench_clo.team import current_team
 from robustbench_clo.tuning import Plan, choose_plan
 
 LATENCY_SECONDS, SLOW_SECONDS = 0.1, 1
+SIGNED_IMAGES = 8
 
 
 class Planner:
@@ -44,31 +49,53 @@ class Planner:
         first = next(task.batches(self._groups[:1]))
         task.framing.require_repeatable(task.source, first.indices, first.images)
         self.sample = to_unit(first.images).to(task.original.device)
-        self._images_key = key_of(rows, sorted(fingerprints), list(map(task.source.label, rows)))
+        self._facts = facts_of(task, fingerprints)
         # The manifest names the model as it was given; records depend on all that wraps it too.
-        digests = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
-        self._weights, self._code = digests(task.network, recipe.model)
-
-        def model_key(engine: Engine, spec: str | None, view: View) -> str:
-            # Votes or saturated outputs would be the same for many models, so the scores behind them sign too.
-            hides = view.flags or view.engine is not engine
-            signers, content = ([engine, view.engine], [attributes_digest(engine.module)]) if hides else ([engine], [])
-            with seeded(0, engine.device):
-                signature = torch.cat([finite(each.logits(fixed_images(task.framing.size))) for each in signers])
-            return store.model_key(key_of(*digests(engine.module, spec), *content), signature)
-
-        self._model_key, self._surrogate_key = model_key(task.original, recipe.model, task.view), None
+        self._digests_of = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
+        self._weights, self._code = self._digests_of(task.network, recipe.model)
+        self._model_key = self._key_of(task.original, recipe.model, task.view)
+        self._source_key, self._source_scores = None, None
         if task.surrogate:
-            self._surrogate_key = model_key(task.attacked.engine, task.surrogate.spec, task.attacked)
+            self._source_key = self._key_of(task.attacked.engine, task.surrogate.spec, task.attacked)
+            # Records hold none of a source's scores to replay, so those of some real images sign for it.
+            images = self.sample[:SIGNED_IMAGES]
+            content = key_of(self._source_key, digest_of(images))
+            self._source_scores = store.model_key(content, _scores([task.attacked.engine], images))
 
-    def _read_all(self) -> tuple[list[str], set[int]]:
-        """Each unit's digest and all images' fingerprints. It finds an unreadable image before any long work."""
-        task, team, fingerprints, digests = self._task, current_team(), set[int](), dict[int, str]()
+    def _key_of(self, engine: Engine, spec: str | None, view: View) -> str:
+        # Votes or saturated outputs would be the same for many models, so the scores behind them sign too.
+        signers = [engine, view.engine] if view.flags or view.engine is not engine else [engine]
+        images = fixed_images(self._task.framing.size)
+        signature = _scores(signers, images)
+        state = state_digest(engine.module, lambda: _scores([engine], self.sample[:1]))
+        # A model may hold its worker's rank. Workers that differ in more disagree on the signature.
+        content = key_of(*self._digests_of(engine.module, spec), current_team().gather(state)[0])
+        return self._store.model_key(content, signature)
+
+    def _read_all(self) -> tuple[list[str], list[int]]:
+        """Each unit's digest and each image's fingerprint. It finds an unreadable image before any long work."""
+        task, team, fingerprints, digests = self._task, current_team(), dict[int, int](), dict[int, str]()
         groups = team.share(self._groups)
         for batch in replace(task, source=recording(task.source, fingerprints)).batches(groups):
             digests[batch.indices[0]] = batch.digest()
             self._progress("Reading images", len(digests) / len(groups))
-        return team.merge(digests), set().union(*team.gather(list(fingerprints)))
+        return team.merge(digests), team.merge(fingerprints)
+
+    def avoid_stale_records(self, runs: Sequence[tuple[Plugin[Attack], Sweep]], workshop: Workshop | None) -> None:
+        """If stored records do not replay, they are another model's. They stay, and this model gets the next key."""
+        while any(current_team().gather(not all(self._replays(*run, workshop) for run in runs))):
+            signature = self._store.signature(self._model_key)
+            self._model_key = self._store.model_key(key_of(self._model_key, "next"), torch.tensor(signature))
+
+    def _replays(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> bool:
+        units = current_team().share(self._units(self._identity(plugin, sweep, workshop)))
+        stored = [unit for unit in units if self._store.holds(unit)]
+        for done, (unit, batch) in enumerate(zip(stored, self.batches(stored), strict=True)):
+            self._progress("Replaying stored records", done / len(stored))
+            records = self._store.read_records(unit.key) or []
+            if any(disagreements(self._task, batch, records, sweep.jury_seeds(self._task), TO_REUSE)):
+                return False
+        return True
 
     def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
         for unit, batch in zip(units, self._task.batches([unit.indices for unit in units]), strict=True):
@@ -88,9 +115,9 @@ class Planner:
             seconds.append(time.perf_counter() - started)
         return 1000 * min(seconds) / len(rows)
 
-    def manifest(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> Manifest:
+    def _identity(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> dict[str, Any]:
         task = self._task
-        identity: dict[str, object] = {
+        identity: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "model": self._model_key,
             "defense": task.defense.identity,
@@ -107,30 +134,37 @@ class Planner:
         if workshop and isinstance(sweep.attack, Trainable):
             # A patch depends on the model that it was trained on, and not on the one that is scored.
             shared = {key: identity[key] for key in ("framing", "attack", "seed", "target", "device", "tuned")}
-            trained_on = self._surrogate_key or [self._model_key, identity["defense"]]
+            trained_on = self._source_key or [self._model_key, identity["defense"]]
             patches = {str(each): key_of(shared, trained_on, workshop.digest, each.shape) for each in sweep.threats}
         fallback = (
             load_attack(SCORE_BASED[sweep.threats[0].kind]).identity if not task.attacked.engine.gradients else None
         )
         # Only where they apply, so that a plain run keeps its keys and its stored records.
         further: dict[str, object] = {
-            "source": self._surrogate_key,
+            "source": self._source_key,
+            "source_scores": self._source_scores,
             "flags": task.flags,
             "patches": patches,
             "fallback": fallback,
         }
         further |= {"trained_with": task.trained_with.identity}
         further |= {"certified": task.certifier is not None, "skip_certified": task.certifier and sweep.skip_certified}
-        identity |= {key: value for key, value in further.items() if value}
-        units = [
+        return identity | {key: value for key, value in further.items() if value}
+
+    def _units(self, identity: dict[str, Any]) -> list[Unit]:
+        return [
             Unit(key=key_of(identity, digest), images_digest=digest, indices=group)
             for group, digest in zip(self._groups, self._digests, strict=True)
         ]
+
+    def manifest(self, plugin: Plugin[Attack], sweep: Sweep, workshop: Workshop | None) -> Manifest:
+        identity = self._identity(plugin, sweep, workshop)
+        units = self._units(identity)
         key = evaluation_key(units)
         team = current_team()
         team.require_same(key)
         if team.leads:
-            self._store.write_manifest(key, self._described(plugin, sweep, key, identity, units, patches))
+            self._store.write_manifest(key, self._described(plugin, sweep, key, identity, units))
         team.wait()
         return self._store.read_manifest(key)
 
@@ -139,9 +173,8 @@ class Planner:
         plugin: Plugin[Attack],
         sweep: Sweep,
         key: str,
-        identity: dict[str, object],
+        identity: dict[str, Any],
         units: list[Unit],
-        patches: dict[str, str],
     ) -> Manifest:
         task, traits, earlier = self._task, Traits.of(sweep.attack), None
         with suppress(CloBenchError):  # there is none, or a damaged one, which this replaces
@@ -154,11 +187,9 @@ class Planner:
             plan = choose_plan(task.attacked.engine, self.sample, passes)
         else:
             plan = Plan(batch_size=task.original.batch_size)
-        history = task.network.history if isinstance(task.network, Described) else ()
         return Manifest(
             model=task.model_name,
             defense=task.defense.name,
-            trained_with=task.trained_with.name,
             dataset=task.source.name,
             attack=plugin.name,
             searches=sweep.adapts(task),
@@ -170,7 +201,6 @@ class Planner:
             code_digest=self._code,
             identity=identity,
             recipe=self._recipe,
-            framing=task.framing,
             plan=plan,
             units=units,
             source=task.surrogate.name if task.surrogate else None,
@@ -178,12 +208,31 @@ class Planner:
             jury_seeds=sweep.jury_seeds(task),
             gradients=traits.gradients,
             score_stages=list(traits.score_stages),
-            patches=patches,
-            chance=1 / len(task.classes),
-            images_key=self._images_key,
-            trained_on=task.trained_on,
-            class_names={label: task.vocabulary.name_of(label) for label in sorted(set(task.labels.values()))},
-            parameters=sum(parameter.numel() for parameter in task.original.module.parameters()),
+            patches=identity.get("patches", {}),
+            converges=traits.converges,
             latency_ms=min(self._latency_ms, (earlier and earlier.latency_ms) or math.inf),
-            history=[point.model_copy(update={"sparsity": {}}) for point in history],
+            **self._facts,
         )
+
+
+def facts_of(task: Task, fingerprints: Sequence[int]) -> dict[str, Any]:
+    """The manifest's fields that follow from the model and its images alone, so that `verify` can work them out too."""
+    rows = list(task.labels)
+    labels = list(map(task.source.label, rows))
+    history = task.network.history if isinstance(task.network, Described) else ()
+    return {
+        "trained_with": task.trained_with.name,
+        "framing": task.framing,
+        "chance": 1 / len(task.classes),
+        "images_key": key_of(rows, sorted(set(fingerprints)), labels),
+        "image_keys": [key_of(*image)[:16] for image in zip(fingerprints, labels, strict=True)],
+        "trained_on": task.trained_on,
+        "class_names": {label: task.vocabulary.name_of(label) for label in sorted(set(task.labels.values()))},
+        "parameters": sum(parameter.numel() for parameter in task.original.module.parameters()),
+        "history": [point.model_copy(update={"sparsity": {}}) for point in history],
+    }
+
+
+def _scores(engines: Sequence[Engine], images: Tensor) -> Tensor:
+    with seeded(0, engines[0].device):
+        return torch.cat([finite(engine.logits(images)) for engine in engines])

@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,12 +12,13 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robustbench_clo.files import write_report
 from robustbench_clo.models.folder import Check, Point
+from robustbench_clo.outputs import OutputFolder
 from robustbench_clo.terminal import printable
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 styled = rc_context(STYLE)
+METADATA: Any = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {"Software": "clo-bench"}}
 CLASSES_SHOWN = 40
 SHEET_COLUMNS = 8
 
@@ -100,12 +100,10 @@ def rendered(figure: Figure, form: str = "png") -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure.savefig(
-            buffer, format=form, dpi=100, metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(form)
-        )
+        figure.savefig(buffer, format=form, dpi=100, metadata=METADATA[form])
     return buffer.getvalue()
 
 
-def export(figure: Figure, folder: Path, name: str) -> None:
+def export(figure: Figure, folder: OutputFolder, name: str) -> None:
     for form in ("png", "pdf"):
-        write_report(folder / f"{name}.{form}", rendered(figure, form))
+        folder.write(f"{name}.{form}", rendered(figure, form))

@@ -48,6 +48,8 @@ class Traits:
     """True if it relies on gradients, False if on scores alone."""
     score_stages: Sequence[str] = ()
     """The names of those stages of a cascade that use scores alone."""
+    converges: bool = False
+    """True if a lull in its successes shows that few are left. A weak search has lulls far from the truth."""
     target: int | str | None = None
     """A class that it aims at unasked."""
     effort: str | None = None

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from robustbench_clo.chains import Stored, listed, stored
 from robustbench_clo.data.catalog import catalog_name
 from robustbench_clo.models.folder import is_model_folder
+from robustbench_clo.registry import is_file_plugin
 from robustbench_clo.usercode import names_file
 
 
@@ -21,11 +22,15 @@ class Recipe(BaseModel, frozen=True):
     dataset: str | None
     split: str | None = None
     size: int | None = None
+    test_size: bool = False
+    crop: float | None = None
     label_map: dict[str, int] | str | None = None
     restrict_classes: bool = False
     limit: int | None = None
     seed: int = 0
     keep_trained_on: bool = False
+    selection: int = 1
+    """The version of the rule by which `limit` chooses rows."""
 
 
 def locate(spec: Any) -> str | None:
@@ -39,8 +44,9 @@ def locate(spec: Any) -> str | None:
 
 def locate_defenses(specs: Any) -> Stored:
     """None if one of them is an object."""
-    places = [place for spec in listed(specs) if (place := locate(spec))]
-    return stored(places) if len(places) == len(listed(specs)) else None
+    if not all(isinstance(spec, str) for spec in listed(specs)):
+        return None
+    return stored([str(locate(spec)) if is_file_plugin(spec) else spec for spec in listed(specs)])
 
 
 def locate_dataset(dataset: Any) -> str | None:

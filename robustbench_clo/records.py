@@ -88,7 +88,7 @@ SCHEMA = pa.schema(
     metadata={"format_version": str(FORMAT_VERSION)},
 )
 REQUIRED = {field.name for field in fields(Record) if field.default is MISSING}
-UNSCORED = "index", "image", "budget", "positions", "colors"
+UNSCORED = "image", "budget", "colors"
 
 
 def to_table(records: Sequence[Record]) -> pa.Table:
@@ -110,6 +110,7 @@ class Outcomes:
 
     COLUMNS: ClassVar = tuple(name for name in SCHEMA.names if name not in UNSCORED)
 
+    index: NDArray[np.int64]
     label: NDArray[np.int64]
     clean_scores: NDArray[np.float32]
     attacked_scores: NDArray[np.float32]
@@ -120,6 +121,7 @@ class Outcomes:
     seconds: NDArray[np.float64]
     stage: NDArray[np.object_]
     certified: NDArray[np.object_]
+    positions: pa.ListArray
 
     @classmethod
     def of(cls, table: pa.Table, budgets: int) -> Outcomes:
@@ -129,11 +131,23 @@ class Outcomes:
             if name not in present:
                 return np.full(shape, getattr(Record, name), object)
             values = table[name].combine_chunks()
+            if name == "positions":
+                return values
             if name.endswith("_scores"):
                 return values.flatten().to_numpy().reshape(*shape, -1)
             return values.to_numpy(zero_copy_only=False).reshape(shape)
 
         return cls(*(column(field.name) for field in fields(cls)))
+
+    def extents(self, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each edit, the number of its pixels and the side of the smallest square around them."""
+        pixels = self.positions.value_lengths().to_numpy().astype(np.int64)
+        sides, starts = np.zeros_like(pixels), (pixels.cumsum() - pixels)[pixels > 0]
+        places = np.stack(np.divmod(self.positions.flatten().to_numpy(), width))
+        if len(starts):
+            spans = np.maximum.reduceat(places, starts, 1) - np.minimum.reduceat(places, starts, 1)
+            sides[pixels > 0] = spans.max(0) + 1
+        return pixels.reshape(self.label.shape), sides.reshape(self.label.shape)
 
     @cached_property
     def clean_correct(self) -> Any:
@@ -191,6 +205,8 @@ class Manifest(BaseModel, frozen=True):
     """Seeds of the draws whose majority labels a random model."""
     gradients: bool | None = None
     score_stages: list[str] = []
+    converges: bool | None = None
+    """The attack's trait. Evaluations from before 0.7.0 lack it."""
     patches: dict[str, str] = {}
     """For each budget, the key of the universal patch that was trained."""
     chance: float = 0.0
@@ -199,6 +215,8 @@ class Manifest(BaseModel, frozen=True):
     """The defense inside a trained model."""
     images_key: str = ""
     """A hash of the images and their labels as the data set holds them, whatever the model makes of them."""
+    image_keys: list[str] = []
+    """The same for each image on its own, by which evaluations in different orders are paired."""
     trained_on: int = 0
     """How many of them the model is known to have been trained on."""
     class_names: dict[int, str] = {}

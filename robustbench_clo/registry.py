@@ -20,6 +20,7 @@ lazy from robustbench_clo.models.architectures import SUMMARIES
 lazy from robustbench_clo.models.counterparts import summaries
 lazy from robustbench_clo.models.pretrained import pretrained_names
 lazy from robustbench_clo.options import options_identity, options_text, typed_options
+lazy from robustbench_clo.state import state_digest
 
 Kind = Literal["attack", "defense"]
 
@@ -69,15 +70,17 @@ def _load(kind: Kind, spec: Any, protocol: type) -> Plugin[Any]:
         plugin = _from_text(kind, spec)
     else:
         name = type(spec).__name__
-        plugin = Plugin(spec, name, {"name": name, "source": source_digest([type(spec)]), "options": _state(spec)})
+        plugin = Plugin(spec, name, {"name": name, "source": source_digest([type(spec)]), "options": _pickled(spec)})
     if isinstance(plugin.instance, type) or not isinstance(plugin.instance, protocol):
         members = ", ".join(member for member in vars(protocol) if not member.startswith("_"))
         raise CloBenchError(f"{plugin.name} is no {kind}: that is an object with {members}. See docs/plugins.md.")
     plugin.identity["version"] = str(plugin.instance.version)  # type: ignore[attr-defined]
+    if not type(plugin.instance).__module__.startswith("robustbench_clo."):  # ours raise their version
+        plugin.identity["state"] = state_digest(plugin.instance)
     return plugin
 
 
-def _state(instance: object) -> str:
+def _pickled(instance: object) -> str:
     """A hash of an instance's attributes. One that cannot be hashed never meets stored records."""
     try:
         return hashlib.sha256(pickle.dumps(instance)).hexdigest()
@@ -85,11 +88,20 @@ def _state(instance: object) -> str:
         return uuid.uuid4().hex
 
 
-def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
-    user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*)?"  # and not an option's value
+def split_spec(spec: str) -> tuple[str, str | None]:
+    """A plugin's name or `file.py:name`, and the text of its options."""
+    user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*|(?=,|$))"  # and not an option's value
     parts = re.fullmatch(rf"({user_file}|[^:,]*)(?:[:,](.*))?", spec.strip(), re.DOTALL)
     assert parts
-    name = parts[1]
+    return parts[1], parts[2]
+
+
+def is_file_plugin(spec: str) -> bool:
+    return names_file(split_spec(spec)[0])
+
+
+def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
+    name, text = split_spec(spec)
     if names_file(name):
         factory = load_object(name)
         identity = {"name": name.rpartition(":")[2], "source": source_digest([factory], name)}
@@ -101,6 +113,6 @@ def _from_text(kind: Kind, spec: str) -> Plugin[Any]:
             factory = entries[name].load()
         identity = {"name": name}
     with explained(f"The {kind} {name} cannot be set up"):
-        options = typed_options(name, factory, parts[2])
+        options = typed_options(name, factory, text)
         identity["options"] = options_identity(options)
         return Plugin(factory(**options), spec, identity, f"{name}:{options_text(options)}".rstrip(":"))

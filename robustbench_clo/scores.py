@@ -104,9 +104,16 @@ def _arriving(unit: Outcomes, in_doubt: Any, queries: int) -> Any:
     return np.where(np.isnan(unit.found_at), on_course, 2 * unit.found_at > queries)
 
 
+def _converges(manifest: Manifest) -> bool:
+    if manifest.converges is None:
+        return manifest.attack.partition(":")[0] in ("npixel", "patch", "standard")
+    return manifest.converges
+
+
 def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
-    fair_try = not count["hardly_tried"] and "labels-only" not in manifest.flags
+    fair_try = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
+    settled = robust == count["certified"] or (fair_try and count["arriving"] <= STILL_ARRIVING * correct)
     threat = threat_of(budget, manifest.framing.size)
     found = {
         "scores-beat-gradients": scores_beat_gradients(manifest, count["by_scores"], correct),
@@ -137,7 +144,7 @@ def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
         target_success_ci=wilson(count["hit"], aimed) if aimed else None,
         restricted_classes=manifest.recipe.restrict_classes,
         queries=manifest.queries,
-        converged=not manifest.searches or not robust or (fair_try and count["arriving"] <= STILL_ARRIVING * correct),
+        converged=not manifest.searches or settled,
         passes=count["passes"],
         seconds=count["seconds"],
         threat=threat.kind,

@@ -1,6 +1,5 @@
 """The results folder. Files appear whole or not at all, under a hash of what they depend on."""
 
-import io
 import json
 import os
 import re
@@ -20,10 +19,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from robustbench_clo.data.images import picture_of, pixels_of
+from robustbench_clo.data.images import as_png, picture_of, pixels_of
 from robustbench_clo.edits import to_bytes, to_unit
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.files import key_of, write_whole
+from robustbench_clo.files import LOCK, key_of, write_whole
 from robustbench_clo.records import FORMAT_VERSION, REQUIRED, Manifest, Outcomes, Record, Unit, from_table, to_table
 
 HASH = re.compile(r"[0-9a-f]+")
@@ -49,7 +48,7 @@ class Store:
         key = content
         with self._writing():
             (self.root / "models").mkdir(parents=True, exist_ok=True)
-            with FileLock(self.root / "models" / ".lock"):  # or two runs could claim one key for different models
+            with FileLock(self.root / "models" / LOCK):  # or two runs could claim one key for different models
                 while (stored := self.signature(key)) is not None:
                     if same_logits(stored, signature.numpy()):
                         return key
@@ -60,7 +59,7 @@ class Store:
     def signature(self, key: str) -> NDArray[np.float64] | None:
         if not (path := self._path("models", key, "json")).exists():
             return None
-        with explained(f"{path} is damaged", "Delete it and the records folder beside it, or choose another --out."):
+        with explained(f"{path} is damaged", "Delete that file and run again: the records are kept."):
             return np.array(json.loads(path.read_bytes()), np.float64)
 
     def manifest_keys(self) -> list[str]:
@@ -104,7 +103,10 @@ class Store:
         return table
 
     def is_finished(self, manifest: Manifest) -> bool:
-        return all(self._records_path(unit.key).exists() for unit in manifest.units)
+        return all(map(self.holds, manifest.units))
+
+    def holds(self, unit: Unit) -> bool:
+        return self._records_path(unit.key).exists()
 
     def write_records(self, key: str, records: Sequence[Record]) -> None:
         buffer = pa.BufferOutputStream()
@@ -123,9 +125,7 @@ class Store:
             return None
 
     def write_patch(self, key: str, picture: Tensor) -> None:
-        buffer = io.BytesIO()
-        picture_of(to_bytes(picture).cpu()).save(buffer, "PNG")
-        self._write(self.patch_path(key), buffer.getvalue())
+        self._write(self.patch_path(key), as_png(picture_of(to_bytes(picture).cpu())))
 
     def _manifest_path(self, key: str) -> Path:
         return self.root / "evaluations" / f"{key}.json"

@@ -26,6 +26,10 @@ SCORE_BASED: dict[Kind, str] = {"pixels": "npixel:gradients=false", "patch": "pa
 JURY_SIZE = 25
 
 
+def jury_seeds(seed: int, flags: Sequence[str]) -> list[int]:
+    return [seed_of("jury", seed, draw) for draw in range(JURY_SIZE)] if "random" in flags else []
+
+
 @dataclass(frozen=True)
 class Sweep:
     attack: Attack
@@ -41,7 +45,7 @@ class Sweep:
         return self.attack.searches and task.surrogate is None
 
     def jury_seeds(self, task: Task) -> list[int]:
-        return [seed_of("jury", self.seed, draw) for draw in range(JURY_SIZE)] if "random" in task.view.flags else []
+        return jury_seeds(self.seed, task.view.flags)
 
     def run(self, batch: Batch, task: Task, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
         """The batch's records, budget by budget. `report` hears the share of the work that is done."""
@@ -67,7 +71,8 @@ class Sweep:
             # Judged afresh, so that nothing an attack did to its arena can reach the records.
             scores = referee.judge(torch.arange(len(batch.labels)), arena.best, threat)
             now = time.perf_counter()
-            stages.append(_records(batch, arena, referee, scores, judge is referee, now - started))
+            inherited = [record.broken for record in stages[-1]] if previous else [False] * len(scores)
+            stages.append(_records(batch, arena, referee, scores, inherited, judge is referee, now - started))
             started = now
         if self.adapts(task):
             self._share_successes(stages)
@@ -120,19 +125,24 @@ def _with_proofs(records: Sequence[Record], proven: Tensor) -> list[Record]:
 
 
 def _records(
-    batch: Batch, arena: Arena, referee: Referee, scores: Tensor, same_scale: bool, seconds: float
+    batch: Batch,
+    arena: Arena,
+    referee: Referee,
+    scores: Tensor,
+    inherited: Sequence[bool],
+    same_scale: bool,
+    seconds: float,
 ) -> list[Record]:
     best, clean = arena.best, referee.clean_logits
     positions, colors = best.positions.numpy(), to_bytes(best.colors).numpy()
     broken = (clean.argmax(1) == batch.labels) & (scores.argmax(1) != batch.labels)
     shares = (arena.passes + 1) / (arena.passes + 1).sum()
     late_gains = arena.midway_margin - arena.best_margin
-    found_at = arena.found_at
+    # An image may fall only to the referee, after the last pass.
+    found_at = torch.where((arena.found_at > 0) | torch.tensor(inherited), arena.found_at, arena.passes.clamp(min=1))
     if not same_scale:
         # The search saw logits, and the records may hold probabilities or votes.
         late_gains *= (referee.margins(torch.arange(len(scores)), scores) / arena.best_margin).nan_to_num(0, 0, 0).abs()
-        # An image may fall only to the referee, after the last pass.
-        found_at = torch.where(found_at > 0, found_at, arena.passes)
     return [
         Record(
             index=index,

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from robustbench_clo.chains import Chain
 from robustbench_clo.checks import View, examine
-from robustbench_clo.data.catalog import SAMPLE, open_source
+from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.framing import Framing, choose_framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.seen import select_unseen, unseen_rows
+from robustbench_clo.data.selection import select
 from robustbench_clo.data.source import Source
 from robustbench_clo.edits import to_unit
 from robustbench_clo.engine import Engine, batch_size_for
@@ -24,12 +25,15 @@ from robustbench_clo.errors import CloBenchError
 from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.modes import borrowed, in_eval_mode
-from robustbench_clo.models.wrappers import Described, Restrict
+from robustbench_clo.models.pretrained import preprocessing_of
+from robustbench_clo.models.wrappers import Described, Restrict, lost_fingerprints, training_images
 from robustbench_clo.offers import certifier_of, voting_among
 from robustbench_clo.protocols import Certifies
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import Recipe
 
+UNKNOWN_TRAINING = "training-images-unknown"
+UNSEEN = " (images not trained on)"
 SAMPLE_IMAGES = 16
 """On which a certificate's premises are tested."""
 
@@ -80,15 +84,18 @@ class Task:
     certifier: Certifies | None
     uncertified: str | None
     """Why a certificate inside the classifier does not hold for the whole."""
+    may_be_trained_on: bool
+    """True if some of them may be training images, whose fingerprints are lost."""
     surrogate: Surrogate | None = None
 
     @property
     def flags(self) -> list[str]:
         """The findings that bear on the scores. In a transfer, nothing that the scored model hides does."""
+        unknown = [UNKNOWN_TRAINING] * self.may_be_trained_on
         if self.surrogate is None:
-            return sorted(self.view.flags)
+            return [*sorted(self.view.flags), *unknown]
         own = [flag for flag in self.view.flags if flag == "random"]
-        return [*own, *(f"source-{flag}" for flag in sorted(self.surrogate.view.flags))]
+        return [*own, *(f"source-{flag}" for flag in sorted(self.surrogate.view.flags)), *unknown]
 
     @property
     def trained_with(self) -> Chain:
@@ -116,16 +123,16 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
             f"{link.name} must be trained first: run `clo-bench train --model {recipe.model or 'MODEL'} "
             f"--defense {link.name} --dataset DATA --out DIR`, with --pretrained for timm's weights, and evaluate that."
         )
-    source = open_source(recipe.dataset or dataset, recipe.split).keeping()
-    rows = source.select(recipe.limit, recipe.seed)
+    source = open_source(recipe.dataset or dataset, recipe.split, recipe.limit).keeping()
+    rows = select(source, recipe.limit, recipe.seed, recipe.selection)
     network = load_model(recipe.model or model, recipe.checkpoint, recipe.size)
-    trained_on = network.trained_on if isinstance(network, Described) else frozenset()
+    trained_on, may_be_trained_on = training_images(network), _may_be_trained_on(network, recipe)
     overlap = len(rows) - len(unseen_rows(source, rows, trained_on)) if trained_on else 0
     if overlap and not recipe.keep_trained_on:
-        rows, overlap = select_unseen(source, trained_on, recipe.limit, recipe.seed), 0
-        source = replace(source, name=f"{source.name} (images not trained on)")
+        rows, overlap = select_unseen(source, trained_on, recipe.limit, recipe.seed, recipe.selection), 0
+        source = replace(source, name=source.name + UNSEEN)
     name = name_of(network, recipe.model)
-    framing = choose_framing(source, network.preprocessing if isinstance(network, Described) else None, recipe.size)
+    framing = choose_framing(source, preprocessing_of(network, recipe.test_size), recipe.size, recipe.crop)
 
     with borrowed(network, device), torch.inference_mode(False):
         if recipe.size and framing.upscale and isinstance(network, Defended):
@@ -141,7 +148,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         sample = to_unit(torch.stack([image for _, image in framing.read(source, rows[:SAMPLE_IMAGES])])).to(device)
         first = sample[:1]
         outputs = _count_outputs(original, first, source)
-        vocabulary = Vocabulary(getattr(network, "class_names", None), outputs)
+        vocabulary = Vocabulary.of(network, outputs)
         # The classes to restrict to are those of the whole source, whatever --limit chose.
         seen = range(source.size) if recipe.restrict_classes else rows
         mapping = map_labels(source, {source.label(row) for row in seen}, vocabulary, recipe.label_map)
@@ -172,7 +179,23 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
             pixels,
             certifier,
             uncertified,
+            may_be_trained_on,
         )
+
+
+def _may_be_trained_on(network: nn.Module, recipe: Recipe) -> bool:
+    """Without its fingerprints, a model's own held-out split is all that is known to be new to it."""
+    for lost in lost_fingerprints(network):
+        is_own_data = recipe.dataset is not None and recipe.dataset == lost.dataset
+        is_own_split = is_own_data and recipe.split == lost.split
+        if is_own_split and not lost.held_out and not recipe.keep_trained_on:
+            raise CloBenchError(
+                f"The model was trained on most of {recipe.dataset}, and without its trained_on.safetensors those "
+                "images cannot be left out. Restore that file, or name other images with --dataset."
+            )
+        if not (is_own_split and lost.held_out):
+            return True
+    return False
 
 
 def restricted(engine: Engine, classes: Sequence[int], outputs: int) -> Engine:
@@ -185,10 +208,10 @@ def _count_outputs(original: Engine, image: Tensor, source: Source) -> int:
     try:
         with seeded(0, original.device):
             outputs = original.logits(image).shape[1]
-        if source.name == SAMPLE and outputs < 1000:
+        if source.is_demo and outputs < 1000:
             raise CloBenchError(f"The model has {outputs} outputs.")
     except CloBenchError as error:
-        if source.name != SAMPLE:
+        if not source.is_demo:
             raise
         raise CloBenchError(f"{error} Without --dataset only ImageNet models run: name this model's data.") from error
     return outputs

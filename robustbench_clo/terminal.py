@@ -1,8 +1,12 @@
 """Tables, progress and messages. Users' text is printed as text, never as markup or control codes."""
 
+import codecs
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from io import TextIOWrapper
 from itertools import groupby
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -18,7 +22,22 @@ lazy from robustbench_clo.scores import Row
 lazy from robustbench_clo.verification import Verdict
 
 PROBLEMS_SHOWN = 10
+SPELLINGS = {"δ": "delta", "β": "beta", "ω": "omega", "≤": "<=", "≥": ">=", "→": "->", "×": "x", "…": "..."}
+SPELLINGS |= dict.fromkeys("–−", "-")
 WIDEST_COLUMN, INTERVAL_WIDTH = 30, 12
+
+
+def spell_out_missing_characters() -> None:
+    """For output in a legacy encoding, as Windows gives a program whose output goes to a file."""
+
+    def spell(error: Any) -> tuple[str, int]:
+        missing = error.object[error.start : error.end]
+        return "".join(SPELLINGS.get(char) or ascii(char)[1:-1] for char in missing), error.end
+
+    codecs.register_error("clo-bench", spell)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(errors="clo-bench")
 
 
 def printable(text: str) -> str:
@@ -149,8 +168,8 @@ def _print(table: Table, width: int = 110) -> None:
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
     for verdict in verdicts:
         what = f"{verdict.model} on {verdict.dataset}, {verdict.attack} ({verdict.evaluation[:8]})"
-        if verdict.skipped:
-            say(f"skipped {what}: made with another model, defense or data set")
+        if verdict.skipped and not verdict.problems:
+            say(f"SKIPPED {what}: made with another model, defense or data set, so it is not verified")
         elif not verdict.problems:
             say(f"ok      {what}: {verdict.records:,} records replayed, {verdict.successes:,} of them successes")
         else:
@@ -159,6 +178,8 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
                 say(f"        {problem}")
             if len(verdict.problems) > PROBLEMS_SHOWN:
                 say(f"        and {len(verdict.problems) - PROBLEMS_SHOWN:,} more")
+        if verdict.unchecked and not verdict.problems:
+            say(f"        unchecked: {'; '.join(verdict.unchecked)}")
 
 
 def _share(value: float | None, interval: Interval | None, bound: str = "") -> Text:

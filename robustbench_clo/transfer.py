@@ -39,7 +39,7 @@ def with_source(task: Task, recipe: Recipe, source: Any) -> Iterator[Task]:
         )
     if spec == UNDEFENDED and not task.defense:
         raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
-    network = task.network if spec == UNDEFENDED else load_model(spec or source)
+    network = task.network if spec == UNDEFENDED else load_model(spec or source, size=recipe.size)
     batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
     images, outputs = to_unit(batch.images).to(task.original.device), task.vocabulary.outputs
     with borrowed(network, task.original.device), seeded(0, task.original.device):

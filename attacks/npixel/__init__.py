@@ -33,6 +33,7 @@ class NPixel:
 
     version: ClassVar[int] = 2
     searches: ClassVar[bool] = True
+    converges: ClassVar[bool] = True
 
     def default_queries(self, pixels: int) -> int:
         return 2000

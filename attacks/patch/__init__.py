@@ -32,6 +32,7 @@ class PatchSearch:
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True
+    converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = ("patch",)
 
     def default_queries(self, pixels: int) -> int:

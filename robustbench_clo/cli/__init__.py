@@ -10,6 +10,7 @@ import typer
 import robustbench_clo as clo
 from robustbench_clo import terminal
 from robustbench_clo.cli import evaluating, reporting, training
+from robustbench_clo.cli.shared import Command
 
 app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -21,7 +22,7 @@ for command in (
     training.inspect,
     training.draw,
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,6 +41,7 @@ def common_options(
 def main() -> None:
     # Imports make a million objects that live to the end. Full searches for garbage would go over them again and again.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    terminal.spell_out_missing_characters()
     app(prog_name="clo-bench")
 
 

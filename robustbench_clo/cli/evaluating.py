@@ -32,7 +32,8 @@ def evaluate(
         Option(help="A name or file.py:name, with options. Repeatable.", show_default="npixel or patch"),
     ] = None,
     budget: Annotated[
-        str | None, Option(help="Pixels: 4, 1,2,4 or 1-16. Patches: 5%, 2%,25% or 5x5.", show_default="five sizes")
+        list[str] | None,
+        Option(help="Pixels: 4, 1,2,4 or 1-16. Patches: 5%, 2%,25% or 5x5. Repeatable.", show_default="five sizes"),
     ] = None,
     queries: Annotated[int | None, Option(help="Passes per image and budget.", show_default="the attack's")] = None,
     limit: Annotated[int | None, Option(help="Score only this many images.")] = None,
@@ -48,6 +49,10 @@ def evaluate(
     checkpoint: Checkpoint = None,
     split: Annotated[str | None, Option(help="The data set's split.", show_default="test or validation")] = None,
     size: Annotated[int | None, Option(help="The side of the network's input.", show_default="the model's")] = None,
+    test_size: Annotated[bool, Option("--test-size", help="Use timm's test size and crop for the model.")] = False,
+    crop: Annotated[
+        float | None, Option(help="The share of a photo's side to keep.", show_default="the model's")
+    ] = None,
     label_map: Annotated[
         str | None, Option(help="A JSON file from class names to the model's indices, or `sorted`.")
     ] = None,
@@ -71,7 +76,7 @@ def evaluate(
             model,
             dataset,
             attack or None,
-            budget=budget,
+            budget=budget or None,
             queries=queries,
             limit=limit,
             seed=seed,
@@ -82,6 +87,8 @@ def evaluate(
             checkpoint=checkpoint,
             split=split,
             size=size,
+            test_size=test_size,
+            crop=crop,
             label_map=label_map,
             restrict_classes=restrict_classes,
             skip_certified=skip_certified,
@@ -108,7 +115,7 @@ def verify(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replay stored edits against the model. Exits with 1 if any record does not hold."""
+    """Replay stored edits against the model. Exits with 1 if any record does not hold, and with 3 if any was skipped."""
     with user_errors(), terminal.progress_bar() as progress:
         verdicts = clo.verify(
             folder, model, dataset, defense=defense or None, checkpoint=checkpoint, device=device, progress=progress
@@ -117,4 +124,6 @@ def verify(
         print(json.dumps([asdict(verdict) for verdict in verdicts], indent=2))
     else:
         terminal.print_verdicts(verdicts)
-    raise typer.Exit(any(verdict.problems for verdict in verdicts))
+    if any(verdict.problems for verdict in verdicts):
+        raise typer.Exit(1)
+    raise typer.Exit(3 if any(verdict.skipped for verdict in verdicts) else 0)

@@ -29,7 +29,7 @@ def ablate(
     attack: Annotated[
         list[str] | None, Option(help="Repeatable.", show_default="npixel-random, standard:quick")
     ] = None,
-    budget: Annotated[str | None, Option(help="As for `evaluate`.", show_default="1, or 1%")] = None,
+    budget: Annotated[list[str] | None, Option(help="As for `evaluate`.", show_default="1, or 1%")] = None,
     queries: Annotated[int | None, Option(help="Passes per image and budget.", show_default="the attack's")] = None,
     limit: Annotated[int | None, Option(help="Attack this many images.", show_default="100")] = None,
     settings: Annotated[

@@ -2,12 +2,14 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import Annotated
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
 import robustbench_clo as clo
 from robustbench_clo import terminal
@@ -19,11 +21,32 @@ Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default=
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
+class Command(TyperCommand):
+    """Refuses two values for an option that takes one, of which the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        first: dict[str | None, object] = {}
+        for length in range(1, len(args) + 1):
+            values: dict[Any, Any] = {}
+            with suppress(Exception):  # the arguments end within an option, or are wrong and reported below
+                values = self.make_parser(ctx).parse_args(args[:length])[0]
+            for option in self.params:
+                value = values.get(option.name)
+                is_single = option.param_type_name == "option" and not option.multiple
+                if is_single and value is not None and first.setdefault(option.name, value) != value:
+                    ctx.fail(
+                        f"{option.opts[0]} takes one value, and is given two. Keep one, or run a command for each."
+                    )
+        return super().parse_args(ctx, args)
+
+
 @contextmanager
 def user_errors() -> Iterator[None]:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # or twenty lines of retries bury the cause
     try:
-        with redirect_stdout(sys.stderr):  # whatever a user's model prints must not break --json
+        # Whatever a user's model prints must not break --json.
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: terminal.say(f"Warning: {message}", stderr=True)  # type: ignore[assignment]
             yield
     except clo.CloBenchError as error:
         terminal.say(f"Error: {error}", stderr=True)

@@ -85,11 +85,11 @@ def draw(
     row: Annotated[int, Option(help="The image's row in the data set.")] = 0,
     defense: Annotated[str, Option(help="prosis2d or prosis3d, with options.")] = "prosis3d",
     size: Annotated[int | None, Option(help="The side that a photo is brought to.")] = None,
-    out: Annotated[Path, Option(help="The PNG file to write.")] = Path("prosis.png"),
+    out: Annotated[Path | None, Option(help="The PNG file to write.", show_default="prosis.png")] = None,
 ) -> None:
     """Draw what PROSIS makes of an image: its patches, their ranks, the 2D layout and the volume."""
     options = dict(locals())
     with user_errors():
         order = clo.draw(**options)
     terminal.say(f"Patches by rank, numbered in raster order: {' '.join(map(str, order))}")
-    terminal.say(f"The figure is {out}.")
+    terminal.say(f"The figure is {out or 'prosis.png'}.")

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -21,11 +21,13 @@ lazy from robustbench_clo.data import folders, memory, parquet, tables
 lazy from robustbench_clo.data.images import as_text, read_files
 lazy from robustbench_clo.data.labels import imagenet_info
 lazy from robustbench_clo.data.shapes import open_shapes
-lazy from robustbench_clo.data.source import MissingSplit, Source
+lazy from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, Unlabelled
 
 SAMPLE = "imagenet-sample"
 PHOTO_SIZE = 224
 OFFLINE_FIX = "Check the network, or give --dataset a local folder."
+IMAGENET = "ILSVRC/imagenet-1k"
+GATED_FIX = "It is gated: accept its terms there and run `hf auth login`, or set IMAGENET_DIR to a local copy."
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,23 @@ class Entry:
     summary: str
     open: Callable[[str | None], Any]
     """From the split, or None for the held-out one, to a `Source`. Naming that here would import it."""
+    open_start: Callable[[int], Any] | None = None
+    """Opens at least so many rows from the start of a training split that is too large to fetch whole."""
 
 
-def open_source(dataset: Any, split: str | None = None) -> Source:
-    """Open a known name, a path, a pair (images, labels) or a Dataset."""
+def open_source(dataset: Any, split: str | None = None, needed: int | None = None) -> Source:
+    """Open a known name, a path, a pair (images, labels) or a Dataset. Rows beyond those `needed` may be missing."""
     if name := catalog_name(dataset):
-        source: Source = CATALOG[name].open(split)
-        return replace(source, name=f"{name}/{split}" if split else name)
+        entry = CATALOG[name]
+        source: Source = (
+            entry.open_start(needed) if entry.open_start and needed and split == "train" else entry.open(split)
+        )
+        return replace(source, name=f"{name}/{split}" if split else name, is_published=True)
     path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
     if path and as_text(str(path)) != str(path):
         raise CloBenchError(f"The path {as_text(str(path))} is not UTF-8, and could not be stored. Rename it.")
     if path and path.is_dir():
-        shards = parquet.find_parquet(path, split)
-        source = parquet.open_parquet(path.name, shards) if shards else folders.open_folders(path, split)
+        source = _open_folder(path, split)
         return replace(source, name=f"{path.name}/{split}" if split else path.name)
     if path and not path.exists():
         raise unknown_name("dataset", str(dataset), CATALOG, "It is no path either. See `clo-bench list datasets`.")
@@ -61,12 +67,24 @@ def open_source(dataset: Any, split: str | None = None) -> Source:
     raise CloBenchError(f"{path} is no data set. Give a folder, a .parquet file or a .csv file.")
 
 
-def open_for_training(dataset: Any) -> Source:
+def _open_folder(folder: Path, split: str | None) -> Source:
+    """Without a split, the first held-out one that has labels. Competitions keep those of `test` to themselves."""
+    try:
+        shards = parquet.find_parquet(folder, split)
+        return parquet.open_parquet(folder.name, shards) if shards else folders.open_folders(folder, split)
+    except Unlabelled:
+        for name in () if split else HELD_OUT_SPLITS:
+            with suppress(MissingSplit):
+                return _open_folder(folder, name)
+        raise
+
+
+def open_for_training(dataset: Any, needed: int | None) -> Source:
     """Its training split, or else all of it. A plain folder of images counts as one class."""
     if isinstance(dataset, str | os.PathLike) and (flat := folders.open_unlabelled(Path(dataset).expanduser())):
         return flat
     try:
-        return open_source(dataset, "train")
+        return open_source(dataset, "train", needed)
     except MissingSplit:
         return open_source(dataset)
 
@@ -79,13 +97,25 @@ def catalog_name(dataset: Any) -> str | None:
     return name if name in CATALOG else None
 
 
+def refuse_inside(out: Path, dataset: Any, option: str = "--out") -> None:
+    if (
+        isinstance(dataset, str | os.PathLike)
+        and out.expanduser().resolve().is_relative_to(Path(dataset).expanduser().resolve())
+        and not catalog_name(dataset)
+    ):
+        raise CloBenchError(
+            f"{out} lies inside the data set, where its pictures would count as images. Choose another {option}."
+        )
+
+
+def _fetch(repo: str, pattern: str, fix: str) -> Path:
+    with explained(f"The data set {repo} could not be fetched from Hugging Face", fix):
+        return Path(huggingface_hub.snapshot_download(repo, repo_type="dataset", allow_patterns=pattern))
+
+
 def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OFFLINE_FIX) -> Source:
     split = split or held_out
-    with explained(f"The data set {repo} could not be fetched from Hugging Face", fix):
-        folder = Path(
-            huggingface_hub.snapshot_download(repo, repo_type="dataset", allow_patterns=f"*/{split}-*.parquet")
-        )
-    shards = parquet.find_parquet(folder, split)
+    shards = parquet.find_parquet(_fetch(repo, f"*/{split}-*.parquet", fix), split)
     if not shards:
         raise MissingSplit(f"The data set {repo} has no split {split!r}. Its default is {held_out}.")
     return parquet.open_parquet(repo, shards, [column])
@@ -117,11 +147,32 @@ def _imagenette(split: str | None) -> Source:
 
 def _imagenet(split: str | None) -> Source:
     if folder := os.environ.get("IMAGENET_DIR"):
-        source = open_source(Path(folder), split)
+        source = _local_imagenet(Path(folder), split)
     else:
-        fix = "It is gated: accept its terms there and run `hf auth login`, or set IMAGENET_DIR to a local copy."
-        source = _hub("ILSVRC/imagenet-1k", "validation", "label", split, fix)
+        source = _hub(IMAGENET, "validation", "label", split, GATED_FIX)
     return replace(source, photo_size=PHOTO_SIZE)
+
+
+def _local_imagenet(folder: Path, split: str | None) -> Source:
+    """ImageNet's test split has no labels, whatever folder they are kept in."""
+    for name in () if split else ("val", "validation", "valid"):
+        with suppress(MissingSplit):
+            return open_source(folder, name)
+    return open_source(folder, split)
+
+
+def _imagenet_start(rows: int) -> Source:
+    """The hub's training split is shuffled, and takes 150 GB."""
+    if os.environ.get("IMAGENET_DIR"):
+        return _imagenet("train")
+    shards: list[Path] = []
+    while rows > 0:
+        pattern = f"*/train-{len(shards):05}-of-*.parquet"
+        if (shard := next(_fetch(IMAGENET, pattern, GATED_FIX).glob(pattern), None)) is None:
+            return _imagenet("train")
+        shards.append(shard)
+        rows -= parquet.open_parquet(IMAGENET, [shard], ["label"]).size
+    return replace(parquet.open_parquet(IMAGENET, shards, ["label"]), photo_size=PHOTO_SIZE)
 
 
 def _sample(split: str | None) -> Source:
@@ -133,7 +184,9 @@ def _sample(split: str | None) -> Source:
     files = sorted(root.glob("imagenet_*.jpg"))
     labels = [int(file.stem.rpartition("_")[2]) for file in files]
     read = partial(read_files, root, [file.name for file in files])
-    return Source(SAMPLE, len(files), labels.__getitem__, read, imagenet_info().label_names(), photo_size=PHOTO_SIZE)
+    return Source(
+        SAMPLE, len(files), labels.__getitem__, read, imagenet_info().label_names(), photo_size=PHOTO_SIZE, is_demo=True
+    )
 
 
 def _shapes(split: str | None) -> Source:
@@ -143,7 +196,7 @@ def _shapes(split: str | None) -> Source:
 CATALOG = {
     SAMPLE: Entry("The 20 ImageNet photos that foolbox installs. The default.", _sample),
     "shapes": Entry("Ellipses, rectangles and triangles of 32×32, generated on the spot", _shapes),
-    "imagenet": Entry("ImageNet-1k validation, from $IMAGENET_DIR or the gated hub copy", _imagenet),
+    "imagenet": Entry("ImageNet-1k validation, from $IMAGENET_DIR or the gated hub copy", _imagenet, _imagenet_start),
     "imagenette": Entry("Ten ImageNet classes, 3,925 validation photos", _imagenette),
     "cats-vs-dogs": Entry("Two classes, in one split", partial(_hub, "microsoft/cats_vs_dogs", "train", "labels")),
     "cifar10": Entry("10,000 test images of 32×32", partial(_hub, "uoft-cs/cifar10", "test", "label")),

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from PIL import Image
 
 from robustbench_clo.data.images import USUAL_FORMATS, as_text, read_files
-from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, choose_split, from_names
+from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, Unlabelled, choose_split, from_names
 from robustbench_clo.errors import CloBenchError, explained
 
 # Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
@@ -28,7 +28,7 @@ def open_folders(root: Path, split: str | None) -> Source:
             raise MissingSplit(f"{root} holds class folders, and no splits. Leave out --split.")
         root = root / choose_split(splits, split, root)
         if not (folders := _subfolders(root)):
-            raise MissingSplit(f"{root} has no class folders, so it is no labelled split. Choose another --split.")
+            raise Unlabelled(f"{root} has no class folders, so it is no labelled split. Choose another --split.")
     covered = [folder.resolve() for folder in folders]
     files = _images(root, (file for folder in sorted(folders) for file in _below(folder, covered)))
     if not files:

@@ -75,8 +75,10 @@ def plain_framing(source: Source, size: int | None) -> Framing:
     return choose_framing(source, None, whole_number("size", size, 1) or (None if small_size(source) else PHOTO_SIZE))
 
 
-def choose_framing(source: Source, preprocessing: dict[str, Any] | None, size: int | None) -> Framing:
-    """`preprocessing` is the model's timm data config, if it has one; `size` overrides its input size."""
+def choose_framing(
+    source: Source, preprocessing: dict[str, Any] | None, size: int | None, crop: float | None = None
+) -> Framing:
+    """`preprocessing` is the model's timm data config, if it has one; `size` and `crop` override it."""
     shapes = first_shapes(source)
     uniform = len(set(shapes)) == 1
     side = size or (None if preprocessing else source.photo_size)
@@ -90,6 +92,10 @@ def choose_framing(source: Source, preprocessing: dict[str, Any] | None, size: i
     else:
         defaults = {"interpolation": "bilinear", "crop_pct": 0.875, "crop_mode": "center"}
         framing = Framing(size=wanted, crop={key: (preprocessing or {}).get(key, defaults[key]) for key in defaults})
+    if crop and not framing.crop:
+        raise CloBenchError("--crop is for photos that are resized, and these images are attacked as they are.")
+    if crop and framing.crop:
+        framing = Framing(size=framing.size, crop=framing.crop | {"crop_pct": crop})
     if not MIN_SIDE <= min(framing.size) <= max(*framing.size, *(framing.upscale or ())) <= MAX_SIDE:
         height, width = framing.upscale or framing.size
         raise CloBenchError(

@@ -1,5 +1,6 @@
 """Turns files into upright 8-bit RGB images."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -41,6 +42,12 @@ def picture_of(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
+def as_png(picture: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
 @cache
 def _formats() -> list[str]:
     """The usual ones first, since Pillow tries them in turn. It would hand PostScript to another program."""
@@ -56,9 +63,10 @@ def decode(file: Path | IO[bytes], name: str) -> Image.Image:
 
 
 def to_rgb(image: Image.Image, name: str) -> Image.Image:
-    if image.mode in ("I", "F"):
+    is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    if image.mode in ("I", "F") and not is_16_bit:
         raise CloBenchError(f"The image {name} has 32-bit values of unknown range. Save it with 8 or 16 bits.")
-    if image.mode.startswith("I;16"):  # Pillow would clip these at 255
+    if is_16_bit:  # Pillow would clip these at 255
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 

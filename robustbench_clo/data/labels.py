@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,12 @@ def imagenet_info(subset: str = "imagenet-1k") -> Any:
 class Vocabulary:
     """A model's classes under every name that surely means one of them."""
 
-    def __init__(self, names: Sequence[str] | Mapping[int, str] | None, outputs: int) -> None:
+    def __init__(
+        self,
+        names: Sequence[str] | Mapping[int, str] | None,
+        outputs: int,
+        descriptions: Mapping[str, str] | None = None,
+    ) -> None:
         self.declared = names is not None
         self.outputs = outputs
         self.matches = ""
@@ -48,9 +53,13 @@ class Vocabulary:
         self._indices: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(listed):
             description = lemmas.label_name_to_description(name) if lemmas and SYNSET.fullmatch(name) else name
-            self._descriptions[index] = description
+            self._descriptions[index] = description = (descriptions or {}).get(name, description)
             for alias in (name, description, *description.split(",")):
                 self._indices[_plain(alias)].add(index)
+
+    @classmethod
+    def of(cls, network: object, outputs: int) -> Vocabulary:
+        return cls(getattr(network, "class_names", None), outputs, getattr(network, "class_descriptions", None))
 
     def find(self, name: str) -> int | None:
         if self.declared and _composed(name) in self._exact:
@@ -152,8 +161,18 @@ def read_label_map(label_map: LabelMap) -> dict[str, int] | str:
     if label_map == "sorted":
         return "sorted"
     with explained("The label map cannot be read", HOW_TO_MAP):
-        table = label_map if isinstance(label_map, Mapping) else json.loads(Path(label_map).read_bytes())
-        return {_composed(str(name)): int(str(index)) for name, index in table.items()}
+        if isinstance(label_map, Mapping):
+            return _without_conflicts(label_map.items())
+        table: dict[str, int] = json.loads(Path(label_map).read_bytes(), object_pairs_hook=_without_conflicts)
+        return dict(table.items())
+
+
+def _without_conflicts(pairs: Iterable[tuple[object, object]]) -> dict[str, int]:
+    table: dict[str, int] = {}
+    for name, index in ((_composed(str(name)), int(str(index))) for name, index in pairs):
+        if table.setdefault(name, index) != index:
+            raise CloBenchError(f"The label map names {name!r} twice, as {table[name]} and {index}. Keep one.")
+    return table
 
 
 def _composed(name: str) -> str:

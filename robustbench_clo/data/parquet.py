@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from io import BytesIO
@@ -11,12 +12,15 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from PIL import Image
 
+from robustbench_clo.data.cifar import CIFAR100
 from robustbench_clo.data.images import decode
-from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, choose_split, from_names
+from robustbench_clo.data.source import HELD_OUT_SPLITS, Source, Unlabelled, choose_split, from_names
 from robustbench_clo.errors import CloBenchError, explained
 
 IMAGE_COLUMNS = ("image", "img")
 LABEL_COLUMNS = ("label", "labels", "fine_label")
+COUNTED_SHARD = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)")
+NUMBERED_SHARD = re.compile(r"(.*?(?:part|shard)[-_.]?)(\d+)|(\D*)(0\d{2,})$")
 
 
 def find_parquet(folder: Path, split: str | None) -> list[Path]:
@@ -32,7 +36,30 @@ def find_parquet(folder: Path, split: str | None) -> list[Path]:
         files = splits[choose_split(list(splits), split, folder)]
     if len({file.parent for file in files}) > 1:
         raise CloBenchError(f"{folder} holds parquet files in several subfolders. Name the one that you mean.")
+    _require_all_shards(files)
     return files
+
+
+def _require_all_shards(files: Sequence[Path]) -> None:
+    """As far as their names tell: `00001-of-00003`, or numbers without a total, as `0001` or `part-1`."""
+    series: dict[str, list[tuple[int, int | None]]] = defaultdict(list)
+    for file in files:
+        if found := COUNTED_SHARD.match(file.stem):
+            series[found[1]].append((int(found[2]), int(found[3])))
+        elif found := NUMBERED_SHARD.match(file.stem):
+            series[found[1] or found[3] or ""].append((int(found[2] or found[4]), None))
+    for stem, shards in series.items():
+        numbers, totals = {number for number, _ in shards}, {total for _, total in shards}
+        if len(totals) > 1 or (None not in totals and len(numbers) < len(shards)):
+            raise CloBenchError(f"{files[0].parent} mixes parquet shards of several downloads. Keep those of one.")
+        total = totals.pop()
+        first = int(0 not in numbers and (total is None or total in numbers))
+        last = max(numbers) if total is None else first + total - 1
+        if (missing := next((at for at in range(first, last + 1) if at not in numbers), None)) is not None:
+            raise CloBenchError(
+                f"{files[0].parent} lacks shard {missing} of {stem}*.parquet, so it is not the whole data set. "
+                "Fetch the missing shards, or name one parquet file to score that alone."
+            )
 
 
 def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] = LABEL_COLUMNS) -> Source:
@@ -49,12 +76,14 @@ def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] 
     classes = vocabularies[0]
     if any(other != classes for other in vocabularies):
         raise CloBenchError(f"The parquet files of {name} list different classes. Keep one data set in a folder.")
+    if classes and tuple(corrected := ["crab" if each == "cra" else each for each in classes]) == CIFAR100:
+        classes = corrected  # the hub's copy misspells it
     named = bool(labels) and all(isinstance(label, str) for label in labels)
     if named:
         classes, labels = from_names(labels)
     for row, label in enumerate(labels):
         if not isinstance(label, int) or label < 0 or (classes and label >= len(classes)):
-            raise MissingSplit(f"Row {row} of {name} has the label {label!r}. Choose a labelled split with --split.")
+            raise Unlabelled(f"Row {row} of {name} has the label {label!r}. Choose a labelled split with --split.")
     return Source(name, len(labels), labels.__getitem__, partial(_read, files, image_column), classes, not named)
 
 

@@ -1,9 +1,8 @@
-"""The one shape that every data set takes, and the choice of rows to score."""
+"""The one shape that every data set takes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 from PIL import Image
 
 from robustbench_clo.errors import CloBenchError
@@ -15,6 +14,10 @@ KEPT_PIXELS, LEAST_PIXELS = 6 * 2**20, 32**2
 
 class MissingSplit(CloBenchError):
     """The data set is there, but not the split that was asked for."""
+
+
+class Unlabelled(MissingSplit):
+    pass
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Source:
     """Whether images of the model's size count as cropped already, as tensors do."""
     empty_classes: Sequence[str] = ()
     """Class folders without an image."""
+    is_published: bool = False
+    """True if it was opened by a name from the catalog."""
+    is_demo: bool = False
+    """True for the 20 photos that a first run uses."""
     may_vary: bool = False
     """Whether the user's code makes the images, and could make others each time."""
 
@@ -62,31 +69,6 @@ class Source:
                 yield name, picture
 
         return self if self.may_vary else replace(self, read=read)
-
-    def select(self, limit: int | None, seed: int) -> list[int]:
-        """The first rows, or a seeded spread over the classes where the rows are sorted by class."""
-        if self.size == 0:
-            raise CloBenchError(f"The data set {self.name} holds no images.")
-        if limit is None or limit >= self.size:
-            return list(range(self.size))
-        starts = self._class_starts()
-        if starts is None:
-            return list(range(limit))
-        random = np.random.default_rng(seed)
-        turns = np.concatenate([random.permutation(length) for length in np.diff([*starts, self.size])])
-        return sorted(np.lexsort((random.random(self.size), turns))[:limit].tolist())
-
-    def _class_starts(self) -> list[int] | None:
-        """Each class's first row, if the rows are sorted by class. Shuffled data shows within a few labels."""
-        starts: dict[int, int] = {}
-        previous = None
-        for row in range(self.size):
-            label = self.label(row)
-            if label != previous and starts.setdefault(label, row) != row:
-                return None
-            previous = label
-        grouped = 2 * len(starts) <= self.size or list(starts) == sorted(starts)
-        return list(starts.values()) if grouped and len(starts) > 1 else None
 
 
 def choose_split(found: Sequence[str], split: str | None, where: object) -> str:

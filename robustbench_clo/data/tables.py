@@ -22,6 +22,7 @@ def open_csv(file: Path, split: str | None) -> Source:
         split = choose_split(sorted(set(splits.values())), split, file)
         rows = [row for row in rows if splits[row[0]].casefold() == split.casefold()]
     paths, names = [], []
+    labelled: dict[str, str] = {}
     for line, path, label in rows:
         # macOS stores accents decomposed, and a list may come from another system than its files.
         spellings = path, normalize("NFC", path), normalize("NFD", path)
@@ -30,6 +31,8 @@ def open_csv(file: Path, split: str | None) -> Source:
             raise CloBenchError(f"{file}, line {line}: there is no image {path!r}. Paths start from the CSV's folder.")
         paths.append(image)
         names.append(re.sub(r"^(\d+)[.,]0+$", r"\1", label))  # spreadsheets write 3 as 3.0
+        if labelled.setdefault(image, names[-1]) != names[-1]:
+            raise CloBenchError(f"{file}, line {line}: {path!r} has the label {labelled[image]!r} above. Keep one row.")
     classes, labels = from_names(names)
     read = partial(read_files, file.parent, paths)
     return Source(
@@ -58,6 +61,8 @@ def _titled_pairs(file: Path, first: tuple[str, ...], second: tuple[str, ...]) -
             titles = [re.sub(r"[\W_]", "", cell).casefold() for cell in cells]
             columns = [[titles.index(name) for name in names if name in titles] for names in (first, second)]
             if all(columns):
+                for title in (titles[found[0]] for found in columns if titles.count(titles[found[0]]) > 1):
+                    raise CloBenchError(f"{file} has two columns named {title}. Rename or remove one.")
                 return _pairs(file, rows[position + 1 :], columns[0][0], columns[1][0], len(cells))
     return None
 

@@ -15,7 +15,8 @@ from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import cached, digest_of, key_of
 from robustbench_clo.hardness import as_array, check_labels, hardness
 from robustbench_clo.measure_names import HARDNESS_MEASURES, measure_named
-from robustbench_clo.models.pretrained import load_pretrained
+from robustbench_clo.models.identity import code_digest, weights_digest
+from robustbench_clo.models.pretrained import ELSEWHERE, load_backbone
 from robustbench_clo.models.wrappers import resizing
 from robustbench_clo.tuning import Plan, build_engine
 
@@ -43,7 +44,9 @@ def image_hardness(
         features = torch.zeros(len(images), 1) if by_class_size else image_features(images, network, device, report)
         return torch.from_numpy(hardness(features, labels, [measure])[measure])
 
-    return cached(key_of("hardness", VERSION, measure, network, digest_of(images), digest_of(labels)), compute)
+    return cached(
+        key_of("hardness", VERSION, measure, _content_of(network), digest_of(images), digest_of(labels)), compute
+    )
 
 
 def image_features(
@@ -56,15 +59,24 @@ def image_features(
     images = checked_bytes(images)
     engine = cache(partial(_extractor, network, choose_device(device), images))
     parts: list[Tensor] = []
+    content = _content_of(network)
     for part in images.split(IMAGES_PER_FILE):
         report(len(parts) * IMAGES_PER_FILE / len(images))
-        key = key_of("features", VERSION, network, digest_of(part))
+        key = key_of("features", VERSION, content, digest_of(part))
         parts.append(cached(key, partial(lambda part: engine().logits(to_unit(part)), part)))
     return torch.cat(parts)
 
 
+def _content_of(network: str) -> object:
+    """A folder's or a repository's weights may change under one name."""
+    if not network.startswith(ELSEWHERE):
+        return network
+    model = load_backbone(network)
+    return weights_digest(model), code_digest(model, None), model.preprocessing
+
+
 def _extractor(name: str, device: torch.device, images: Tensor) -> Engine:
-    model = load_pretrained(name)
+    model = load_backbone(name)
     network: Any = model.network
     if not hasattr(network, "reset_classifier"):
         raise CloBenchError(f"Features come from a timm model, and {name} is none.")

@@ -9,7 +9,7 @@ from torch import nn
 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.architectures import OWN
-from robustbench_clo.models.folder import is_model_folder, is_unfinished, load_folder
+from robustbench_clo.models.folder import is_model_folder, is_unfinished, load_folder, read_config
 from robustbench_clo.models.foreign import as_module
 from robustbench_clo.models.modes import in_eval_mode
 from robustbench_clo.models.pretrained import (
@@ -29,7 +29,8 @@ def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size
     `checkpoint` is a file of weights for a timm architecture, or a folder that `train` wrote around this model.
     """
     if checkpoint and is_model_folder(checkpoint):
-        network = load_model(name)
+        built_for = read_config(Path(checkpoint)).network_size
+        network = load_model(name, size=built_for[0] if built_for and built_for[0] == built_for[1] else None)
         return load_folder(Path(checkpoint).expanduser(), copy.deepcopy(network)).eval()
     if not isinstance(name, str | os.PathLike):
         if checkpoint:
@@ -43,7 +44,7 @@ def load_model(name: Any, checkpoint: str | os.PathLike[str] | None = None, size
     _refuse_untrained(name)
     if not names_file(name):
         return (
-            load_checkpoint(name, Path(checkpoint).expanduser(), size) if checkpoint else load_pretrained(name)
+            load_checkpoint(name, Path(checkpoint).expanduser(), size) if checkpoint else load_pretrained(name, size)
         ).eval()
     if checkpoint:
         raise CloBenchError("A factory loads its own weights. Its --checkpoint can only be a folder from `train`.")

@@ -15,7 +15,7 @@ from robustbench_clo.errors import CloBenchError, blamed, explained
 from robustbench_clo.files import write_whole
 from robustbench_clo.models.architectures import build
 from robustbench_clo.models.defended import Defended, defend
-from robustbench_clo.models.wrappers import Described, Normalized
+from robustbench_clo.models.wrappers import Described, LostFingerprints, Normalized
 from robustbench_clo.partitions import Size
 
 FORMAT_VERSION = 1
@@ -75,6 +75,12 @@ class Config(BaseModel, frozen=True):
     """The largest class's share of the training images: what guessing gets."""
     key: str
     """A hash of all that decides the weights."""
+    start_loss: float | None = None
+    """Of the model before training, if it holds others' code. Another value shows that the code has changed."""
+    stored_images: int = 0
+    """How many training images the weights hold."""
+    lost_fingerprints: list[LostFingerprints] = []
+    """Of the model that training started from."""
     history: list[Point] = []
     checks: list[Check] = []
     test_accuracy: float | None = None
@@ -148,7 +154,10 @@ def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
             names = getattr(network, "class_names", None)
             model = _defended(network, tag, config.preprocessing, names, config.defense, size)
         load_weights(folder, model)
-    model.history = config.history
+    model.history, model.lost_fingerprints = config.history, list(config.lost_fingerprints)
+    if not (folder / TRAINED_ON).exists():
+        held_out = config.images.get("test", 0) > 0
+        model.lost_fingerprints.append(LostFingerprints(dataset=config.dataset, split=config.split, held_out=held_out))
     return model
 
 

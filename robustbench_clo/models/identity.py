@@ -2,13 +2,13 @@
 
 import hashlib
 import inspect
-import re
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustbench_clo.state import bytes_of
 from robustbench_clo.usercode import source_digest
 
 
@@ -17,26 +17,18 @@ def weights_digest(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensor))
     return digest.hexdigest()
 
 
 def code_digest(model: nn.Module, spec: str | None) -> str:
-    """A hash of the model's printed structure and of the files behind its layers, hooks and factory."""
+    """A hash of the layers' names and classes, and of the files behind the layers, hooks and factory."""
     code: list[object] = []
     for module in model.modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         code += [type(module), *hooks, *filter(inspect.isfunction, vars(module).values())]
-    structure = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(model))
+    structure = repr([(name, type(module).__name__) for name, module in model.named_modules()])
     return hashlib.sha256((structure + source_digest(code, spec)).encode()).hexdigest()
-
-
-def attributes_digest(model: nn.Module) -> str:
-    """A hash of the numbers and texts that the model's layers hold as plain attributes."""
-    plain = [
-        [item for item in vars(module).items() if isinstance(item[1], int | float | str)] for module in model.modules()
-    ]
-    return hashlib.sha256(repr(plain).encode()).hexdigest()
 
 
 def fixed_images(size: Sequence[int]) -> Tensor:

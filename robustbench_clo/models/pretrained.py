@@ -1,31 +1,65 @@
 """timm and torchvision classifiers, with trained weights or not at all."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from torch.serialization import MAGIC_NUMBER
 lazy import timm
 lazy import torchvision
-lazy from timm.data import infer_imagenet_subset, resolve_model_data_config
+lazy from timm.data import infer_imagenet_subset, resolve_data_config, resolve_model_data_config
 
 from robustbench_clo.data.labels import imagenet_info
 from robustbench_clo.errors import CloBenchError, explained, unknown_name
-from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.models.wrappers import Described, Normalized
 
 GOOGLENET = "googlenet"
 ELSEWHERE = ("hf-hub:", "hf_hub:", "local-dir:")
+EMBEDDING_WIDTHS = 384, 512, 640, 768, 1024, 1152, 1280
 OFFLINE_FIX = "Check the name and the network, or load local weights with --checkpoint."
+
+
+class Headless(CloBenchError):
+    """The weights give features, and no classes."""
 
 
 def pretrained_names() -> list[str]:
     return [GOOGLENET, *timm.list_pretrained()]
 
 
+def is_published(name: str) -> bool:
+    """Whether a reader would take the name for weights that anyone can fetch."""
+    return name == GOOGLENET or name.startswith(("hf-hub:", "hf_hub:")) or (" " not in name and timm.is_model(name))
+
+
 def has_weights(name: str) -> bool:
     return timm.is_model_pretrained(name)
 
 
-def load_pretrained(name: str) -> Normalized:
+def load_pretrained(name: str, size: int | None = None) -> Normalized:
+    """A network whose input size is fixed, as a vision transformer's, is built for `size`."""
+    model = load_backbone(name, size)
+    network: Any = model.network
+    # An image-text model's tower ends in a projection, which timm counts as classes.
+    is_tower = (
+        model.class_names is None
+        and getattr(network, "num_classes", 0) in EMBEDDING_WIDTHS
+        and _is_timms(name, network)
+    )
+    if name != GOOGLENET and (network.num_classes < 2 or is_tower):
+        raise Headless(f"{name} has no classifier head, only features. Choose a fine-tuned tag.")
+    return model
+
+
+def _is_timms(name: str, network: Any) -> bool:
+    """Others may have trained a timm architecture on just so many classes."""
+    origin = f"{name} {network.pretrained_cfg.get('architecture')}"
+    return not name.startswith(ELSEWHERE) or bool(re.search(":timm/|clip|pe_core", origin, re.IGNORECASE))
+
+
+def load_backbone(name: str, size: int | None = None) -> Normalized:
+    """With or without a classifier head."""
     if name == GOOGLENET:
         return _googlenet()
     if not name.startswith(ELSEWHERE):
@@ -34,14 +68,27 @@ def load_pretrained(name: str) -> Normalized:
             raise CloBenchError(f"timm has no trained weights for {name}. Give yours with --checkpoint.")
     with explained(f"The weights of {name} could not be loaded", OFFLINE_FIX):
         network: Any = timm.create_model(name, pretrained=True)
-    if network.num_classes < 2:
-        raise CloBenchError(f"{name} has no classifier head, only features. Choose a fine-tuned tag.")
-    config = network.pretrained_cfg
-    subset = infer_imagenet_subset(network)
+    config, preprocessing = network.pretrained_cfg, resolve_model_data_config(network)
+    if size and config.get("fixed_input_size") and tuple(preprocessing["input_size"][1:]) != (size, size):
+        with explained(f"{name} cannot be built for --size {size}"):
+            network = timm.create_model(name, pretrained=True, img_size=size)
+        preprocessing["input_size"] = 3, size, size
+    subset, descriptions = infer_imagenet_subset(network), config.get("label_descriptions")
     class_names = config.get("label_names") or (imagenet_info(subset).label_names() if subset else None)
     if isinstance(class_names, dict):
         class_names = [class_names.get(str(index), str(index)) for index in range(network.num_classes)]
-    return Normalized(network, with_tag(name, config), resolve_model_data_config(network), class_names)
+    model = Normalized(network, with_tag(name, config), preprocessing, class_names)
+    model.class_descriptions = descriptions
+    return model
+
+
+def preprocessing_of(model: nn.Module, test_size: bool) -> dict[str, Any] | None:
+    """timm publishes a second size and crop for many weights, at which they score higher than at the training size."""
+    if not test_size:
+        return model.preprocessing if isinstance(model, Described) else None
+    if not isinstance(model, Normalized) or model.history or not hasattr(model.network, "pretrained_cfg"):
+        raise CloBenchError("--test-size is for timm's models. Give this one's with --size and --crop.")
+    return dict(resolve_data_config(model=model.network, use_test_size=True))
 
 
 def with_tag(name: str, config: dict[str, Any]) -> str:

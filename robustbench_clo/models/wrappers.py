@@ -1,11 +1,21 @@
 """Steps that belong inside a classifier, so that every attack passes through them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import BaseModel
 from torch import Tensor, nn
+
+
+class LostFingerprints(BaseModel, frozen=True):
+    """Where a model was trained, if the fingerprints of those images were deleted."""
+
+    dataset: str | None
+    split: str | None
+    """The one that `evaluate` opens by default."""
+    held_out: bool
 
 
 class Described(nn.Module):
@@ -13,6 +23,9 @@ class Described(nn.Module):
 
     trained_on: frozenset[int] = frozenset()
     """Fingerprints of its training images, where they are known."""
+    lost_fingerprints: Sequence[LostFingerprints] = ()
+    class_descriptions: Mapping[str, str] | None = None
+    """What class names that are codes stand for."""
     history: Sequence[Any] = ()
     """The points of its training, if it comes from a model folder."""
     defense: str | list[str] | None = None
@@ -23,6 +36,16 @@ class Described(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.tag, self.preprocessing, self.class_names = network, tag, preprocessing, class_names
+
+
+def training_images(network: nn.Module) -> frozenset[int]:
+    """Their fingerprints, also where the user's module wraps a trained model."""
+    return frozenset().union(*(layer.trained_on for layer in network.modules() if isinstance(layer, Described)))
+
+
+def lost_fingerprints(network: nn.Module) -> list[LostFingerprints]:
+    layers = (layer for layer in network.modules() if isinstance(layer, Described))
+    return list(dict.fromkeys(lost for layer in layers for lost in layer.lost_fingerprints))
 
 
 class Normalized(Described):

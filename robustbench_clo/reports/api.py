@@ -1,14 +1,15 @@
 """`leaderboard`: gathers stored evaluations, ranks them and writes the files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from robustbench_clo.chains import listed
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.files import PathLike, write_report
+from robustbench_clo.outputs import OutputFolder
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.boards import LEGEND, boards
@@ -55,27 +56,22 @@ def leaderboard(
         raise CloBenchError("--gallery is part of the HTML page. Add --out leaderboard.html.")
     if not listed(folders):
         raise CloBenchError("Name at least one results folder.")
-    return publish(find_evaluations(listed(folders)), files, figures, gallery, dataset, progress)
+    writers = [(file.suffix.lower(), partial(write_report, file)) for file in files]
+    figure_folder = (OutputFolder(figures, "--figures"), "") if figures else None
+    return publish(find_evaluations(listed(folders)), writers, figure_folder, gallery, dataset, progress)
 
 
 def publish(
     evaluations: Sequence[Evaluation],
-    files: Sequence[Path],
-    figures: PathLike | None,
+    files: Sequence[tuple[str, Callable[[bytes], None]]],
+    figures: tuple[OutputFolder, str] | None,
     gallery: int,
     dataset: Any,
     progress: Progress,
 ) -> Leaderboard:
-    finished, notes = [], [LEGEND]
-    for evaluation in evaluations:
-        store, manifest, *_ = evaluation
-        if store.is_finished(manifest):
-            finished.append(evaluation)
-        else:
-            notes.append(f"Left out, since it is unfinished: {manifest.model} under {manifest.attack}.")
-    if not finished:
-        raise CloBenchError("No evaluation is finished. Run the `evaluate` commands again.")
-    places = rank(read_results(finished, progress))
+    """`files` are formats with their writers, and `figures` a folder with the start of the figures' names."""
+    results, left_out = read_results(evaluations, progress)
+    places, notes = rank(results), [LEGEND, *left_out]
     if not places[0].rank:
         notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
     board, shown = Leaderboard([place.flat for place in places], boards(places), notes), subjects(places)
@@ -90,9 +86,12 @@ def publish(
         ".tex": lambda: as_latex(board.tables, notes),
         ".html": lambda: as_html(board.tables, notes, drawn(), gallery, dataset),
     }
-    for file in files:
-        write_report(file, writers[file.suffix.lower()]())
-    for number, (_, named) in enumerate(drawn() if figures else (), 1):
-        for name, figure in named:
-            export(figure, Path(figures or "").expanduser(), f"{number}-{name}")
+    for suffix, write in files:
+        write(writers[suffix]())
+    if figures:
+        folder, prefix = figures
+        named = {f"{prefix}{at}-{name}": figure for at, (_, each) in enumerate(drawn(), 1) for name, figure in each}
+        folder.require_free(f"{name}.{form}" for name in named for form in ("png", "pdf"))
+        for name, figure in named.items():
+            export(figure, folder, name)
     return board

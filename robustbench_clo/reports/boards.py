@@ -12,7 +12,8 @@ BOUNDS = {"attack_acc": "≤", "beta": "≤", "delta": "≥"}
 LEGEND = (
     "Percent, with 95% Wilson intervals. Attacks bound robust accuracy from above, and certificates from below. "
     "≤ marks a search that had not converged. Best known joins every attack on the same images. "
-    "p is McNemar's test against the next row."
+    "p is McNemar's test against the next row. Rows are checked for contradictions, and are not replayed: "
+    "`clo-bench verify` does that. Passes, convergence, latency and private names rest on their authors' word."
 )
 
 

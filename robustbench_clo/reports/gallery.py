@@ -1,15 +1,13 @@
 """Attacked images for the page, painted from the records onto the data set's own."""
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL import Image
 
 from robustbench_clo.data.catalog import open_source
-from robustbench_clo.data.images import picture_of
+from robustbench_clo.data.images import as_png, picture_of
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.examples import tile
 from robustbench_clo.reports.subjects import Curve
@@ -35,7 +33,9 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
     result, manifest = curve.focus, curve.focus.manifest
     if not has_images(curve, dataset):
         return
-    source = open_source(manifest.recipe.dataset if dataset is None else dataset, manifest.recipe.split)
+    source = open_source(
+        manifest.recipe.dataset if dataset is None else dataset, manifest.recipe.split, manifest.recipe.limit
+    )
     for unit in manifest.units:
         records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]
         if not (broken := [at for at, record in enumerate(records) if record.broken][:count]):
@@ -52,12 +52,6 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
             rings = record.positions if result.row.threat == "pixels" else []
             pair = tile(picture_of(images[at]), []), tile(picture_of(record.paint(images[at])), rings)
             classes = curve.class_name(record.label), curve.class_name(int(record.attacked_scores.argmax()))
-            yield Example(_png(pair[0]), _png(pair[1]), *classes)
+            yield Example(as_png(pair[0]), as_png(pair[1]), *classes)
         if not (count := count - len(broken)):
             return
-
-
-def _png(picture: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    picture.save(buffer, "PNG")
-    return buffer.getvalue()

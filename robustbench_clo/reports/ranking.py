@@ -9,10 +9,13 @@ from math import isqrt
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import bdtr
 
+from robustbench_clo.consistency import STANDARD
 from robustbench_clo.intervals import wilson
-from robustbench_clo.reports.results import STANDARD, Result
+from robustbench_clo.reports.results import Result
+from robustbench_clo.task import UNKNOWN_TRAINING
 
 SHARES = "clean_acc", "attack_acc", "best_known_acc", "certified_acc", "delta", "beta"
 
@@ -74,9 +77,9 @@ def rank(results: Sequence[Result]) -> list[Place]:
 
     def placed(result: Result, board: str = "", rank: int | None = None, p_next: float | None = None) -> Place:
         name, reason = names[result.classifier], reasons.get(result, "")
-        return Place(result, name, board, rank, reason, best[result], p_next, latencies[result])
+        return Place(result, name, board, rank, reason, int(best[result].sum()), p_next, latencies[result])
 
-    reasons = {result: reason for result in results if (reason := _weakness(result))}
+    reasons = {result: reason for result in results if (reason := _weakness(result, best[result]))}
     places = []
     for board in grouped((result for result in results if result not in reasons), _board):
         runs = grouped(reversed(board), lambda result: result.classifier)
@@ -118,7 +121,7 @@ def _board(result: Result) -> Hashable:
     return result.field, result.pixels, result.head_start, result.row.attack_version, result.row.queries
 
 
-def _weakness(result: Result) -> str:
+def _weakness(result: Result, unbroken: NDArray[np.bool_]) -> str:
     row = result.row
     reasons = {
         "the attack did not search on this model": row.setting != "adaptive",
@@ -126,18 +129,20 @@ def _weakness(result: Result) -> str:
         "the attack aimed at one class": row.target is not None,
         "the model gives only labels, so the attack could only guess": "labels-only" in row.flags,
         "the model was trained on some of these images": result.manifest.trained_on > 0,
+        "the model may have been trained on these images": UNKNOWN_TRAINING in row.flags,
+        "another run broke an image that this one certifies": (result.certified & ~unbroken).any(),
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
 
 
-def _best_known(results: Sequence[Result]) -> dict[Result, int]:
+def _best_known(results: Sequence[Result]) -> dict[Result, NDArray[np.bool_]]:
     """An edit that fits one budget fits every larger one."""
-    best: dict[Result, int] = {}
-    for attempts in grouped(results, lambda result: (result.field, result.classifier)):
+    best: dict[Result, NDArray[np.bool_]] = {}
+    for attempts in grouped(results, lambda result: (result.field, result.pairing, result.classifier)):
         robust = np.ones(attempts[0].row.n, bool)
         for equals in grouped(sorted(attempts, key=lambda result: result.pixels), lambda result: result.pixels):
-            robust &= np.all([result.robust for result in equals], 0)
-            best |= dict.fromkeys(equals, int(robust.sum()))
+            robust = robust & np.all([result.robust for result in equals], 0)
+            best |= dict.fromkeys(equals, robust)
     return best
 
 
@@ -163,7 +168,9 @@ def _told_apart(names: dict[str, str]) -> dict[str, str]:
     return {key: name if len(bearers[name]) == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
 
 
-def _mcnemar(first: Result, second: Result) -> float:
+def _mcnemar(first: Result, second: Result) -> float | None:
     """The exact test, on the images that only one of the two keeps."""
+    if first.pairing != second.pairing:
+        return None
     only_first, differing = int((first.robust & ~second.robust).sum()), int((first.robust != second.robust).sum())
     return min(1.0, 2 * float(bdtr(min(only_first, differing - only_first), differing, 0.5)))

@@ -2,25 +2,26 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from robustbench_clo.consistency import STANDARD, manifest_problems, record_problems
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import key_of
 from robustbench_clo.protocols import Progress
-from robustbench_clo.records import Manifest, Outcomes
+from robustbench_clo.records import Manifest, Outcomes, Unit
+from robustbench_clo.reports.matching import Matcher
 from robustbench_clo.reports.metrics import Metrics, Tally
 from robustbench_clo.scores import Row, summarise
-from robustbench_clo.store import Store, same_logits
+from robustbench_clo.store import Store
 from robustbench_clo.threats import threat_of
 
-STANDARD = "standard"
 QUICKLY_READ = 100
 
 
@@ -29,36 +30,30 @@ class Evaluation(NamedTuple):
     manifest: Manifest
     alias: str = ""
     """What a study calls the model."""
-    variant: int = 0
-    """Which of the models it is that folders know by one key, though their logits differ."""
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """One evaluation at one budget."""
+    """One evaluation at one budget. Its arrays have a value for each image, in the order that `pairing` names."""
 
     store: Store
     manifest: Manifest
     alias: str
-    variant: int
+    classifier: str
+    """The same for one model with its defenses, preprocessing and label map, whatever their names."""
+    images: str
+    """The same for the same images and classes, at the same size."""
+    pairing: str
     row: Row
     robust: NDArray[np.bool_]
-    """For each image."""
+    certified: NDArray[np.bool_]
     clean: Metrics
     attacked: Metrics
 
     @cached_property
-    def classifier(self) -> str:
-        """The same for equal weights, code, defenses, preprocessing and label map, whatever their names."""
-        parts = [self.manifest.identity.get(part) for part in ("model", "defense", "framing")]
-        return key_of(parts, self.variant, self.manifest.recipe.label_map)
-
-    @cached_property
     def field(self) -> str:
-        """The same for all results on these images, at this size, and under this kind of threat."""
-        manifest = self.manifest
-        images = manifest.images_key or [unit.images_digest for unit in manifest.units]
-        return key_of(images, manifest.framing.size, self.row.threat, self.row.restricted_classes)
+        """The same for all results on these images under this kind of threat."""
+        return key_of(self.images, self.row.threat)
 
     @property
     def pixels(self) -> int:
@@ -76,57 +71,75 @@ class Result:
         return isinstance(attack, dict) and attack.get("name") == STANDARD and "source" not in attack
 
 
+class Impossible(CloBenchError):
+    pass
+
+
 def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[Evaluation]:
-    """In these folders and below. An evaluation that several hold counts once, and a finished copy comes first."""
-    found: dict[tuple[str, int], Evaluation] = {}
-    signatures: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
+    """In these folders and below."""
+    found: dict[tuple[Path, str], Evaluation] = {}
     for folder in (Path(each).expanduser() for each in folders):
         stores = [Store(path.parent) for path in sorted(folder.rglob("evaluations"))]
         if not (keys := [(store, key) for store in stores for key in store.manifest_keys()]):
             raise CloBenchError(f"{folder} holds no evaluations. Name a folder that `evaluate` was given as --out.")
-        for store, key in keys:
-            manifest = store.read_manifest(key)
-            model = str(manifest.identity.get("model"))
-            variant = _variant(signatures[model], store.signature(model))
-            if (key, variant) not in found or store.is_finished(manifest):
-                found[key, variant] = Evaluation(store, manifest, variant=variant)
+        found |= {(store.root.resolve(), key): Evaluation(store, store.read_manifest(key)) for store, key in keys}
     return list(found.values())
 
 
-def _variant(known: list[NDArray[np.float64]], signature: NDArray[np.float64] | None) -> int:
-    if signature is None:
-        return 0
-    if not any(same_logits(each, signature) for each in known):
-        known.append(signature)
-    return next(number for number, each in enumerate(known) if same_logits(each, signature))
+def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> tuple[list[Result], list[str]]:
+    """The results, and a note on each evaluation that is left out. One that several folders hold counts once."""
+    finished = [each for each in evaluations if each.store.is_finished(each.manifest)]
+    keys, results = {each.manifest.key for each in finished}, dict[tuple[str, str], list[Result]]()
+    unfinished = {each.manifest.key: each.manifest for each in evaluations if each.manifest.key not in keys}
+    notes = [f"Left out, since it is unfinished: {each.model} under {each.attack}." for each in unfinished.values()]
+    if not finished:
+        raise CloBenchError("No evaluation is finished. Run the `evaluate` commands again.")
+    matcher = Matcher([each.manifest for each in finished])
+    for done, evaluation in enumerate(finished):
+        if len(finished) > QUICKLY_READ:
+            progress("Reading records", done / len(finished))
+        store, manifest, _ = evaluation
+        what = f"{manifest.model} under {manifest.attack}"
+        try:
+            with explained(f"The records of {what} in {store.root} are damaged"):
+                found = _read(*evaluation, matcher)
+            results[manifest.key, found[0].classifier] = found
+        except Impossible as error:
+            notes.append(f"Left out, since no run could have stored it: {what}. {error}")
+    if not results:
+        raise CloBenchError(notes[-1])
+    return [*found for found in results.values()], notes
 
 
-def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> list[Result]:
-    results = []
-    for done, evaluation in enumerate(evaluations):
-        if len(evaluations) > QUICKLY_READ:
-            progress("Reading records", done / len(evaluations))
-        store, manifest, *_ = evaluation
-        with explained(f"The records of {manifest.model} under {manifest.attack} in {store.root} are damaged"):
-            results += _read(*evaluation)
-    return results
-
-
-def _read(store: Store, manifest: Manifest, alias: str, variant: int) -> list[Result]:
+def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> list[Result]:
     tallies: list[Tally] = []
-    robust = []
+    columns: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
-    def counted(unit: Outcomes) -> Outcomes:
-        scores = np.concatenate([unit.clean_scores[:1], unit.attacked_scores])
+    def counted(unit: Unit, outcomes: Outcomes) -> Outcomes:
+        _refuse(record_problems(manifest, unit, outcomes))
+        scores = np.concatenate([outcomes.clean_scores[:1], outcomes.attacked_scores])
         if not tallies:
             tallies.append(Tally(len(scores), scores.shape[2]))
-        tallies[0].add(scores, unit.label[0])
-        robust.append(unit.robust)
-        return unit
+        tallies[0].add(scores, outcomes.label[0])
+        kept = {"robust": outcomes.robust, "certified": outcomes.certified.astype(bool)}
+        for name, values in (kept | {"labels": outcomes.label[0], "top_scores": scores[0].max(1)}).items():
+            columns[name].append(values)
+        return outcomes
 
-    rows = summarise(manifest, map(counted, store.outcomes(manifest)))
+    _refuse(manifest_problems(manifest))
+    rows = summarise(manifest, map(counted, manifest.units, store.outcomes(manifest), strict=True))
     clean, *attacked = tallies[0].metrics()
+    images = matcher.images(manifest)
+    values = {name: np.concatenate(parts, -1)[..., images.order] for name, parts in columns.items()}
+    signature = store.signature(str(manifest.identity["model"]))
+    classifier = matcher.classifier(manifest, signature, images, values["labels"], values["top_scores"])
+    shared = store, manifest, alias, classifier, images.with_classes(values["labels"]), images.pairing
     return [
-        Result(store, manifest, alias, variant, row, kept, clean, metrics)
-        for row, kept, metrics in zip(rows, np.concatenate(robust, 1), attacked, strict=True)
+        Result(*shared, row, values["robust"][at], values["certified"][at], clean, attacked[at])
+        for at, row in enumerate(rows)
     ]
+
+
+def _refuse(problems: Iterable[str]) -> None:
+    for problem in problems:
+        raise Impossible(problem)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from robustbench_clo.curricula.specs import Spec
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.evaluation import attacks_and_budgets
-from robustbench_clo.files import PathLike, key_of, write_report
+from robustbench_clo.files import PathLike, key_of
+from robustbench_clo.outputs import OutputFolder
 from robustbench_clo.plots import export
 from robustbench_clo.protocols import Progress
 from robustbench_clo.reports.api import FORMATS, publish
@@ -28,6 +30,8 @@ from robustbench_clo.team import current_team
 from robustbench_clo.threats import Budgets
 
 OUTPUTS = (
+    "summary.md",
+    "measurements.csv",
     "effects.csv",
     "effects.p[nd][gf]",
     "training.p[nd][gf]",
@@ -124,28 +128,34 @@ def _run(
         table, sentence = size_of(study, root)
         return Findings([table], [sentence])
     check_against_data(study, root)
+    folder = OutputFolder(root / "studies" / name)
+    folder.require_free(folder.names(*OUTPUTS))
     outcomes = run_study(study, root, device, progress)
-    findings, folder = _findings(study, outcomes), root / "studies" / name
+    findings = _findings(study, outcomes)
     if current_team().leads:
         _write(study, findings, outcomes, Store(root), folder, progress)
     current_team().wait()
-    findings.notes.append(f"Tables and figures are in {folder}.")
+    findings.notes.append(f"Tables and figures are in {folder.path}.")
     return findings
 
 
 def _write(
-    study: Study, findings: Findings, outcomes: Sequence[Outcome], store: Store, folder: Path, progress: Progress
+    study: Study,
+    findings: Findings,
+    outcomes: Sequence[Outcome],
+    store: Store,
+    folder: OutputFolder,
+    progress: Progress,
 ) -> None:
-    for earlier in (file for pattern in OUTPUTS for file in folder.glob(pattern)):  # or it would pass for this run's
-        earlier.unlink(missing_ok=True)
-    write_report(folder / "summary.md", as_markdown(findings.tables, findings.notes))
+    folder.remove_ours(bool, *OUTPUTS)  # or they would pass for this run's
+    folder.write("summary.md", as_markdown(findings.tables, findings.notes))
     measured = [
         {name: value for name, value in asdict(each).items() if name not in ("images", "is_source")}
         for each in findings.measurements
     ]
-    write_report(folder / "measurements.csv", as_csv(measured))
+    folder.write("measurements.csv", as_csv(measured))
     if findings.effects:
-        write_report(folder / "effects.csv", as_csv(list(map(asdict, findings.effects))))
+        folder.write("effects.csv", as_csv(list(map(asdict, findings.effects))))
     drawn = {
         "effects": effects_figure(study.title, findings.effects),
         "training": training_figure(study.title, outcomes),
@@ -159,8 +169,8 @@ def _write(
         for [manifest] in (report.manifests for _, report in outcome.reports):
             evaluations[manifest.key] = Evaluation(store, manifest, alias)
     if evaluations:
-        files = [folder / f"leaderboard{suffix}" for suffix in FORMATS]
-        publish(list(evaluations.values()), files, folder / "figures", 0, None, progress)
+        files = [(suffix, partial(folder.write, f"leaderboard{suffix}")) for suffix in FORMATS]
+        publish(list(evaluations.values()), files, (folder, "figures/"), 0, None, progress)
 
 
 def _findings(study: Study, outcomes: Sequence[Outcome]) -> Findings:

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from robustbench_clo.chains import Chain
-from robustbench_clo.data.catalog import catalog_name, open_source
+from robustbench_clo.data.catalog import catalog_name, open_source, refuse_inside
 from robustbench_clo.data.labels import Vocabulary, read_label_map
 from robustbench_clo.errors import CloBenchError, blamed
 from robustbench_clo.evaluation import attacks_and_budgets
@@ -14,7 +14,7 @@ from robustbench_clo.protocols import Trainable
 from robustbench_clo.studies.definition import Arm, Evaluation, Study
 from robustbench_clo.studies.planning import Run
 from robustbench_clo.threats import threats_of
-from robustbench_clo.training.data import open_splits, refuse_inside
+from robustbench_clo.training.data import open_splits
 from robustbench_clo.training.given import design_of, is_trained
 from robustbench_clo.training.settings import Settings, check_choices
 from robustbench_clo.transfer import UNDEFENDED
@@ -49,11 +49,18 @@ def check_against_data(study: Study, root: Path) -> None:
         tried.add(setting)
         with blamed(f"Arm {arm.name!r}"):
             label_map, defenses = read_label_map(arm.label_map) if arm.label_map else None, Chain.load(run.defenses)
-            design = design_of(arm.model, pretrained, arm.size, open_splits(arm.dataset)[0], defenses, label_map)
+            design = design_of(
+                arm.model,
+                pretrained,
+                arm.size,
+                open_splits(arm.dataset, run.training.get("limit"))[0],
+                defenses,
+                label_map,
+            )
             for evaluation in evaluations:
                 threats_of(attacks_and_budgets(evaluation.attack, evaluation.budget)[1], design.framing.size)
                 if evaluation.split:
-                    open_source(arm.dataset, evaluation.split)
+                    open_source(arm.dataset, evaluation.split, evaluation.limit)
                 if evaluation.target is not None:
                     Vocabulary(design.classes.names, len(design.classes.names)).index_of(evaluation.target)
 
@@ -76,8 +83,8 @@ def _check_arm(run: Run) -> None:
         for link in Chain.load(run.defenses).needs_training:
             raise CloBenchError(f"{link.name} must be trained. Give the arm `train = {{}}`.")
         return
-    if arm.checkpoint:
-        raise CloBenchError("A checkpoint is for arms that are not trained.")
+    if arm.checkpoint or arm.test_size or arm.crop:
+        raise CloBenchError("A checkpoint, test_size or crop is for arms that are not trained.")
     (require_model if is_trained(arm.model) else require_trainable)(arm.model)
     Chain.load_installed(run.defenses)
     settings = {name: value for name, value in run.training.items() if name in (*Settings.model_fields, "epochs")}

@@ -51,6 +51,8 @@ class Arm(Strict, frozen=True):
     dataset: str
     defense: str | list[str] | None = None
     size: Count | None = None
+    test_size: bool | None = None
+    crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
     label_map: str | None = None
     checkpoint: str | None = None
     train: Training | None = None

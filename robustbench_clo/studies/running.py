@@ -31,7 +31,9 @@ class Outcome:
         """The options of `evaluate` that name it."""
         arm = self.run.arm
         if self.config is None:
-            options = arm.model_dump(include={"model", "checkpoint", "size", "label_map"})
+            options = arm.model_dump(
+                include={"model", "checkpoint", "size", "test_size", "crop", "label_map"}, exclude_none=True
+            )
             return options | {"defense": self.run.defenses}
         if self.config.own_network:
             return {"model": arm.model, "checkpoint": self.run.folder, "label_map": arm.label_map}

@@ -1,6 +1,7 @@
 """`train`: checks the options, reads the data and hands them to a job."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,15 +11,17 @@ import torch
 
 from robustbench_clo.chains import Chain
 from robustbench_clo.curricula.specs import Spec
+from robustbench_clo.data.catalog import refuse_inside
 from robustbench_clo.data.labels import LabelMap, read_label_map
 from robustbench_clo.engine import choose_device
 from robustbench_clo.errors import CloBenchError, whole_number
 from robustbench_clo.files import key_of
 from robustbench_clo.models.architectures import require_trainable
-from robustbench_clo.models.folder import Config, read_config
+from robustbench_clo.models.folder import WEIGHTS, Config, read_config
 from robustbench_clo.protocols import Fitted, Progress
 from robustbench_clo.randomness import seeded
 from robustbench_clo.recipe import locate_dataset
+from robustbench_clo.team import current_team
 from robustbench_clo.training import data, folders
 from robustbench_clo.training.given import Given, design_of, is_trained
 from robustbench_clo.training.job import Job
@@ -71,9 +74,9 @@ def train(
     if len({type(link.instance) for link in defenses.of(Fitted)}) < len(defenses.of(Fitted)):
         raise CloBenchError("A fitted defense can be named only once in a run.")
     limit, size = whole_number("limit", limit, 2), whole_number("size", size, 1)
-    data.refuse_inside(folder, dataset)
+    refuse_inside(folder, dataset)
 
-    source, split, test_source = data.open_splits(dataset)
+    source, split, test_source = data.open_splits(dataset, limit)
     with seeded(0, where), torch.inference_mode(False):
         design = design_of(model, pretrained, size, source, defenses, mapping)
     fits_only = isinstance(design, Given) and 0 < len(defenses) == len(defenses.of(Fitted)) and not (steps or epochs)
@@ -90,4 +93,11 @@ def train(
             partial(data.read_splits, source, test_source, limit, validation, framing, *how),
         )
         job.run(splits, adversaries, folder, {"dataset": locate_dataset(dataset), "split": split})
-        return read_config(folder)
+        config = read_config(folder)
+    if config.stored_images and current_team().leads:
+        warnings.warn(
+            f"{folder / WEIGHTS} holds copies of {config.stored_images:,} training images, which the model needs. "
+            "Share it only with those who may see them.",
+            stacklevel=2,
+        )
+    return config

@@ -1,5 +1,6 @@
 """Takes a trainer through its steps, with a history, and checkpoints from which a killed run goes on."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.files import digest_of, key_of, write_whole
-from robustbench_clo.models.folder import CHECKPOINTS, Check, Point
+from robustbench_clo.models.folder import CHECKPOINTS, Check, Config, Point
 from robustbench_clo.team import current_team
 from robustbench_clo.training.controller import Controller
 from robustbench_clo.training.data import Labelled
@@ -25,6 +26,7 @@ POINTS = 20
 
 class Log(BaseModel):
     key: str
+    start_loss: float | None = None
     step: int = 0
     seconds: float = 0.0
     history: list[Point] = []
@@ -32,21 +34,26 @@ class Log(BaseModel):
     recent: list[tuple[float, float]] = []
     """Loss and accuracy of each batch since the last point."""
 
+    def is_run_of(self, stored: Log | Config) -> bool:
+        if self.start_loss is None or stored.start_loss is None:
+            return self.key == stored.key
+        return self.key == stored.key and math.isclose(self.start_loss, stored.start_loss, rel_tol=1e-4, abs_tol=1e-6)
 
-def resume(folder: Path, key: str, trainer: Trainer | None) -> Log:
+
+def resume(folder: Path, new: Log, trainer: Trainer | None) -> Log:
     """From the last checkpoint, or from the one before if that is damaged."""
     last, before = (folder / name for name in CHECKPOINTS)
     try:
-        log, state = _read(last) if last.exists() or before.exists() else (Log(key=key), {})
+        log, state = _read(last) if last.exists() or before.exists() else (new, {})
     except CloBenchError:
         if not before.exists():
             raise
         log, state = _read(before)
         last.unlink(missing_ok=True)  # or it would replace the whole one
-    if log.key != key:
+    if not new.is_run_of(log):
         raise CloBenchError(
-            f"{folder} holds an unfinished run with other settings or data. "
-            "Repeat its command, delete the folder, or choose another --out."
+            f"{folder} holds an unfinished run with other settings, code or data. "
+            f"Repeat its command, or choose another --out. To give that run up, remove its {' and '.join(CHECKPOINTS)}."
         )
     current_team().require_same(str(log.step))
     if trainer and state:
@@ -55,7 +62,7 @@ def resume(folder: Path, key: str, trainer: Trainer | None) -> Log:
 
 
 def _read(path: Path) -> tuple[Log, dict[str, Tensor]]:
-    with explained(f"{path} is damaged", f"Delete {path.parent} to start again."):
+    with explained(f"{path} is damaged, or another program's", "Move that file away, or choose another --out."):
         with safetensors.safe_open(path, "pt") as file:
             metadata, state = file.metadata(), safetensors.torch.load_file(path)
         if "digest" in metadata and metadata["digest"] != _digest(metadata["log"], state):

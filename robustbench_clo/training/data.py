@@ -1,12 +1,10 @@
 """A data set's training images in memory, with a validation share set apart from them, and its test split."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from robustbench_clo.data.catalog import catalog_name, open_source
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.seen import recording, unseen_rows
+from robustbench_clo.data.selection import select
 from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source
 from robustbench_clo.errors import CloBenchError
 from robustbench_clo.files import digest_of
@@ -91,9 +90,9 @@ def remembered(key: str, read: Callable[[], Splits]) -> Splits:
     return last[key]
 
 
-def open_splits(dataset: Any) -> tuple[Source, str | None, Source | None]:
+def open_splits(dataset: Any, limit: int | None) -> tuple[Source, str | None, Source | None]:
     """The training images, the split that `evaluate` should open, and the held-out split if there is a labelled one."""
-    if (training := _split(dataset, "train")) is None:
+    if (training := _split(dataset, "train", limit)) is None:
         whole = open_source(dataset)
         if named := next(filter(None, (_split(dataset, name) for name in HELD_OUT_SPLITS)), None):
             raise CloBenchError(f"The data set has {named.name} but no train split. Test images are not trained on.")
@@ -107,20 +106,9 @@ def open_splits(dataset: Any) -> tuple[Source, str | None, Source | None]:
     return training, "train", None
 
 
-def refuse_inside(out: Path, dataset: Any) -> None:
-    if (
-        isinstance(dataset, str | os.PathLike)
-        and out.expanduser().resolve().is_relative_to(Path(dataset).expanduser().resolve())
-        and not catalog_name(dataset)
-    ):
-        raise CloBenchError(
-            f"{out} lies inside the data set, where its figures would count as images. Choose another --out."
-        )
-
-
-def _split(dataset: Any, name: str | None) -> Source | None:
+def _split(dataset: Any, name: str | None, limit: int | None = None) -> Source | None:
     with suppress(MissingSplit):
-        return open_source(dataset, name)
+        return open_source(dataset, name, limit)
     return None
 
 
@@ -188,15 +176,15 @@ def read_splits(
         images = found.images if channels_last else found.images.contiguous()
         return Labelled(images, torch.tensor([mapping[label] for label in found.labels.tolist()]).long())
 
-    rows, seen = source.select(limit, 0), set[int]()
+    rows, seen = select(source, limit, 0), dict[int, int]()
     # Without a test split, the validation images are also the ones that `evaluate` scores.
     most = MAX_VALIDATION if validation is None and test_source else len(rows)
     kept, apart = set_apart(source, rows, 0.1 if validation is None else validation, most)
     return Splits(
         labelled(recording(source, seen), kept, classes.in_training),
         labelled(source, unseen(source, apart), classes.in_training),
-        labelled(test_source, unseen(test_source, test_source.select(limit, 0)), classes.in_test)
+        labelled(test_source, unseen(test_source, select(test_source, limit, 0)), classes.in_test)
         if test_source
         else None,
-        frozenset(seen),
+        frozenset(seen.values()),
     )

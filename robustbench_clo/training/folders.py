@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.files import remove_drafts, write_whole
+from robustbench_clo.files import LOCK, remove_drafts, write_whole
 from robustbench_clo.models.folder import (
     CHECKPOINTS,
+    CONFIG,
+    TRAINED_ON,
     WEIGHTS,
     Config,
     is_model_folder,
@@ -23,8 +26,9 @@ from robustbench_clo.models.wrappers import Described
 from robustbench_clo.plots import history_figure
 from robustbench_clo.protocols import Progress
 from robustbench_clo.team import current_team
+from robustbench_clo.training.course import Log
 
-PLOT, LOCK = "history.png", ".lock"
+PLOT = "history.png"
 
 
 @contextmanager
@@ -51,21 +55,30 @@ def claimed(folder: Path, progress: Progress) -> Iterator[None]:
 
 
 def _refuse_anothers(folder: Path) -> None:
-    for name in (WEIGHTS, PLOT):
+    for name in (WEIGHTS, TRAINED_ON, PLOT):
         # In this order, so that a run which is just finishing is not mistaken for another program.
         if (folder / name).exists() and not is_unfinished(folder) and not is_model_folder(folder):
+            raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
+    for name in CHECKPOINTS:
+        if _is_foreign_checkpoint(folder / name):
             raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
     if is_model_folder(folder):
         read_config(folder)
 
 
-def reuse(folder: Path, key: str, model: Described) -> Config:
+def _is_foreign_checkpoint(path: Path) -> bool:
+    """One that cannot be read may be ours, and damaged. `course.resume` decides on that."""
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return "log" not in (file.metadata() or {})
+    return False
+
+
+def reuse(folder: Path, log: Log, model: Described) -> Config:
     config = read_config(folder)
-    if config.key != key:
-        raise CloBenchError(
-            f"{folder} holds a model trained with other settings or data. Delete it, or choose another --out."
-        )
-    with explained(f"The model in {folder} cannot be loaded", "Delete it, or choose another --out."):
+    fix = f"Choose another --out, or move its {CONFIG}, {WEIGHTS}, {TRAINED_ON} and {PLOT} away to train again."
+    if not log.is_run_of(config):
+        raise CloBenchError(f"{folder} holds a model trained with other settings, code or data. {fix}")
+    with explained(f"The model in {folder} cannot be loaded", fix):
         load_weights(folder, model)
     return config
 

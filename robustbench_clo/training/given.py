@@ -18,12 +18,14 @@ from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
 from robustbench_clo.models.folder import is_model_folder, is_unfinished, read_config
-from robustbench_clo.models.identity import attributes_digest, code_digest, fixed_images, weights_digest
+from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
 from robustbench_clo.models.modes import takes_channels_last
-from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET, has_weights
-from robustbench_clo.models.wrappers import Described, resizing
+from robustbench_clo.models.pretrained import ELSEWHERE, GOOGLENET, Headless, has_weights
+from robustbench_clo.models.wrappers import Described, resizing, training_images
 from robustbench_clo.partitions import Size
 from robustbench_clo.recipe import locate
+from robustbench_clo.state import state_digest
+from robustbench_clo.team import current_team
 from robustbench_clo.training.data import Classes
 from robustbench_clo.training.model import CROP, Design, design_for
 from robustbench_clo.usercode import names_file
@@ -49,7 +51,7 @@ class Given:
 
     @property
     def trained_on(self) -> frozenset[int]:
-        return self.network.trained_on if isinstance(self.network, Described) else frozenset()
+        return training_images(self.network)
 
     def described(self) -> dict[str, Any]:
         """Its part of the model folder's config."""
@@ -123,7 +125,12 @@ def _given(
             "defenses at once, or in Python give `load_model(model, folder)`."
         )
     label_map = label_map or (config.label_map if config else None)
-    network = load_model(model)
+    try:
+        network = load_model(model, size=size)
+    except Headless:
+        if label_map or not from_timm:
+            raise
+        return None
     if not isinstance(model, str | os.PathLike):
         with explained("The model cannot be copied, and training would change it"):
             network = copy.deepcopy(network)
@@ -140,12 +147,14 @@ def _given(
         height, width = config.preprocessing["input_size"][1:]
         raise CloBenchError(f"The defense inside {model} needs whole images of {height}×{width}.")
     whole = resizing(network, framing.upscale).cpu().eval()
-    outputs = Engine(whole, torch.device("cpu"), 1).logits(fixed_images(framing.size)[:1]).shape[1]
+    engine, images = Engine(whole, torch.device("cpu"), 2), fixed_images(framing.size)
+    outputs = engine.logits(images[:1]).shape[1]
+    state = current_team().gather(state_digest(network, lambda: engine.logits(images[1:])))[0]
 
     def indices(source: Source, labels: set[int]) -> dict[int, int]:
-        return map_labels(source, labels, Vocabulary(declared, outputs), label_map)
+        return map_labels(source, labels, Vocabulary.of(network, outputs), label_map)
 
-    vocabulary = Vocabulary(declared, outputs)
+    vocabulary = Vocabulary.of(network, outputs)
     map_labels(source, set(map(source.label, range(source.size))), vocabulary, label_map)
     names = [str(declared[index]) if declared else vocabulary.name_of(index) for index in range(outputs)]
     own_network = not (config or from_timm)
@@ -158,7 +167,7 @@ def _given(
         config.architecture if config else name_of(network, locate(model)),
         bool(config and config.small_stem),
         own_network,
-        (weights_digest(network), code_digest(network, locate(model)), attributes_digest(network)),
+        (weights_digest(network), code_digest(network, locate(model)), state),
         label_map,
         takes_channels_last(copy.deepcopy(whole).to(memory_format=torch.channels_last), framing.size),
     )

@@ -18,8 +18,8 @@ from robustbench_clo.errors import explained
 from robustbench_clo.files import key_of, seed_of
 from robustbench_clo.models.defended import Defended
 from robustbench_clo.models.folder import Config, is_model_folder, is_unfinished
-from robustbench_clo.models.modes import borrowed
-from robustbench_clo.models.wrappers import resizing
+from robustbench_clo.models.modes import borrowed, is_plain
+from robustbench_clo.models.wrappers import lost_fingerprints, resizing
 from robustbench_clo.protocols import Fitted, Hardening, Progress
 from robustbench_clo.randomness import seeded
 from robustbench_clo.team import current_team
@@ -32,6 +32,9 @@ from robustbench_clo.training.model import Design
 from robustbench_clo.training.precision import choose_dtype
 from robustbench_clo.training.scoring import score
 from robustbench_clo.training.settings import Settings, choose_settings
+from robustbench_clo.training.stored_images import count_stored_images
+
+REPLAYED_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -63,23 +66,26 @@ class Job:
             settings = self._settings(classifier.to(self.device), len(training))
             run = self._described(settings)
             # The device, its precision and the number of workers are left out, so that a run can move.
-            log = course.Log(key=key_of(run, design.size, self.precision, *training.digests, *design.digests))
+            key = key_of(run, design.size, self.precision, *training.digests, *design.digests, *self.defenses.revisions)
+            log = course.Log(key=key, start_loss=self._start_loss(classifier, training))
             team.require_same(log.key)
             if team.gather(is_model_folder(folder))[0]:
-                run = folders.reuse(folder, log.key, model).model_dump()
+                run = folders.reuse(folder, log, model).model_dump()
             else:
                 dtype = choose_dtype(self.precision, classifier, design.framing.size, self.device)
                 if self.fits_only:
-                    course.resume(folder, log.key, None)  # refuses the folder of another run
+                    course.resume(folder, log, None)  # refuses the folder of another run
                 else:
                     trainer = Trainer(classifier, training, settings, self.seed, self.device, dtype, adversaries)
-                    log = self._train(trainer, course.resume(folder, log.key, trainer), splits.validation, folder)
+                    log = self._train(trainer, course.resume(folder, log, trainer), splits.validation, folder)
                 log.seconds += self._fit(classifier, training)
                 if team.leads and not is_unfinished(folder):
                     course.save(log, {}, folder)  # or weights without a config would pass for another program's
                 run["settings"] |= {"precision": str(dtype).removeprefix("torch."), "device": self.device.type}
                 run["settings"] |= {"workers": team.size}
-                run |= log.model_dump(include={"key", "history", "checks", "seconds"})
+                run |= log.model_dump(include={"key", "start_loss", "history", "checks", "seconds"})
+                run["stored_images"] = count_stored_images(model, training.images) if team.leads else 0
+                run["lost_fingerprints"] = lost_fingerprints(design.network) if isinstance(design, Given) else []
                 run["preprocessing"], model.trained_on = model.preprocessing, model.trained_on | splits.fingerprints
             # Also for a finished folder, since the data may have moved or gained other test images.
             run |= origin | {"images": splits.counts, "majority": splits.majority}
@@ -93,6 +99,16 @@ class Job:
         if team.leads:
             folders.finish(folder, model, Config(**run))
         team.wait()
+
+    def _start_loss(self, classifier: nn.Module, training: Labelled) -> float | None:
+        """No hash sees all that others' code depends on. None for our own code, and for a random model."""
+        if is_plain(classifier) and not self.defenses.revisions:
+            return None
+        rows, losses = torch.arange(0, len(training), -(-len(training) // REPLAYED_IMAGES)), set()
+        for seed in (0, 1):
+            with borrowed(classifier, self.device), seeded(seed, self.device), explained("Training failed"):
+                losses.add(score(classifier, Labelled(training.images[rows], training.labels[rows]), self.device)[0])
+        return losses.pop() if len(losses) == 1 else None
 
     def _settings(self, classifier: nn.Module, images: int) -> Settings:
         return choose_settings(

@@ -1,0 +1,67 @@
+"""The rows that `--limit` chooses: the first ones, unless the order of the rows would make them a biased sample."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustbench_clo.data.source import Source
+from robustbench_clo.errors import CloBenchError
+
+VERSION = 2
+"""Version 1 spread only rows that were exactly sorted. `verify` needs it for the results that it chose."""
+PROBED = 256
+"""Rows whose labels are read to judge the order, since a Dataset loads an image for each."""
+SHUFFLES = 2000
+
+
+def select(source: Source, limit: int | None, seed: int, version: int = VERSION) -> list[int]:
+    """The first rows, or a seeded spread over the classes where the order of the rows follows the classes."""
+    if source.size == 0:
+        raise CloBenchError(f"The data set {source.name} holds no images.")
+    if limit is None or limit >= source.size:
+        return list(range(source.size))
+    if not (_is_sorted(source) or (version > 1 and _follows_classes(source, limit))):
+        return list(range(limit))
+    classes: dict[int, list[int]] = {}
+    for row in range(source.size):
+        classes.setdefault(source.label(row), []).append(row)
+    random, turns = np.random.default_rng(seed), np.empty(source.size, np.int64)
+    for rows in classes.values():
+        turns[rows] = random.permutation(len(rows))
+    return sorted(np.lexsort((random.random(source.size), turns))[:limit].tolist())
+
+
+def _is_sorted(source: Source) -> bool:
+    """Shuffled data shows within a few labels."""
+    starts: dict[int, int] = {}
+    previous = None
+    for row in range(source.size):
+        label = source.label(row)
+        if label != previous and starts.setdefault(label, row) != row:
+            return False
+        previous = label
+    return len(starts) > 1 and (2 * len(starts) <= source.size or list(starts) == sorted(starts))
+
+
+def _follows_classes(source: Source, limit: int) -> bool:
+    """Whether the labels come in runs, rise or fall along the rows, or are others after the first `limit`."""
+    random, start = np.random.default_rng(0), min(source.size, max(limit, PROBED))
+    later = limit + np.sort(random.choice(source.size - limit, min(PROBED, source.size - limit), replace=False))
+    names, labels = np.unique([source.label(int(row)) for row in (*range(start), *later)], return_inverse=True)
+    if len(names) < 2:
+        return False
+    first, rest = labels[:start], labels[start:]
+    sample = np.concatenate([first[:limit], rest])
+    differ = 1 - (np.bincount(sample) / len(sample)) @ (np.bincount(sample) / len(sample))
+    in_runs = np.count_nonzero(np.diff(first)) <= differ * (start - 1) / 2
+    slopes = len(sample) >= 10 and sample.std() > 0 and abs(np.corrcoef(np.arange(len(sample)), sample)[0, 1]) > 0.7
+    return bool(in_runs or slopes or _stands_out(first[:limit], sample, random))
+
+
+def _stands_out(part: NDArray[np.intp], whole: NDArray[np.intp], random: np.random.Generator) -> bool:
+    """Whether the part's classes are further from the whole's, by chi-square, than those of any shuffled part."""
+    totals = np.bincount(whole)
+    present = totals > 0
+    shuffled = random.multivariate_hypergeometric(totals[present], len(part), SHUFFLES)
+    counts = np.vstack([np.bincount(part, minlength=len(totals))[present], shuffled])
+    distances = (counts**2 / totals[present]).sum(1)
+    return bool(distances[0] > distances[1:].max() + 1e-9)

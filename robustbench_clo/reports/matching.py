@@ -1,0 +1,106 @@
+"""Tells by content which evaluations have the same images, and which the same classifier."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustbench_clo.chains import listed
+from robustbench_clo.files import key_of
+from robustbench_clo.records import Manifest
+from robustbench_clo.store import same_logits
+from robustbench_clo.usercode import names_file
+
+SAME_SCORES = 1e-3
+"""Of the largest. Two devices agree within this."""
+
+
+@dataclass(frozen=True)
+class Images:
+    key: str
+    """The same for the same images in any order, at the same size and among equally many classes."""
+    order: NDArray[np.intp]
+    pairing: str
+    """The same for evaluations whose images are known to correspond one by one, once they are in `order`."""
+
+    def with_classes(self, labels: NDArray[np.int64]) -> str:
+        """Classes may have any numbers, but a run that merges two has another problem to solve."""
+        _, firsts, classes = np.unique(labels, return_index=True, return_inverse=True)
+        return key_of(self.key, firsts[classes].tolist())
+
+
+@dataclass
+class _Variant:
+    """One of the classifiers that share a hash."""
+
+    signature: NDArray[np.float64] | None = None
+    outputs: dict[tuple[str, str], tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=dict)
+    """Labels and top scores, for each set of images."""
+
+
+class Matcher:
+    def __init__(self, manifests: Sequence[Manifest]) -> None:
+        keyed = [manifest for manifest in manifests if manifest.image_keys]
+        self._keys_by_units = {_units(manifest): manifest.image_keys for manifest in keyed}
+        self._keys_by_hash = {manifest.images_key: manifest.image_keys for manifest in keyed}
+        self._weights = {
+            manifest.identity.get("model"): manifest.weights_digest for manifest in filter(_is_named, manifests)
+        }
+        self._variants: dict[str, list[_Variant]] = defaultdict(list)
+
+    def images(self, manifest: Manifest) -> Images:
+        """Evaluations from before 0.7.0 have no key for each image, and are paired only where all rows are equal."""
+        exact = manifest.image_keys or self._keys_by_units.get(_units(manifest))
+        keys = exact or self._keys_by_hash.get(manifest.images_key)
+        order = np.argsort(keys, stable=True) if keys else np.arange(sum(len(unit.indices) for unit in manifest.units))
+        content = sorted(keys) if keys else manifest.images_key or _units(manifest)
+        restricted = manifest.recipe.restrict_classes and (manifest.chance or True)
+        return Images(key_of(content, manifest.framing.size, restricted), order, "" if exact else _units(manifest))
+
+    def classifier(
+        self,
+        manifest: Manifest,
+        signature: NDArray[np.float64] | None,
+        images: Images,
+        labels: NDArray[Any],
+        top_scores: NDArray[Any],
+    ) -> str:
+        """No hash sees all of a model, so evaluations whose scores or labels conflict are kept apart."""
+        identity, where = manifest.identity, (images.key, images.pairing)
+        model = self._weights.get(identity["model"], identity["model"])
+        key = key_of(model, *(identity.get(part) for part in ("defense", "trained_with", "framing")))
+        tolerance = np.inf if "random" in manifest.flags else SAME_SCORES
+
+        def conflicts(variant: _Variant) -> bool:
+            if (
+                variant.signature is not None
+                and signature is not None
+                and not same_logits(variant.signature, signature)
+            ):
+                return True
+            known_labels, known_scores = variant.outputs.get(where, (labels, top_scores))
+            error = np.abs(known_scores - top_scores).max() / max(1e-30, np.abs(top_scores).max())
+            return bool((known_labels != labels).any() or error > tolerance)
+
+        variants = self._variants[key]
+        number = next((at for at, variant in enumerate(variants) if not conflicts(variant)), len(variants))
+        if number == len(variants):
+            variants.append(_Variant(signature))
+        variants[number].outputs.setdefault(where, (labels, top_scores))
+        return key_of(key, number)
+
+
+def _units(manifest: Manifest) -> str:
+    return key_of([unit.images_digest for unit in manifest.units])
+
+
+def _is_named(manifest: Manifest) -> bool:
+    """Whether it holds no code of the user's. Its weights then say which it is, in any release of ours or of torch."""
+    defenses = [*listed(manifest.identity.get("defense")), *listed(manifest.identity.get("trained_with"))]
+    model = manifest.recipe.model
+    return (
+        model is not None and not names_file(model) and not any(each.keys() & {"source", "state"} for each in defenses)
+    )
