@@ -103,7 +103,7 @@ class Arena:
 
     @contextmanager
     def stage(self, name: str, queries: int) -> Iterator[None]:
-        """Inside, the arena looks new to an attack: up to `queries` passes for each image, and the best edits so far."""
+        """Inside, the arena looks new to an attack: up to `queries` passes an image, and the best edits so far."""
         outer = self._stage, self._passes_before_stage, self.queries, self._limits
         spent = self.passes
         self._limits = self.remaining().clamp(max=queries)

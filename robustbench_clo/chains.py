@@ -42,7 +42,7 @@ class Chain:
     @classmethod
     def load_installed(cls, specs: Stored | Sequence[str]) -> Chain:
         """For model folders, which must never name code to run."""
-        if any(not isinstance(spec, str) or is_file_plugin(spec) for spec in listed(specs)):
+        if any(not isinstance(spec, str) or _names_code(spec) for spec in listed(specs)):
             raise CloBenchError(
                 "A model folder runs no code, so its defense cannot be a file or an object. "
                 "Install the defense under a name, as docs/plugins.md shows."
@@ -87,3 +87,8 @@ class Chain:
             return link.instance.input_size(size) if isinstance(link.instance, Slicing) else size
 
         return list(accumulate(self.links, after, initial=size))
+
+
+def _names_code(spec: str) -> bool:
+    """As the defense itself, or in an option, as in `adversarial:attack=mine.py:Attack`."""
+    return is_file_plugin(spec) or ".py:" in spec

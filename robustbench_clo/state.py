@@ -17,7 +17,7 @@ from functools import cache, partial
 from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, TypeIs
 
 import numpy as np
 import torch
@@ -58,13 +58,13 @@ class _Walk:
         self.entries: dict[Place, str] = {}
         self._names: set[str] = set()
         """The attributes and globals that the user's code names."""
-        weights = [*root.parameters(), *root.buffers()] if isinstance(root, nn.Module) else []
+        weights = [*root.parameters(), *root.buffers()] if _is_layer(root) else []
         self._seen: dict[int, object] = {id(tensor): tensor for tensor in weights}  # they have a hash of their own
         self._queue: deque[tuple[Place, Any]] = deque([((), root)])
         self._layers: list[tuple[Place, nn.Module]] = []
         while self._queue:
             self._drain()
-            # A library's own attributes come and go with its releases, so they count only if the user's code names them.
+            # A library's attributes come and go with its releases, so they count only if the user's code names them.
             self._queue.extend(
                 ((*place, name), value)
                 for place, layer in self._layers
@@ -91,7 +91,7 @@ class _Walk:
         kind = type(value).__name__
         if isinstance(value, Tensor | np.ndarray):
             return _array_text(value), ()
-        if isinstance(value, nn.Module):
+        if _is_layer(value):
             return kind, self._layer_parts(place, value)
         if isinstance(value, Mapping):
             return f"{kind} {len(value)}", ((_key_text(key, at), item) for at, (key, item) in enumerate(value.items()))
@@ -119,7 +119,7 @@ class _Walk:
         yield from ((name, list(vars(layer)[name].values())) for name in HOOKS if vars(layer).get(name))
         own = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
         origin = _origin(type(layer).__module__)
-        if origin in ("user", "package"):
+        if origin in ("user", "package") or type(layer) is nn.Sequential:  # it has no attributes of torch's
             yield from (("class", type(layer)), *own.items())
             return
         self._layers.append((place, layer))
@@ -127,7 +127,7 @@ class _Walk:
             yield "options", layer.extra_repr()
             yield from (item for item in own.items() if isinstance(item[1], int | float | str))
             return
-        defaults = _defaults(type(layer))
+        defaults = _defaults(type(layer))  # type: ignore[arg-type]
         for name, value in own.items():
             is_set = name in defaults and not (isinstance(value, PLAIN) and repr(value) == repr(defaults[name]))
             if is_set or name == "forward":
@@ -144,6 +144,11 @@ class _Walk:
         for name in names:
             if name in function.__globals__ and name not in written and not name.startswith("__"):
                 yield from _named(name, function.__globals__[name], names)
+
+
+def _is_layer(value: object) -> TypeIs[nn.Module]:
+    """A plugin may inherit from Module without calling its constructor."""
+    return isinstance(value, nn.Module) and "_modules" in vars(value)
 
 
 def _named(name: str, value: Any, attributes: Iterable[str]) -> Parts:

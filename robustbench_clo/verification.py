@@ -221,9 +221,9 @@ def _false_names(task: Task, manifest: Manifest, spec: str | None, unchecked: li
     if not (spec and is_published(spec)):
         unchecked.append("the model's name")
     claimed = manifest.dataset.removesuffix(UNSEEN)
-    if manifest.dataset != task.source.name and recipe.dataset:
-        if claimed != "/".join(filter(None, (Path(recipe.dataset).name, recipe.split))):
-            yield f"It names the data set {manifest.dataset}, and this one is {task.source.name}."
+    stored_as = "/".join(filter(None, (Path(recipe.dataset or "").name, recipe.split)))
+    if manifest.dataset != task.source.name and recipe.dataset and claimed != stored_as:
+        yield f"It names the data set {manifest.dataset}, and this one is {task.source.name}."
     if not (task.source.is_published and manifest.dataset == task.source.name):
         unchecked.append("the data set's name")
     names = [each["name"] for each in listed(task.defense.identity)]

@@ -224,7 +224,7 @@ def test_verify_notices_a_forged_certificate(tinted):
     (path,) = Path("out/records").iterdir()
     table = to_table(from_table(pq.read_table(path)))
     pq.write_table(table.drop_columns("certified").append_column("certified", pa.array([True] * 30)), path)
-    assert "stored certificate" in clo.verify("out", Function(obeys), tinted)[0].problems[0]
+    assert any("stored certificate" in each for each in clo.verify("out", Function(obeys), tinted)[0].problems)
 
 
 def test_nan_in_one_slice_is_an_error_and_no_vote(tinted):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from toys import noise, write_folders, write_parquet
+from toys import noise, overridden, pictures_in, write_folders, write_parquet
 from typer.testing import CliRunner
 
 from robustbench_clo.cli import app
@@ -35,7 +35,7 @@ def _files(tmp_path, data):
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, list(arguments))
+    return CliRunner().invoke(app, overridden(arguments))
 
 
 def test_json_is_all_of_stdout():
@@ -143,7 +143,7 @@ def test_list():
 @pytest.mark.parametrize(("kill", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_killed_run_keeps_its_finished_units(kill, status, tmp_path):
     write_parquet(tmp_path / "data/test.parquet", noise(1500), [0] * 1500, group=500)
-    arguments = [*EVALUATE, "--queries", "60"]
+    arguments = overridden([*EVALUATE, "--queries", "60"])
     with subprocess.Popen(
         [COMMAND, *arguments], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     ) as job:
@@ -205,4 +205,22 @@ def test_examples_replace_an_earlier_runs_and_nothing_else():
     run(*EVALUATE, "--save-examples", "shown")
     Path("shown/2020_12.png").touch()
     run(*EVALUATE, "--save-examples", "shown", "--limit", "2")  # both are wrong when clean
-    assert {file.name for file in Path("shown").iterdir()} == {"0_clean.png", "1_clean.png", "2020_12.png", "sheet.png"}
+    assert pictures_in("shown") == {"0_clean.png", "1_clean.png", "2020_12.png", "sheet.png"}
+
+
+@pytest.mark.parametrize("more", [["--queries", "5"], ["--queries=5"], ["--model", "other.py:build"]])
+def test_a_second_value_for_an_option_is_refused(more):
+    result = CliRunner().invoke(app, [*EVALUATE, *more])
+    assert result.exit_code == 2
+    assert "takes one value" in result.stderr
+
+
+def test_repeated_budgets_add_up_and_a_plugins_options_do_not():
+    rows = json.loads(CliRunner().invoke(app, [*EVALUATE, "--budget", "2", "--json"]).stdout)
+    assert [row["budget"] for row in rows] == [1, 2, 4]
+    assert "given twice" in run(*EVALUATE, "--attack", "sparse-rs:p_init=0.1,p_init=0.2").stderr
+
+
+def test_the_table_prints_in_ascii():
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert b"beta" in subprocess.run([COMMAND, *EVALUATE], env=environment, capture_output=True, check=True).stdout

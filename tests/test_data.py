@@ -11,6 +11,7 @@ from timm.data import ImageNetInfo
 from toys import linear, noise, picture, write_folders, write_parquet
 
 import robustbench_clo as clo
+from robustbench_clo.data import selection
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.cifar import CIFAR10, CIFAR100
 from robustbench_clo.data.framing import choose_framing
@@ -78,7 +79,7 @@ def test_an_imagefolder_of_some_synsets_maps_by_name(tmp_path):
 
 def test_limit_takes_first_rows_or_spreads_over_sorted_classes():
     def select(labels, limit, seed=0):
-        return Source("toy", len(labels), labels.__getitem__, None).select(limit, seed)
+        return selection.select(Source("toy", len(labels), labels.__getitem__, None), limit, seed)
 
     assert select([1, 0, 2, 1, 0, 2], 4) == [0, 1, 2, 3]
     labels = [0] * 50 + [1] * 30 + [2] * 20
@@ -268,3 +269,82 @@ def test_target_names_follow_the_data_set_not_the_assumed_classes(tmp_path):
 def test_matches_by_name_are_shown(tmp_path):
     report = clo.evaluate(linear(12, 1000), write_folders(tmp_path / "d", noise(1), ["mouse"]), budget=1, queries=1)
     assert "mouse → 673 (mouse, computer mouse)" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [0] * 60 + [1] * 60 + [0],
+        [2] + [0] * 40 + [1] * 40 + [2] * 40,
+        [label for _ in ("first batch", "second batch") for label in range(3) for _ in range(30)],
+        [0, 1] * 50 + [2, 3] * 50,
+    ],
+)
+def test_limit_spreads_wherever_the_order_follows_the_classes(labels):
+    rows = selection.select(Source("toy", len(labels), labels.__getitem__, None), 24, 0)
+    assert set(Counter(labels[row] for row in rows).values()) == {24 // len(set(labels))}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_limit_keeps_the_first_rows_of_shuffled_data(seed):
+    labels = torch.randint(2 + 10 * seed, (1000,), generator=torch.Generator().manual_seed(seed)).tolist()
+    assert selection.select(Source("toy", 1000, labels.__getitem__, None), 100, 0) == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["test-00001-of-00003", "test-00002-of-00003"], "lacks shard 0"),
+        (["test-00001-of-00003", "test-00003-of-00003"], "lacks shard 2"),
+        (["part-0", "part-2"], "lacks shard 1"),
+        (["test-00000-of-00001", "test-00000-of-00002", "test-00001-of-00002"], "several downloads"),
+    ],
+)
+def test_incomplete_shards_are_refused(names, message, tmp_path):
+    for name in names:
+        write_parquet(tmp_path / f"d/{name}.parquet", noise(2), [0, 1])
+    with pytest.raises(clo.CloBenchError, match=message):
+        open_source(tmp_path / "d")
+
+
+def test_imagenets_unlabelled_test_folder_is_passed_over(tmp_path, monkeypatch):
+    write_folders(tmp_path / "ilsvrc/val", noise(2), SYNSETS[:2])
+    write_folders(tmp_path / "ilsvrc/test", noise(3), ["unknown"] * 3)
+    monkeypatch.setenv("IMAGENET_DIR", str(tmp_path / "ilsvrc"))
+    assert contents(open_source("imagenet"))[1] == SYNSETS[:2]
+
+
+def test_a_limit_fetches_only_the_first_training_shards_of_imagenet(tmp_path, monkeypatch):
+    def download(repo_id, repo_type, allow_patterns):
+        for name in (f"data/train-{shard:05}-of-00009.parquet" for shard in range(9)):
+            if (tmp_path / name).match(allow_patterns):
+                write_parquet(tmp_path / name, noise(4), [0, 1, 1, 0])
+        return tmp_path
+
+    monkeypatch.delenv("IMAGENET_DIR", raising=False)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert open_source("imagenet", "train", 6).size == 8
+    assert len(list(tmp_path.glob("data/*"))) == 2
+
+
+def test_the_hubs_misspelt_crab_is_a_crab(tmp_path):
+    names = ["cra" if name == "crab" else name for name in CIFAR100]
+    file = write_parquet(tmp_path / "test.parquet", noise(1), [names.index("cra")], names)
+    assert contents(open_source(file))[1] == ["crab"]
+
+
+def test_a_16_bit_pgm_keeps_its_range(tmp_path):
+    (tmp_path / "d/a").mkdir(parents=True)
+    values = b"".join((257 * 16 * level).to_bytes(2) for level in range(16))
+    (tmp_path / "d/a/grey.pgm").write_bytes(b"P5 4 4 65535\n" + values)
+    assert contents(open_source(tmp_path / "d"))[0][0, 0].flatten().tolist() == list(range(0, 256, 16))
+
+
+def test_two_labels_for_one_name_are_refused(tmp_path):
+    (tmp_path / "map.json").write_text('{"ant": 0, "ant": 1}')
+    with pytest.raises(clo.CloBenchError, match="'ant' twice"):
+        mapped(["ant"], 2, label_map=tmp_path / "map.json")
+    write_folders(tmp_path, noise(1), ["a"])
+    (tmp_path / "list.csv").write_text("path,label\na/000.png,ant\na/000.png,bee\n")
+    with pytest.raises(clo.CloBenchError, match="line 3"):
+        open_source(tmp_path / "list.csv")

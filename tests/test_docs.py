@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from toys import overridden
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -32,7 +33,7 @@ def test_commands_parse_and_those_on_shapes_run(page):
         options = get_command(app).commands[name].make_context(name, list(arguments)).params
         if options.get("dataset") == "shapes" or options.get("model") in trained:
             smaller = ["--limit", "200"] if name != "evaluate" else ["--limit", "4", "--queries", "10"]
-            result = CliRunner().invoke(app, [name, *arguments, *smaller])
+            result = CliRunner().invoke(app, overridden([name, *arguments, *smaller]))
             assert result.exit_code == 0, result.stderr
             trained |= {str(options["out"])} if name == "train" else set()
 

@@ -83,7 +83,7 @@ def test_features_are_the_penultimate_activations_and_are_computed_once(monkeypa
     pictures, labels = noise(12, 32), torch.arange(12) % 2
     expected = network.forward_head(network.forward_features(pictures / 255), pre_logits=True)
     model = Normalized(network, "", {"mean": [0], "std": [1], "input_size": (3, 32, 32)}, None)
-    monkeypatch.setattr(images, "load_pretrained", lambda name: loads.append(name) or model)
+    monkeypatch.setattr(images, "load_backbone", lambda name: loads.append(name) or model)
     assert torch.allclose(images.image_features(pictures, device="cpu"), expected, atol=1e-5)
     assert images.image_hardness("N2", pictures, labels) == pytest.approx(
         hardness(expected.detach(), labels, "N2")["N2"], abs=1e-4

@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import timm
@@ -7,7 +8,7 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 from torch import nn
-from toys import Function, linear, noise
+from toys import Function, linear, noise, write_folders
 
 import robustbench_clo as clo
 
@@ -134,3 +135,50 @@ def test_a_transformer_checkpoint_of_another_size():
     report = clo.evaluate("test_vit", (noise(2, 32), [0, 1]), checkpoint="w.safetensors", size=32, budget=1, queries=2)
     expected = network(noise(2, 32) / 127.5 - 1)[0]
     assert next(report.records()).clean_scores.tolist() == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def timm_folder(architecture, classes, settings=None, **config):
+    network = timm.create_model(architecture, num_classes=classes)
+    save_file(network.state_dict(), "model.safetensors")
+    settings = timm.get_pretrained_cfg(architecture).to_dict(remove_source=True) | (settings or {})
+    config |= {"architecture": architecture, "num_classes": classes, "pretrained_cfg": settings}
+    Path("config.json").write_text(json.dumps(config))
+    return "local-dir:."
+
+
+BLIND = {"attack": "npixel-random", "budget": 1, "tuned": False}
+
+
+def test_size_reaches_a_vision_transformer():
+    report = clo.evaluate(timm_folder("test_vit", 2), (noise(2, 200), [0, 1]), size=64, out="runs", **BLIND)
+    assert report.manifests[0].framing.size == (64, 64)
+    assert not clo.verify("runs", "local-dir:.", (noise(2, 200), [0, 1]))[0].problems
+
+
+@pytest.mark.parametrize(
+    ("options", "side", "crop"), [({}, 40, 0.9), ({"test_size": True}, 56, 1.0), ({"crop": 0.5}, 40, 0.5)]
+)
+def test_timms_test_size_and_crop(options, side, crop):
+    sizes = {"input_size": [3, 40, 40], "crop_pct": 0.9, "test_input_size": [3, 56, 56], "test_crop_pct": 1.0}
+    report = clo.evaluate(timm_folder("resnet10t", 2, sizes), (noise(2, 200), [0, 1]), **BLIND, **options)
+    assert (report.manifests[0].framing.size[0], report.manifests[0].framing.crop["crop_pct"]) == (side, crop)
+
+
+def test_an_image_text_tower_is_no_classifier(monkeypatch):
+    tower = timm.create_model("test_vit", num_classes=512)
+    monkeypatch.setattr(timm, "create_model", lambda *names, **options: tower)
+    with pytest.raises(clo.CloBenchError, match="no classifier head"):
+        clo.load_model("vit_base_patch32_clip_224.openai")
+
+
+def test_label_descriptions_name_the_classes(tmp_path):
+    names = {"label_names": ["c1", "c2"], "label_descriptions": {"c1": "bee", "c2": "ant"}}
+    data = write_folders(tmp_path / "insects", noise(2, 32), ["ant", "bee"])
+    report = clo.evaluate(timm_folder("resnet10t", 2, **names), data, size=32, **BLIND)
+    assert [record.label for record in report.records()] == [1, 0]
+
+
+def test_a_checkpoint_from_before_torch_1_6_is_explained():
+    Path("old.pth").write_bytes(pickle.dumps(torch.serialization.MAGIC_NUMBER, 2) + pickle.dumps(1001, 2))
+    with pytest.raises(clo.CloBenchError, match=r"before torch 1\.6.*save it again"):
+        clo.load_model("resnet10t", "old.pth")

@@ -177,3 +177,10 @@ def test_bad_budgets(text):
 def test_budgets_that_do_not_suit_each_other_or_the_image(text, message):
     with pytest.raises(clo.CloBenchError, match=message):
         threats_of(parse_budgets(text), (32, 32))
+
+
+def test_a_stage_gives_each_image_what_it_has_left(cnn, data):
+    arena = arena_for(cnn, data[0][2:5], data[1][2:5], queries=10)
+    arena.margins(torch.tensor([0] * 10 + [1] * 7), Edits.empty(17, 1))
+    with arena.stage("later", 5):
+        assert arena.remaining().tolist() == [0, 3, 5]

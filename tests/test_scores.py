@@ -58,7 +58,10 @@ def test_beta_is_undefined_when_nothing_is_right():
 def test_convergence(values, converged):
     images = BLACK.clone()
     images[0, 0, 3, 3] = 0.6
-    assert clo.evaluate(BRIGHTNESS, (images, [0] * 4), ramp(values), budget=1).rows[0].converged == converged
+    attack = ramp(values)
+    assert not clo.evaluate(BRIGHTNESS, (images, [0] * 4), attack, budget=1).rows[0].converged
+    attack.converges = True
+    assert clo.evaluate(BRIGHTNESS, (images, [0] * 4), attack, budget=1).rows[0].converged == converged
 
 
 def test_a_small_edit_found_at_a_large_budget_counts_for_smaller_ones():

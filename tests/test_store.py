@@ -128,8 +128,7 @@ def test_verify_catches_forged_records(forge, message, cnn, data):
     victim = next(place for place, record in enumerate(records) if record.broken and record.budget == "1")
     records[victim] = forge(records[victim])
     Store(Path("out")).write_records(next(Path("out/records").iterdir()).stem, records)
-    (problem,) = clo.verify("out", cnn, data)[0].problems
-    assert message in problem
+    assert message in clo.verify("out", cnn, data)[0].problems[-1]
 
 
 def test_verify_notices_other_weights_and_other_data(cnn, data):

@@ -101,7 +101,7 @@ def test_a_study_shows_its_size_resumes_and_shares_finished_work(monkeypatch):
     records = {path: path.stat().st_mtime_ns for path in Path("runs/records").iterdir()}
     Path("grid.toml").write_text("contrast = []" + GRID)
     clo.study("grid.toml")
-    assert {file.stem for file in Path("runs/studies/grid").iterdir()} == {"summary", "measurements", "training"}
+    assert {file.stem for file in Path("runs/studies/grid").glob("[!.]*")} == {"summary", "measurements", "training"}
     monkeypatch.setattr(course, "run", lambda *arguments: pytest.fail("trained again"))
     Path("other.toml").write_text(GRID.replace("by {measure}", "renamed {measure}"))
     part = json.loads(run("other.toml", "--set", "measure=l1", "--json").stdout)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from toys import DEVICES, noise, tinted, write_folders, write_parquet
+from toys import DEVICES, noise, overridden, pictures_in, tinted, write_folders, write_parquet
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
@@ -45,7 +45,7 @@ def weights(folder):
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, list(arguments))
+    return CliRunner().invoke(app, overridden(arguments))
 
 
 def test_a_trained_folder_is_evaluated_with_no_other_option():
@@ -373,7 +373,7 @@ def test_inspect_gives_the_spread_by_class_and_draws_it(tmp_path):
     spreads = json.loads(run("inspect", "--dataset", "odd", "--measure", "Entropy", "--out", "shown", "--json").stdout)
     assert [spread["name"] for spread in spreads] == [None, "$\\frac{$", "[red]b", "c"]
     assert spreads[3]["mean"] == pytest.approx(measure("entropy", images[2::3]).mean().item())
-    assert {file.name for file in Path("shown").iterdir()} == {"entropy-distribution.png", "entropy-sheet.png"}
+    assert pictures_in("shown") == {"entropy-distribution.png", "entropy-sheet.png"}
 
 
 def test_the_documented_loop_runs():

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -145,3 +146,16 @@ def stored_records(out):
     return {
         file.name: pq.read_table(file).drop_columns("seconds").to_pylist() for file in out.glob("records/*.parquet")
     }
+
+
+def overridden(arguments):
+    """Command-line arguments without those values of an option that a later one replaces."""
+    kept = list(arguments)
+    for option in ("--model", "--dataset", "--budget", "--queries", "--limit", "--out"):
+        while kept.count(option) > 1:
+            del kept[kept.index(option) : kept.index(option) + 2]
+    return kept
+
+
+def pictures_in(folder):
+    return {file.name for file in Path(folder).glob("*.png")}

@@ -115,7 +115,7 @@ def verify(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replay stored edits against the model. Exits with 1 if any record does not hold, and with 3 if any was skipped."""
+    """Replay stored edits against the model. Exits with 1 if a record does not hold, and 3 if any was skipped."""
     with user_errors(), terminal.progress_bar() as progress:
         verdicts = clo.verify(
             folder, model, dataset, defense=defense or None, checkpoint=checkpoint, device=device, progress=progress

@@ -46,7 +46,7 @@ def user_errors() -> Iterator[None]:
     try:
         # Whatever a user's model prints must not break --json.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where, **more: terminal.say(f"Warning: {message}", stderr=True)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *where, **more: terminal.say(f"Warning: {message}", stderr=True)
             yield
     except clo.CloBenchError as error:
         terminal.say(f"Error: {error}", stderr=True)
