@@ -28,7 +28,15 @@ def manifest_problems(manifest: Manifest) -> Iterator[str]:
         "attack": (_plugin_name(manifest.attack), identity["attack"]["name"]),
         "defense": (_defense_names(manifest), [each["name"] for each in listed(identity["defense"])]),
         "defense's options": (manifest.defense, joined(manifest.recipe.defense) or manifest.defense),
-        "trained defense": (bool(manifest.trained_with), bool(identity.get("trained_with"))),
+        "trained defense": (
+            list(map(_plugin_name, manifest.trained_with.split(" + "))) if manifest.trained_with else [],
+            [each["name"] for each in listed(identity.get("trained_with"))],
+        ),
+        "kind of attack": (
+            {"searches": manifest.searches, "converges": manifest.converges} if is_current else None,
+            identity.get("traits"),
+        ),
+        "latency": (manifest.latency_ms is None or manifest.latency_ms > 0, True),
         "budgets": (manifest.budgets, identity["budgets"]),
         "order of budgets": (manifest.budgets, list(map(str, threats_of(manifest.budgets, manifest.framing.size)))),
         "queries": (manifest.queries, identity["queries"]),

@@ -131,6 +131,7 @@ class Planner:
             "tuned": self._tuned,
         }
         patches = {}
+        identity["traits"] = {"searches": sweep.adapts(task), "converges": Traits.of(sweep.attack).converges}
         if workshop and isinstance(sweep.attack, Trainable):
             # A patch depends on the model that it was trained on, and not on the one that is scored.
             shared = {key: identity[key] for key in ("framing", "attack", "seed", "target", "device", "tuned")}
@@ -225,7 +226,7 @@ def facts_of(task: Task, fingerprints: Sequence[int]) -> dict[str, Any]:
         "framing": task.framing,
         "chance": 1 / len(task.classes),
         "images_key": key_of(rows, sorted(set(fingerprints)), labels),
-        "image_keys": [key_of(*image)[:16] for image in zip(fingerprints, labels, strict=True)],
+        "image_keys": [key_of(fingerprint)[:16] for fingerprint in fingerprints],
         "trained_on": task.trained_on,
         "class_names": {label: task.vocabulary.name_of(label) for label in sorted(set(task.labels.values()))},
         "parameters": sum(parameter.numel() for parameter in task.original.module.parameters()),

@@ -216,7 +216,7 @@ class Manifest(BaseModel, frozen=True):
     images_key: str = ""
     """A hash of the images and their labels as the data set holds them, whatever the model makes of them."""
     image_keys: list[str] = []
-    """The same for each image on its own, by which evaluations in different orders are paired."""
+    """A hash of each image alone, by which evaluations in different orders are paired."""
     trained_on: int = 0
     """How many of them the model is known to have been trained on."""
     class_names: dict[int, str] = {}

@@ -6,6 +6,7 @@ No such list is complete, so stored scores are also replayed before they are reu
 import dis
 import hashlib
 import inspect
+import os
 import re
 import sys
 from argparse import Namespace
@@ -64,7 +65,7 @@ class _Walk:
         self._layers: list[tuple[Place, nn.Module]] = []
         while self._queue:
             self._drain()
-            # A library's attributes come and go with its releases, so they count only if the user's code names them.
+            # Attributes that no code of the user's names may be a library's, which change with its releases.
             self._queue.extend(
                 ((*place, name), value)
                 for place, layer in self._layers
@@ -119,10 +120,12 @@ class _Walk:
         yield from ((name, list(vars(layer)[name].values())) for name in HOOKS if vars(layer).get(name))
         own = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
         origin = _origin(type(layer).__module__)
-        if origin in ("user", "package") or type(layer) is nn.Sequential:  # it has no attributes of torch's
+        if origin == "package" or type(layer) is nn.Sequential:  # it has no attributes of torch's
             yield from (("class", type(layer)), *own.items())
             return
         self._layers.append((place, layer))
+        if origin == "user":
+            yield "class", type(layer)
         if origin == "ours":
             yield "options", layer.extra_repr()
             yield from (item for item in own.items() if isinstance(item[1], int | float | str))
@@ -136,6 +139,8 @@ class _Walk:
     def _function_parts(self, function: FunctionType) -> Iterator[tuple[object, Any]]:
         names, written = _names_in(function.__code__)
         self._names.update(names)
+        if "environ" in names or "getenv" in names:
+            yield "environment", {name: os.environ[name] for name in names if name in os.environ and "RANK" not in name}
         yield "defaults", (function.__defaults__, function.__kwdefaults__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # the cell is empty
@@ -198,7 +203,7 @@ def _defaults(kind: type) -> dict[str, object]:
 
 def _names_in(code: CodeType) -> tuple[list[str], set[str]]:
     """The globals and attributes that it names, and the outer variables that it assigns, as it would a counter."""
-    names = set(code.co_names)
+    names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str) and each.isidentifier())}
     written = {step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     for inner_names, inner_written in map(_names_in, filter(inspect.iscode, code.co_consts)):
         names, written = names.union(inner_names), written | inner_written

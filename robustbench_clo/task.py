@@ -126,7 +126,7 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
     source = open_source(recipe.dataset or dataset, recipe.split, recipe.limit).keeping()
     rows = select(source, recipe.limit, recipe.seed, recipe.selection)
     network = load_model(recipe.model or model, recipe.checkpoint, recipe.size)
-    trained_on, may_be_trained_on = training_images(network), _may_be_trained_on(network, recipe)
+    trained_on, may_be_trained_on = training_images(network), _may_be_trained_on(network, recipe, source)
     overlap = len(rows) - len(unseen_rows(source, rows, trained_on)) if trained_on else 0
     if overlap and not recipe.keep_trained_on:
         rows, overlap = select_unseen(source, trained_on, recipe.limit, recipe.seed, recipe.selection), 0
@@ -183,17 +183,17 @@ def open_task(recipe: Recipe, device: torch.device, model: Any, dataset: Any, de
         )
 
 
-def _may_be_trained_on(network: nn.Module, recipe: Recipe) -> bool:
+def _may_be_trained_on(network: nn.Module, recipe: Recipe, source: Source) -> bool:
     """Without its fingerprints, a model's own held-out split is all that is known to be new to it."""
     for lost in lost_fingerprints(network):
         is_own_data = recipe.dataset is not None and recipe.dataset == lost.dataset
         is_own_split = is_own_data and recipe.split == lost.split
-        if is_own_split and not lost.held_out and not recipe.keep_trained_on:
+        if is_own_split and not lost.test_images and not recipe.keep_trained_on:
             raise CloBenchError(
                 f"The model was trained on most of {recipe.dataset}, and without its trained_on.safetensors those "
                 "images cannot be left out. Restore that file, or name other images with --dataset."
             )
-        if not (is_own_split and lost.held_out):
+        if not (is_own_split and lost.test_images == source.size):
             return True
     return False
 

@@ -173,7 +173,8 @@ def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], p
         return
     groups = [unit.indices for unit in manifest.units]
     if [row for group in groups for row in group] != list(task.labels):
-        yield "The data set has changed: it gives other rows."
+        cause = "The model lacks its trained_on.safetensors" if task.may_be_trained_on else "The data set has changed"
+        yield f"{cause}: it gives other rows."
         return
     fingerprints: dict[int, int] = {}
     batches = replace(task, source=recording(task.source, fingerprints)).batches(groups)
@@ -229,5 +230,7 @@ def _false_names(task: Task, manifest: Manifest, spec: str | None, unchecked: li
     names = [each["name"] for each in listed(task.defense.identity)]
     if names != [each["name"] for each in listed(manifest.identity.get("defense"))]:
         unchecked.append("the defense's name")
+    if manifest.converges is None or UNKNOWN_TRAINING in (*task.flags, *manifest.flags):
+        unchecked.append("its flags, class names and number of training images")
     if manifest.source:
         unchecked.append("the source of the transfer")

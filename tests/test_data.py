@@ -83,7 +83,7 @@ def test_limit_takes_first_rows_or_spreads_over_sorted_classes():
 
     assert select([1, 0, 2, 1, 0, 2], 4) == [0, 1, 2, 3]
     labels = [0] * 50 + [1] * 30 + [2] * 20
-    assert Counter(labels[row] for row in select(labels, 12)) == {0: 4, 1: 4, 2: 4}
+    assert Counter(labels[row] for row in select(labels, 10)) == {0: 5, 1: 3, 2: 2}
     assert set(select(labels, 7)) < set(select(labels, 12)) != set(select(labels, 12, seed=1))
     assert max(select(list(range(500)), 20)) > 250
 
@@ -297,6 +297,8 @@ def test_limit_keeps_the_first_rows_of_shuffled_data(seed):
         (["test-00001-of-00003", "test-00002-of-00003"], "lacks shard 0"),
         (["test-00001-of-00003", "test-00003-of-00003"], "lacks shard 2"),
         (["part-0", "part-2"], "lacks shard 1"),
+        (["cifar10-test-0000", "cifar10-test-0002"], "lacks shard 1"),
+        (["data_0", "data_1", "data_3"], "lacks shard 2"),
         (["test-00000-of-00001", "test-00000-of-00002", "test-00001-of-00002"], "several downloads"),
     ],
 )
@@ -348,3 +350,9 @@ def test_two_labels_for_one_name_are_refused(tmp_path):
     (tmp_path / "list.csv").write_text("path,label\na/000.png,ant\na/000.png,bee\n")
     with pytest.raises(clo.CloBenchError, match="line 3"):
         open_source(tmp_path / "list.csv")
+
+
+def test_limit_keeps_the_first_rows_of_shuffled_data_with_a_rare_class():
+    for seed in range(30):
+        labels = (torch.rand(3000, generator=torch.Generator().manual_seed(seed)) < 0.015).long().tolist()
+        assert selection.select(Source("toy", 3000, labels.__getitem__, None), 100, 0) == list(range(100))

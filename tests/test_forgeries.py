@@ -39,6 +39,10 @@ def problems():
         {"class_names": {"0": "cat"}},
         {"flags": ["random"]},
         {"chance": 0.001},
+        {"converges": True},
+        {"searches": False},
+        {"latency_ms": -1.0},
+        {"converges": None, "image_keys": []},
     ],
     ids=lambda change: next(iter(change)),
 )

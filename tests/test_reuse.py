@@ -1,5 +1,6 @@
 """A model that has changed in any way reuses neither records nor weights, and one that has not reuses both."""
 
+import os
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -100,3 +101,20 @@ def test_how_torch_prints_a_model_and_what_it_adds_to_a_layer_do_not_count(monke
     monkeypatch.setattr(nn.Linear, "extra_repr", lambda layer: "in a later release")
     model[1]._later_bookkeeping = True
     assert (code_digest(model, None), state_digest(model)) == before
+
+
+def test_frozen_layers_and_the_environment_count_and_an_unread_attribute_does_not(monkeypatch):
+    model, options = Amplifier(), {"steps": 1, "batch_size": 4, "precision": "float32"}
+    before, model.built_at = state_digest(model), 1.5
+    assert state_digest(model) == before
+    clo.train(model, DATA, "model", **options)
+    model.network[1].bias.requires_grad_(False)
+    with pytest.raises(clo.CloBenchError, match="other settings"):
+        clo.train(model, DATA, "model", **options)
+
+    def reader():
+        return os.environ.get("TOY_GAIN")
+
+    before = state_digest(reader)
+    monkeypatch.setenv("TOY_GAIN", "2")
+    assert state_digest(reader) != before

@@ -20,7 +20,7 @@ from robustbench_clo.errors import CloBenchError, explained
 IMAGE_COLUMNS = ("image", "img")
 LABEL_COLUMNS = ("label", "labels", "fine_label")
 COUNTED_SHARD = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)")
-NUMBERED_SHARD = re.compile(r"(.*?(?:part|shard)[-_.]?)(\d+)|(\D*)(0\d{2,})$")
+NUMBERED_SHARD = re.compile(r"(.*?(?:part|shard)[-_.]?)(\d+)|(|.*\D)(0\d+|\d{1,3})$")
 
 
 def find_parquet(folder: Path, split: str | None) -> list[Path]:
@@ -46,7 +46,7 @@ def _require_all_shards(files: Sequence[Path]) -> None:
     for file in files:
         if found := COUNTED_SHARD.match(file.stem):
             series[found[1]].append((int(found[2]), int(found[3])))
-        elif found := NUMBERED_SHARD.match(file.stem):
+        elif (found := NUMBERED_SHARD.match(file.stem)) and (found[1] or len(files) > 1):
             series[found[1] or found[3] or ""].append((int(found[2] or found[4]), None))
     for stem, shards in series.items():
         numbers, totals = {number for number, _ in shards}, {total for _, total in shards}

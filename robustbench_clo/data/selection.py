@@ -7,7 +7,7 @@ from robustbench_clo.data.source import Source
 from robustbench_clo.errors import CloBenchError
 
 VERSION = 2
-"""Version 1 spread only rows that were exactly sorted. `verify` needs it for the results that it chose."""
+"""Version 1 spread only exactly sorted rows, and evenly. `verify` needs it for the results that it chose."""
 PROBED = 256
 """Rows whose labels are read to judge the order, since a Dataset loads an image for each."""
 SHUFFLES = 2000
@@ -24,9 +24,9 @@ def select(source: Source, limit: int | None, seed: int, version: int = VERSION)
     classes: dict[int, list[int]] = {}
     for row in range(source.size):
         classes.setdefault(source.label(row), []).append(row)
-    random, turns = np.random.default_rng(seed), np.empty(source.size, np.int64)
-    for rows in classes.values():
-        turns[rows] = random.permutation(len(rows))
+    random, turns = np.random.default_rng(seed), np.empty(source.size)
+    for rows in classes.values():  # one row of each class, and then in proportion to their sizes
+        turns[rows] = random.permutation(len(rows)) / (len(rows) if version > 1 else 1)
     return sorted(np.lexsort((random.random(source.size), turns))[:limit].tolist())
 
 
@@ -51,8 +51,9 @@ def _follows_classes(source: Source, limit: int) -> bool:
         return False
     first, rest = labels[:start], labels[start:]
     sample = np.concatenate([first[:limit], rest])
-    differ = 1 - (np.bincount(sample) / len(sample)) @ (np.bincount(sample) / len(sample))
-    in_runs = np.count_nonzero(np.diff(first)) <= differ * (start - 1) / 2
+    shuffled = random.permuted(np.tile(first[:PROBED], (SHUFFLES, 1)), axis=1)
+    changes, by_chance = np.count_nonzero(np.diff(first[:PROBED])), np.count_nonzero(np.diff(shuffled), axis=1)
+    in_runs = changes < by_chance.min() and changes <= by_chance.mean() / 2
     slopes = len(sample) >= 10 and sample.std() > 0 and abs(np.corrcoef(np.arange(len(sample)), sample)[0, 1]) > 0.7
     return bool(in_runs or slopes or _stands_out(first[:limit], sample, random))
 

@@ -156,8 +156,8 @@ def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
         load_weights(folder, model)
     model.history, model.lost_fingerprints = config.history, list(config.lost_fingerprints)
     if not (folder / TRAINED_ON).exists():
-        held_out = config.images.get("test", 0) > 0
-        model.lost_fingerprints.append(LostFingerprints(dataset=config.dataset, split=config.split, held_out=held_out))
+        lost = LostFingerprints(dataset=config.dataset, split=config.split, test_images=config.images.get("test", 0))
+        model.lost_fingerprints.append(lost)
     return model
 
 

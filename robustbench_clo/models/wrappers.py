@@ -15,7 +15,8 @@ class LostFingerprints(BaseModel, frozen=True):
     dataset: str | None
     split: str | None
     """The one that `evaluate` opens by default."""
-    held_out: bool
+    test_images: int
+    """How many images of that split are known to be new to the model."""
 
 
 class Described(nn.Module):

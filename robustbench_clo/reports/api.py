@@ -92,6 +92,7 @@ def publish(
         folder, prefix = figures
         named = {f"{prefix}{at}-{name}": figure for at, (_, each) in enumerate(drawn(), 1) for name, figure in each}
         folder.require_free(f"{name}.{form}" for name in named for form in ("png", "pdf"))
+        folder.remove_ours(bool, f"{prefix}[0-9]*-*.p[nd][gf]")  # or they would pass for this board's
         for name, figure in named.items():
             export(figure, folder, name)
     return board

@@ -60,17 +60,17 @@ def _refuse_anothers(folder: Path) -> None:
         if (folder / name).exists() and not is_unfinished(folder) and not is_model_folder(folder):
             raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
     for name in CHECKPOINTS:
-        if _is_foreign_checkpoint(folder / name):
+        if _has_our_log(folder / name) is False:
             raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
     if is_model_folder(folder):
         read_config(folder)
 
 
-def _is_foreign_checkpoint(path: Path) -> bool:
-    """One that cannot be read may be ours, and damaged. `course.resume` decides on that."""
+def _has_our_log(path: Path) -> bool | None:
+    """None if it cannot be read: it may then be ours, and damaged."""
     with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-        return "log" not in (file.metadata() or {})
-    return False
+        return "log" in (file.metadata() or {})
+    return None
 
 
 def reuse(folder: Path, log: Log, model: Described) -> Config:
@@ -85,10 +85,11 @@ def reuse(folder: Path, log: Log, model: Described) -> Config:
 
 def finish(folder: Path, model: Described, config: Config) -> None:
     with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
-        if not is_model_folder(folder):
+        if is_new := not is_model_folder(folder):
             if config.history:
                 write_whole(folder / PLOT, history_figure(config.history, config.checks))
             save_weights(folder, model)
         save_config(folder, config)
         for name in CHECKPOINTS:
-            (folder / name).unlink(missing_ok=True)
+            if is_new or _has_our_log(folder / name):
+                (folder / name).unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.source import Source
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.files import key_of
 from robustbench_clo.models import load_model, name_of
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
 from robustbench_clo.models.folder import is_model_folder, is_unfinished, read_config
@@ -150,6 +151,7 @@ def _given(
     engine, images = Engine(whole, torch.device("cpu"), 2), fixed_images(framing.size)
     outputs = engine.logits(images[:1]).shape[1]
     state = current_team().gather(state_digest(network, lambda: engine.logits(images[1:])))[0]
+    frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
 
     def indices(source: Source, labels: set[int]) -> dict[int, int]:
         return map_labels(source, labels, Vocabulary.of(network, outputs), label_map)
@@ -167,7 +169,7 @@ def _given(
         config.architecture if config else name_of(network, locate(model)),
         bool(config and config.small_stem),
         own_network,
-        (weights_digest(network), code_digest(network, locate(model)), state),
+        (weights_digest(network), code_digest(network, locate(model)), key_of(state, frozen)),
         label_map,
         takes_channels_last(copy.deepcopy(whole).to(memory_format=torch.channels_last), framing.size),
     )
