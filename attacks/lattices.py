@@ -1,13 +1,17 @@
 """Lattices of distant probes, each of which is read off the arena's map of effects."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
+from robustbench_clo.arena import Arena, Loss
+from robustbench_clo.edits import UNUSED, Edits
 
 MAX_PROBES_A_SIDE = 32
+AMPLITUDE = 0.7
+"""Without an inner layer, the gradient is read where the probes have gone this far from the image's own colours."""
 R2 = torch.tensor([0.7549, 0.5698])
 """Successive multiples fall evenly between each other."""
 
@@ -42,13 +46,41 @@ class Lattices:
         """[rows, probes, 2] of (y, x), lattice after lattice."""
         return torch.stack(torch.broadcast_tensors(self.ys[..., None], self.xs[:, :, None]), -1).flatten(1, 3)
 
-    def promises(self, maps: Tensor) -> Tensor:
-        """[rows, probes] of the fall in loss that the maps credit to each probe."""
-        return -(self._windows(self.ys, 0, maps.shape[2]) @ maps @ self._windows(self.xs, 1, maps.shape[3]).mT).flatten(
-            1
-        )
+    def gains(self, arena: Arena, rows: Tensor, base: Edits, probes: Edits, loss: Loss) -> Tensor:
+        """[rows, probes] of the fall in loss that each of the probes [rows, probes, slots] would add to the base."""
+        shape = len(rows), self.ys.shape[1], -1
+        positions, colors = probes.positions.reshape(shape), probes.colors.reshape(*shape, 3)
+        variants = list(map(Edits, positions.unbind(1), colors.unbind(1), strict=True))
+        if not _has_inner_layer(arena):
+            gains = [_by_input_gradient(arena, rows, base, each, loss) for each in variants]
+            return torch.cat(gains, 1).view_as(probes.positions).sum(2)
+        maps = arena.probe(rows, base, [each.followed_by(base) for each in variants], loss)
+        down, across = self._windows(self.ys, 0, maps.shape[2]), self._windows(self.xs, 1, maps.shape[3])
+        return -(down @ maps @ across.mT).flatten(1)
 
     def _windows(self, starts: Tensor, axis: int, cells: int) -> Tensor:
         """Flat-topped weights, along one axis, of the map's cells that belong to each probe."""
         distances = torch.arange(cells) * self.size[axis] / cells - (starts[..., None] + (self.side - 1) / 2)
         return torch.exp(-((distances / (0.55 * self.spacing[axis])) ** 4))
+
+
+def reach_of(arena: Arena) -> float:
+    """How far a probe's effect spreads. Without an inner layer it is a guess."""
+    return arena.reach or 0 if _has_inner_layer(arena) else SEALED_REACH * math.sqrt(min(arena.images.shape[2:]))
+
+
+SEALED_REACH = 0.6
+
+
+def _has_inner_layer(arena: Arena) -> bool:
+    return (arena.reach or 0) >= 1
+
+
+def _by_input_gradient(arena: Arena, rows: Tensor, base: Edits, probes: Edits, loss: Loss) -> Tensor:
+    """Each probing pixel's gain. The clean image's gradient says little of it, but one on the way to it does."""
+    positions = probes.positions.clamp(min=0)
+    clean = arena.colors_at(rows, positions)
+    on_the_way = Edits(probes.positions, clean.lerp(probes.colors, AMPLITUDE))
+    gradients = arena.gradients(rows, on_the_way.followed_by(base), loss)[1]
+    slopes = gradients.flatten(2).mT.take_along_dim(positions[..., None], 1)
+    return (slopes * (clean - probes.colors)).sum(2) * (probes.positions != UNUSED)

@@ -1,10 +1,12 @@
 """The leaderboard's suite for either threat: gradient and score-based attacks in turn, each on the survivors."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from robustbench_clo.arena import Arena
 from robustbench_clo.protocols import Attack
+from robustbench_clo.threats import Patch
 
 from .npixel import NPixel
 from .patch import PatchSearch
@@ -24,19 +26,32 @@ class Stage:
     gradients: bool
 
 
+class SquareOfPixels(PatchSearch):
+    """The largest patch that a pixel budget can pay for."""
+
+    def run(self, arena: Arena) -> None:
+        height, width = arena.images.shape[2:]
+        side = min(math.isqrt(arena.threat.count), height, width)
+        with arena.narrowed(Patch(side, (height, width), f"{side}x{side}")):
+            super().run(arena)
+
+
 CASCADES = {
     "pixels": (
-        Stage("npixel", NPixel(), 55, True),
-        Stage("spgd", SparsePGD(), 5, True),
-        Stage("npixel-scores", NPixel(gradients=False), 25, False),
-        Stage("sparse-rs", SparseRS(), 15, False),
+        Stage("npixel", NPixel(), 72, True),
+        Stage("patch", SquareOfPixels(), 8, True),
+        Stage("spgd", SparsePGD(), 3, True),
+        Stage("npixel-scores", NPixel(gradients=False), 12, False),
+        Stage("sparse-rs", SparseRS(), 5, False),
     ),
     "patch": (
-        Stage("patch", PatchSearch(), 60, True),
-        Stage("patch-scores", PatchSearch(gradients=False), 25, False),
-        Stage("patch-rs", PatchRS(), 15, False),
+        Stage("patch", PatchSearch(), 72, True),
+        Stage("patch-scores", PatchSearch(gradients=False), 22, False),
+        Stage("patch-rs", PatchRS(), 6, False),
     ),
 }
+SHORTEST_STAGE = 100
+"""Passes. A shorter one would end before it had begun to climb, so the others get its share."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ class Standard:
     effort: Literal["quick", "normal", "thorough"] | None = None
     """None is normal, except on the 20-photo sample."""
 
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     """It rises with any change to a cascade or to one of its attacks."""
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
@@ -58,9 +73,12 @@ class Standard:
 
     def run(self, arena: Arena) -> None:
         stages = [stage for stage in CASCADES[arena.threat.kind] if arena.has_gradients or not stage.gradients]
+        total = sum(stage.share for stage in stages)
+        later = [] if arena.labels_only else stages[1:]
+        stages = [stages[0], *(stage for stage in later if arena.queries * stage.share >= SHORTEST_STAGE * total)]
         for number, stage in enumerate(stages):
             if not len(rows := arena.open()):
                 return
-            left = int(arena.remaining()[rows].min())
+            left = int(arena.remaining()[rows].max())
             with arena.stage(stage.name, -(-left * stage.share // sum(later.share for later in stages[number:]))):
                 stage.attack.run(arena)

@@ -1,5 +1,6 @@
 """Shares a search's passes among its kinds of move, by what each has lately gained."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from robustbench_clo.arena import Arena
 MEMORY = 0.985
 """What remains of a move's record after each pass."""
 
+type Shares[S] = Mapping[Callable[[S], None], float]
+
 
 class Search(Protocol):
     arena: Arena
@@ -15,15 +18,17 @@ class Search(Protocol):
 
 
 class Turns[S: Search]:
-    def __init__(self, search: S, shares: Mapping[Callable[[S], None], float], eagerness: int) -> None:
-        """`shares` hold while all moves do equally well. They are scaled by merit to the power of `eagerness`."""
-        self._search, self._shares, self._eagerness = search, shares, eagerness
-        self._owed, self._gains, self._costs = (dict.fromkeys(shares, 0.0) for _ in range(3))
+    def __init__(self, search: S, eagerness: int, delays: Shares[S] | None = None) -> None:
+        """Shares are scaled by merit to the power of `eagerness`. A move must first be owed its delay, in passes."""
+        self._search, self._eagerness = search, eagerness
+        self._owed = defaultdict(float, {move: -delay for move, delay in (delays or {}).items()})
+        self._gains: dict[Callable[[S], None], float] = defaultdict(float)
+        self._costs: dict[Callable[[S], None], float] = defaultdict(float)
 
-    def play(self) -> None:
-        """Play the move that is owed most. Moves are owed passes by their share and their recent gain per pass."""
-        search, shares, owed, gains, costs = self._search, self._shares, self._owed, self._gains, self._costs
-        played = max(owed, key=owed.__getitem__)
+    def play(self, shares: Shares[S]) -> None:
+        """Play the move that is owed most. `shares` of the passes hold while all moves do equally well."""
+        search, owed, gains, costs = self._search, self._owed, self._gains, self._costs
+        played = max(shares, key=owed.__getitem__)
         passes_before, gain_before = search.arena.passes.clone(), search.total_gain
         played(search)
         spent = search.arena.passes - passes_before

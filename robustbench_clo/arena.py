@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import Edits
+from robustbench_clo.edits import UNUSED, Edits
 from robustbench_clo.engine import Engine
 from robustbench_clo.errors import CloBenchError, NoGradients
 from robustbench_clo.offers import ranking_of
@@ -47,6 +47,7 @@ class Arena:
         self.clean_logits, self.target = referee.clean_logits.clone(), referee.target
         self.pixels: int = self.images.shape[2] * self.images.shape[3]
         self.batch_size, self.has_gradients = engine.batch_size, engine.gradients
+        self.labels_only = engine.labels_only
 
         self._recall, self._ranking = Recall(), ranking_of(engine.module)
         self.tiles: Tensor | None = None
@@ -75,15 +76,27 @@ class Arena:
     @property
     def best(self) -> Edits:
         """A copy of each image's best edit so far."""
-        return self._standings.edits[torch.arange(len(self.labels))]
+        best = self._standings.edits[torch.arange(len(self.labels))]
+        best.positions[~self.threat.fits(best.positions)] = UNUSED
+        return best
 
     @property
     def best_logits(self) -> Tensor:
-        return self._standings.logits.clone()
+        fits = self.threat.fits(self._standings.edits.positions)
+        return torch.where(fits[:, None], self._standings.logits, self.clean_logits)
 
     @property
     def best_margin(self) -> Tensor:
         return self._standings.margins.clone()
+
+    @property
+    def stage_name(self) -> str:
+        return self._stage
+
+    @property
+    def noise(self) -> Tensor:
+        """For each image, how much its margin varies from pass to pass. It is zero unless the model is random."""
+        return self._referee.noise.clone()
 
     @property
     def share_done(self) -> float:
@@ -115,6 +128,15 @@ class Arena:
         finally:
             self._stage, self._passes_before_stage, self.queries, self._limits = outer
             self.passes += spent
+
+    @contextmanager
+    def narrowed(self, threat: Threat) -> Iterator[None]:
+        """Inside, an attack sees this threat, all of whose edits must fit the arena's, as a 2×2 patch fits 4 pixels."""
+        outer, self.threat = self.threat, threat
+        try:
+            yield
+        finally:
+            self.threat = outer
 
     def open(self, passes: int = 1) -> Tensor:
         """The rows that are still worth attacking and have at least so many passes left."""

@@ -74,15 +74,18 @@ def _sample(engine: Engine, images: Tensor) -> tuple[Tensor, bool]:
 
 
 def _restore_logits(engine: Engine, images: Tensor, scores: Tensor) -> tuple[Engine, list[Flag]]:
+    ranked = scores.sort(1).values
+    one_hot = bool((ranked == ranked[0]).all() and ranked[0, 0] == ranked[0, -2] < ranked[0, -1])
     if are_probabilities(scores).all():
         if (inner := read_inner_logits(engine, images, otherwise=Log())) is not None:
             return replace(engine, module=inner), ["probabilities"]
-        one_hot = bool(((scores > 0).sum(1) == 1).all())
-        return replace(engine, module=nn.Sequential(engine.module, Log())), [
-            "labels-only" if one_hot else "probabilities"
-        ]
-    if (inner := read_inner_logits(engine, images, nn.Identity(), only_if_bent=True)) is not None:
+        engine = replace(engine, module=nn.Sequential(engine.module, Log()))
+        if not one_hot:
+            return engine, ["probabilities"]
+    elif (inner := read_inner_logits(engine, images, nn.Identity(), only_if_bent=True)) is not None:
         return replace(engine, module=inner), ["saturated"]
+    if one_hot and not gives_gradients(engine, images[:2]):
+        return replace(engine, labels_only=True), ["labels-only"]
     return engine, []
 
 

@@ -34,6 +34,8 @@ class Engine:
     draws: int = 1
     """How many runs of a random model make one pass."""
     gradients: bool = True
+    labels_only: bool = False
+    """True if its scores say nothing but the label."""
     fills: bool = True
     """False for a random model, whose noise would depend on the filling."""
 

@@ -109,11 +109,18 @@ def tap_of(engine: Engine, size: torch.Size) -> Tap | None:
 
 
 def _candidates(engine: Engine, image: Tensor) -> list[Tap]:
-    """Every layer that runs once and puts out a map, with the spread of one changed pixel there."""
+    """Every layer that runs once and puts out a map, with the spread of a small change there."""
     spot = image.shape[2] * 4 // 9, image.shape[3] * 5 // 9
-    changed = image.clone()
-    changed[0, :, *spot] = image[0, :, *spot].mean() < 0.5
-    before, after = _maps(engine, image.clone()), _maps(engine, changed)
+    clean, before = _maps(engine, image.clone())
+    most, after, side = 0.0, before, 1
+    # A filter may remove a lone pixel, and then only a block shows how far changes spread.
+    for block in (1, min(5, 2 * (min(image.shape[2:]) // 8) + 1)):
+        changed = image.clone()
+        area = (slice(at - block // 2, at + block // 2 + 1) for at in spot)
+        changed[0, :, *area] = image[0, :, *spot].mean() < 0.5
+        logits, maps = _maps(engine, changed)
+        if (effect := float((logits - clean).norm()) / block**3) >= most:
+            most, after, side = effect, maps, block
     taps = []
     for layer, output in before.items():
         if layer in after and after[layer].shape == output.shape:
@@ -123,12 +130,12 @@ def _candidates(engine: Engine, image: Tensor) -> list[Tap]:
                 for cells, side, at in zip(change.shape, image.shape[2:], spot, strict=True)
             )
             if min(change.shape) > 1:
-                spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum()
-                taps.append(Tap(engine, layer, change.shape, float(spread.sqrt())))
+                spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum() - (side**2 - 1) / 6
+                taps.append(Tap(engine, layer, change.shape, float(spread.clamp(min=0).sqrt())))
     return taps
 
 
-def _maps(engine: Engine, image: Tensor) -> dict[nn.Module, Tensor]:
+def _maps(engine: Engine, image: Tensor) -> tuple[Tensor, dict[nn.Module, Tensor]]:
     outputs: dict[nn.Module, Tensor | None] = {}
 
     def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -138,8 +145,8 @@ def _maps(engine: Engine, image: Tensor) -> dict[nn.Module, Tensor]:
     with ExitStack() as hooks, torch.no_grad(), seeded(0, engine.device):
         for layer in engine.module.modules():
             hooks.enter_context(layer.register_forward_hook(watch))
-        engine.forward(image)
-    return {layer: output for layer, output in outputs.items() if output is not None}
+        logits = engine.forward(image)
+    return logits, {layer: output for layer, output in outputs.items() if output is not None}
 
 
 def _spatial_sum(values: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ class Referee:
         self.target = target
         self.clearance = torch.zeros(len(labels))
         """How far past the boundary a win must lie."""
+        self.noise = torch.zeros(len(labels))
+        """The standard deviation of the margin that one pass gives."""
         self.clean_logits = self._scores(torch.arange(len(labels)), Edits.empty(len(labels)))
         self._last_marks, self._last_logits = torch.zeros_like(labels), self.clean_logits.clone()
 
@@ -136,6 +138,7 @@ class Rehearsal(Referee):
         single = replace(self._original, draws=1)
         logits = torch.stack([finite(single.logits(self.images, rows, edits)) for _ in range(self.DRAWS)])
         self.clearance[rows] = torch.stack([self.margins(rows, draw) for draw in logits]).std(0)
+        self.noise[rows] = self.clearance[rows] / self._original.draws**0.5
         return logits.mean(0)
 
     def outcomes(self, rows: Tensor, logits: Tensor) -> Tensor:

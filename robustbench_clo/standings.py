@@ -7,6 +7,9 @@ from robustbench_clo.edits import UNUSED, Edits
 from robustbench_clo.referee import Outcome, Referee, lead
 from robustbench_clo.threats import Pixels, Threat
 
+LUCK_FADES = 0.05
+"""On a random model a best margin is partly luck, so it rises by this share of the noise with each later trial."""
+
 
 class Standings:
     def __init__(self, referee: Referee, threat: Threat, slack: float, previous: Standings | None) -> None:
@@ -40,6 +43,7 @@ class Standings:
             pending &= self.outcomes[rows] < promised
 
         margins = referee.margins(rows, logits)
+        self.margins.index_add_(0, rows, LUCK_FADES * referee.noise[rows])
         untried = (self.edits.positions[rows] == UNUSED).all(1)  # even a harmless edit is a record of what was tried
         better = fits & (self.outcomes[rows] == Outcome.HELD) & (untried | (margins < self.margins[rows]))
         chosen = lowest_per_row(rows, margins, better)

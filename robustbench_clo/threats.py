@@ -16,7 +16,7 @@ from robustbench_clo.errors import CloBenchError
 Kind = Literal["pixels", "patch"]
 Budgets = str | int | Iterable[int | str]
 
-MAX_PIXELS, MAX_PERCENT, MAX_BUDGETS = 16, 25, 32
+MAX_PIXELS, MAX_PERCENT, MAX_BUDGETS = 1024, 25, 32
 DEFAULT_BUDGETS: dict[Kind, str] = {"pixels": "1,2,4,8,16", "patch": "1%,2%,5%,10%,25%"}
 
 
@@ -113,7 +113,7 @@ def _spell(part: str) -> list[str]:
     if square and 0 < int(square[1]) == int(square[2]):
         return [f"{int(square[1])}x{int(square[1])}"]
     raise CloBenchError(
-        f"Budget {part!r} cannot be used: give 1 to {MAX_PIXELS} pixels, as in 4, 1,2,4 or 1-16, "
+        f"Budget {part!r} cannot be used: give 1 to {MAX_PIXELS:,} pixels, as in 4, 1,2,4 or 1-16, "
         f"or a square patch of up to {MAX_PERCENT}% of the image, as in 5% or 5x5."
     )
 
@@ -129,6 +129,8 @@ def threats_of(budgets: Sequence[str], size: tuple[int, int]) -> list[Threat]:
 
 def threat_of(budget: str, size: tuple[int, int]) -> Threat:
     if kind_of(budget) == "pixels":
+        if int(budget) > size[0] * size[1]:
+            raise CloBenchError(f"Budget {budget} is more pixels than images of {size[0]}×{size[1]} have.")
         return Pixels(int(budget))
 
     def side_for(percent: Decimal | int) -> int:

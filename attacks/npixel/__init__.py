@@ -5,24 +5,21 @@ pixels in one pass. The other moves need scores only, and each kind of move gets
 search stays strong where gradients mislead. docs/attacks.md gives the reasons for each part.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import CORNERS
+import torch
 
+from robustbench_clo.arena import Arena
+from robustbench_clo.edits import CORNERS, Edits
+
+from ..boundary import loss_for
 from ..leap import leap
 from ..turns import Turns
 from ..upsets import upset_the_order
+from . import moves
 from .climb import Climb
-from .moves import follow_survey, join, jump, nudge, recolor, tint
 
-Move = Callable[[Climb], None]
-
-SHARES: dict[Move, float] = {follow_survey: 0.5, nudge: 0.36, jump: 0.04, join: 0.04, recolor: 0.05, tint: 0.02}
-"""Of the passes, while all moves do equally well."""
-LONGEST_MOVE = 32
 CLIMB_BEFORE_EXHAUSTING = 1000
 
 
@@ -31,7 +28,7 @@ class NPixel:
     gradients: bool = True
     """False leaves out the surveys, for a search on scores alone."""
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
 
@@ -40,23 +37,46 @@ class NPixel:
 
     def run(self, arena: Arena) -> None:
         spare = arena.queries - len(CORNERS) * arena.pixels
-        exhaustive = arena.threat.count == 1 and spare >= 0
-        upset_the_order(arena, spare if exhaustive else arena.queries)
+        if arena.threat.count == 1 and spare >= 0:
+            with arena.stage(arena.stage_name, min(spare, CLIMB_BEFORE_EXHAUSTING)):
+                self._climb(arena)
+            _try_every_corner(arena)
+        self._climb(arena)
+
+    def _climb(self, arena: Arena) -> None:
+        if not len(arena.open()):
+            return
+        upset_the_order(arena, arena.queries)
         if self.gradients:
-            leap(arena, (spare if exhaustive else arena.queries) // 2)
-        climb, shares = Climb(arena), dict(SHARES)
-        if not self.gradients or arena.reach is None:
-            del shares[follow_survey]
-        if arena.threat.count == 1:
-            del shares[join]
-        if exhaustive:
-            _climb(climb, shares, min(spare - LONGEST_MOVE, CLIMB_BEFORE_EXHAUSTING))
-            climb.try_every_corner()
-        _climb(climb, shares, arena.queries)
+            leap(arena, arena.queries // 2)
+        climb = Climb(arena, loss_for(arena))
+        descends = self.gradients and arena.has_gradients
+        turns = Turns(climb, eagerness=2, delays=moves.DELAYS if _surveys(arena, descends) else None)
+        while len(arena.open()):
+            turns.play(_shares(climb, descends))
+            climb.restart_stuck()
 
 
-def _climb(climb: Climb, shares: dict[Move, float], until: int) -> None:
-    turns = Turns(climb, shares, eagerness=2)
-    while len(rows := climb.arena.open()) and climb.arena.passes[rows].max() < until:
-        turns.play()
-        climb.restart_stuck()
+def _surveys(arena: Arena, descends: bool) -> bool:
+    return descends and arena.reach is not None
+
+
+def _shares(climb: Climb, descends: bool) -> dict[moves.Move, float]:
+    """Of the passes, while all moves do equally well. They follow what the proposals have shown of the model."""
+    grouped, mild = min(1, climb.proposals.usual_size - 1), 1 - climb.proposals.corner_share
+    surveys = _surveys(climb.arena, descends)
+    shares: dict[moves.Move, float] = {moves.follow_survey: 0.5} if surveys else {}
+    shares |= {moves.jump: 0.03 if surveys else 0.4, moves.nudge: 0.36 - 0.28 * grouped}
+    shares |= {moves.recolor: 0.05, moves.tint: 0.015 + 0.1 * mild}
+    if climb.slots > 1:
+        shares |= {moves.shift: 0.15 * grouped, moves.join: 0.03 + 0.04 * grouped, moves.borrow: 0.03 * grouped}
+        shares |= {moves.recolor_group: 0.04 * grouped, moves.tint_group: 0.06 * grouped * mild}
+    shares = {move: share for move, share in shares.items() if share > 0.004}
+    return shares | ({moves.descend: 0.005 + 0.1 * mild + 0.03 * grouped} if descends else {})
+
+
+def _try_every_corner(arena: Arena) -> None:
+    for codes in torch.randperm(arena.pixels * len(CORNERS), generator=arena.generator).split(64):
+        rows = arena.open()
+        each = codes.repeat(len(rows))[:, None]
+        arena.margins(rows.repeat_interleave(len(codes)), Edits(each // len(CORNERS), CORNERS[each % len(CORNERS)]))

@@ -1,114 +1,184 @@
-"""The state of `npixel`'s hill climb: each image's current pixels, what each is worth, and what was tried."""
+"""The state of `npixel`'s hill climb: each image's current pixels, their groups and worth, and what was tried."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from robustbench_clo.arena import Arena
-from robustbench_clo.edits import CORNERS, UNUSED, Edits
-from robustbench_clo.standings import lowest_per_row
+from robustbench_clo.edits import UNUSED, Edits, to_bytes
+from robustbench_clo.standings import LUCK_FADES, lowest_per_row
 
 from ..loss import SoftMargin
+from .proposals import Proposals
 
 PROGRESS = 0.004
 """Of a pixel's average worth. A smaller fall of the loss is kept, but does not put off a restart."""
-PATIENCE, PATIENCE_PER_FURTHER_PIXEL = 30, 60
+PATIENCE, PATIENCE_PER_FURTHER_GROUP = 30, 60
 """Failed trials before a restart."""
-CORNER_BITS = torch.tensor([4.0, 2.0, 1.0])
+SINGLE_MOVES_UP_TO = 16
+"""With a larger budget, a trial changes many groups for as long as that succeeds."""
+TRIED_BITS = 2**15
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """An edit for each row. Slots with equal numbers in `groups` were placed together, and move together."""
+
+    positions: Tensor
+    colors: Tensor
+    groups: Tensor
+
+    @property
+    def edits(self) -> Edits:
+        return Edits(self.positions, self.colors)
+
+    @property
+    def used(self) -> Tensor:
+        return self.positions != UNUSED
+
+    def __getitem__(self, rows: Tensor) -> Pixels:
+        return Pixels(self.positions[rows], self.colors[rows], self.groups[rows])
+
+    def __setitem__(self, rows: Tensor, other: Pixels) -> None:
+        self.positions[rows], self.colors[rows], self.groups[rows] = other.positions, other.colors, other.groups
+
+    def without(self, slots: Tensor) -> Pixels:
+        return Pixels(self.positions.masked_fill(slots, UNUSED), self.colors, self.groups)
 
 
 class Climb:
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
-        rows = torch.arange(len(arena.labels))
-        self.current = arena.best  # from the budget before, if any
+    def __init__(self, arena: Arena, loss: SoftMargin) -> None:
+        self.arena, self.loss, self.proposals = arena, loss, Proposals(arena)
+        rows, inherited, self.slots = torch.arange(len(arena.labels)), arena.best, arena.threat.count
+        self.current = Pixels(inherited.positions, inherited.colors, _groups_of(inherited, arena.images.shape[3]))
+        self.current_loss = loss(rows, loss.best_logits)
         self.total_gain = 0.0
-        self.loss = SoftMargin(arena)
-        self._loss = self.loss(rows, arena.best_logits)
-        used = self.current.positions != UNUSED
-        inherited_gain = self.loss(rows, arena.clean_logits) - self._loss
-        self._worth = used * (inherited_gain / used.sum(1).clamp(min=1))[:, None]
-        self._failures = torch.zeros(len(rows))
-        # A pixel was tried if its stamp is the image's epoch, so forgetting all trials is one increment.
-        # With a budget of one there are no other pixels whose change could make a trial worth repeating.
-        self._stamps = torch.zeros(len(rows), arena.pixels * len(CORNERS), dtype=torch.int16)
-        self._epoch = torch.ones(len(rows), dtype=torch.int16)
-        self._forgets = arena.threat.count > 1
+        inherited_gain = loss(rows, loss.clean_logits) - self.current_loss
+        self._worth = self.current.used * (inherited_gain / self.current.used.sum(1).clamp(min=1))[:, None]
+        self._failures, self._noise = torch.zeros(len(rows)), arena.noise
+        self._runner_up, self._runner_up_loss = self.current[rows], torch.full((len(rows),), torch.inf)
+        """The best distant edit that lost to the current one, which may only be more refined."""
+        self._best, self._best_loss = self.current[rows], self.current_loss.clone()
+        self._aims = torch.zeros(len(rows), dtype=torch.bool)
+        self._tried = torch.zeros(len(rows), TRIED_BITS, dtype=torch.bool)
+        self.far_steps = torch.full((len(rows),), max(1.0, self.slots / 8 * (self.slots > SINGLE_MOVES_UP_TO)))
+        """How many groups a trial replaces, and below how many it changes a little."""
+        self.near_steps = torch.ones(len(rows))
 
-    def weakest(self, rows: Tensor) -> Tensor:
-        """A free slot of each row, or else one that seems to be worth little."""
-        worth = self._worth[rows]
+    def random(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.arena.generator)
+
+    def for_each_group(self, pixels: Pixels, width: int = 1) -> Tensor:
+        """Random numbers [rows, slots, width] that are equal within a group."""
+        return self.random(len(pixels.groups), 4 * self.slots, width).take_along_dim(pixels.groups[..., None], 1)
+
+    def weakest_first(self, rows: Tensor) -> Tensor:
+        """Each row's slots: the free ones, and then group after group by what it seems to be worth."""
+        worth, pixels = self._worth[rows], self.current[rows]
         doubt = 0.3 * worth.abs().mean(1, keepdim=True) + 1e-6
-        guess = worth + doubt * torch.randn(worth.shape, generator=self.arena.generator)
-        return guess.masked_fill(self.current.positions[rows] == UNUSED, -torch.inf).argmin(1)
+        guess = worth + doubt * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
+        return guess.masked_fill(~pixels.used, -torch.inf).argsort(dim=1, stable=True)
 
-    def any_pixel(self, rows: Tensor) -> tuple[Tensor, Edits]:
-        """A random slot of each row, a used one if there is any, and its pixel."""
-        used = self.current.positions[rows] != UNUSED
-        slots = (torch.rand(used.shape, generator=self.arena.generator) + used).argmax(1)
-        return slots, Edits(self.current.positions[rows, slots, None], self.current.colors[rows, slots, None])
+    def with_groups(self, rows: Tensor, new: Edits, order: Tensor | None = None) -> Pixels:
+        """The current edits, with as many of the groups [rows, groups, slots] as fit in place of the weakest pixels."""
+        trial, order = self.current[rows], self.weakest_first(rows) if order is None else order
+        numbers = (self.random(*new.positions.shape[:2], 1) * 4 * self.slots).long().expand_as(new.positions)
+        used = new.positions != UNUSED
+        used &= (used.sum(2).cumsum(1) <= self.slots)[..., None]
+        row, slot = used.nonzero()[:, 0], (used.flatten(1).cumsum(1) - 1)[used.flatten(1)]
+        where = row, order[row, slot]
+        trial.positions[where], trial.colors[where] = new.positions[used], new.colors[used]
+        trial.groups[where] = numbers[used]
+        return trial
 
-    def contrasting(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """Corner colours far from the image's own. Black and white are as common as among the pixels kept so far."""
-        kept = self.current.colors[self.current.positions != UNUSED]
-        greys = (kept.amax(1) == kept.amin(1)).sum()
-        grey_share = ((greys + 7) / (len(kept) + 10)).clamp(0.1, 0.9)
-        clean = self.arena.colors_at(rows, positions)
-        draws = torch.rand(*positions.shape, 4, generator=self.arena.generator)
-        grey = clean.mean(2, keepdim=True) < 0.45 + 0.1 * draws[..., :1]
-        return torch.where(draws[..., 3:] < grey_share, grey, clean < 0.1 + 0.8 * draws[..., :3]).float()
+    def are_new(self, rows: Tensor, trial: Pixels) -> Tensor:
+        """As far as a hash tells. On a random model a second trial does show something."""
+        return ~self._tried[rows, _hashes(trial)] | (self._noise[rows] > 0)
 
-    def attempt(self, rows: Tensor, slots: Tensor, choices: Edits, far: bool) -> None:
-        """Put each row's first new choice into its slot, and keep the result unless it is worse."""
-        trial, entries = self.current[rows], torch.arange(len(rows))
-        codes = choices.positions * len(CORNERS) + (choices.colors.round() @ CORNER_BITS).long()
-        corner = (choices.colors % 1 == 0).all(2)
-        tried = corner & (self._stamps[rows[:, None], codes] == self._epoch[rows, None])
-        taken = choices.positions[..., None] == trial.positions[:, None]
-        taken[entries, :, slots] &= (choices.colors == trial.colors[entries, slots, None]).all(2)
-        useless = tried | taken.any(2) | (choices.positions == UNUSED)
-        useless[:, -1] = False
-        pick = entries, useless.byte().argmin(1)
-        replaces = trial.positions[entries, slots] != UNUSED
-        trial.positions[entries, slots], trial.colors[entries, slots] = choices.positions[pick], choices.colors[pick]
+    def attempt(self, rows: Tensor, trial: Pixels, far: bool) -> Tensor:
+        """Score the trials, keep each row's best unless it is worse, and return their losses."""
+        losses = self.loss(rows, self.loss.logits(rows, trial.edits, self.current_loss[rows]))
+        self.record(rows, trial, losses, far)
+        return losses
 
-        loss = self.loss(rows, self.arena.logits(rows, trial))
-        gain = self._loss[rows] - loss  # NaN where the trial was not run
-        stamped = corner[pick] & ~loss.isnan()
-        self._stamps[rows[stamped], codes[pick][stamped]] = self._epoch[rows[stamped]]
-        self._failures += rows.bincount(minlength=len(self._failures))
+    def record(self, rows: Tensor, trial: Pixels, losses: Tensor, far: bool) -> None:
+        """Losses are NaN where a trial was not run."""
+        trial, before = Pixels(*vars(trial.edits.canonical()).values(), trial.groups), self.current[rows]
+        gains = self.current_loss[rows] - losses
+        changed = (trial.positions != before.positions) | ((trial.colors != before.colors).any(2) & trial.used)
+        counts = changed.sum(1).clamp(min=1)
+        self._tried[rows, _hashes(trial)] = True
+        self.count_failures(rows)
+        if self.slots > SINGLE_MOVES_UP_TO:
+            steps = self.far_steps if far else self.near_steps
+            steps[rows] = (steps[rows] * torch.where(gains > 0, 1.3, 0.85)).clamp(1, self.slots / 4)
         if far:
-            # A failed swap loses the pixel's worth, less that of its replacement: about half the average.
-            failed = lowest_per_row(rows, loss, replaces & (gain < 0))
-            seen = -gain[failed] + self._worth[rows[failed]].mean(1) / 2
-            self._worth[rows[failed], slots[failed]] = self._worth[rows[failed], slots[failed]].lerp(seen, 0.4)
-        kept = lowest_per_row(rows, loss, gain >= 0)  # ties too, to cross plateaus
-        rows, slots, gain = rows[kept], slots[kept], gain[kept]
-        self.current[rows], self._loss[rows] = trial[kept], loss[kept]
-        self._worth[rows, slots] += gain
-        self._failures[rows[gain > PROGRESS * self._worth[rows].abs().mean(1)]] = 0
-        self._epoch[rows] += self._forgets
-        self.total_gain += float(gain.sum())
+            # A failed swap loses the pixels' worth, less that of their replacements: about half the average.
+            failed = lowest_per_row(rows, losses, gains < 0)
+            worth = self._worth[rows[failed]]
+            seen = (-gains / counts)[failed] + worth.mean(1) / 2
+            self._worth[rows[failed]] = worth.lerp(seen[:, None], 0.4 * (changed & before.used)[failed])
+            failed = failed[losses[failed] < self._runner_up_loss[rows[failed]]]
+            self._runner_up[rows[failed]], self._runner_up_loss[rows[failed]] = trial[failed], losses[failed]
+        kept = lowest_per_row(rows, losses, gains >= 0)  # ties too, to cross plateaus
+        rows, changed, gains, worth = rows[kept], changed[kept], gains[kept], self._worth[rows[kept]]
+        self.current[rows], self.current_loss[rows] = trial[kept], losses[kept]
+        shared = ((worth * changed).sum(1) + gains) / counts[kept]
+        self._worth[rows] = worth = torch.where(changed, shared[:, None], worth) * trial.used[kept]
+        self._failures[rows[gains > PROGRESS * worth.abs().mean(1) + self._noise[rows]]] = 0
+        self.total_gain += float(gains.sum())
+
+    def count_failures(self, rows: Tensor) -> None:
+        counts = rows.bincount(minlength=len(self._failures))
+        self._failures += counts
+        self.current_loss += LUCK_FADES * self._noise * counts
 
     def restart_stuck(self) -> None:
-        """Where nothing has helped for long, drop half the pixels and climb again. The arena keeps the best edit."""
-        slots = self.arena.threat.count
-        stuck = self._failures > PATIENCE + PATIENCE_PER_FURTHER_PIXEL * (slots - 1)
-        rows = (stuck & (self.arena.remaining() > 0)).nonzero()[:, 0]
-        if not len(rows):
+        """Where nothing has helped for long, climb again from elsewhere. The arena keeps the best edit."""
+        arena = self.arena
+        patience = PATIENCE + PATIENCE_PER_FURTHER_GROUP * max(0, self.slots / self.proposals.usual_size - 1)
+        leads = self.current_loss <= self._best_loss
+        stuck = self._failures > patience * torch.where(leads, 1, IMPATIENCE) * (4 if arena.labels_only else 1)
+        if not len(rows := (stuck & (arena.remaining() > 0)).nonzero()[:, 0]):
             return
-        dropped = torch.rand(len(rows), slots, generator=self.arena.generator).argsort(1) < slots / 2
-        self.current.positions[rows] = self.current.positions[rows].masked_fill(dropped, UNUSED)
-        self._worth[rows] *= ~dropped
-        self._failures[rows] = 0
-        self._epoch[rows] += self._forgets
-        logits = self.arena.logits(rows, self.current[rows]) if slots > 1 else self.arena.clean_logits[rows]
-        self._loss[rows] = self.loss(rows, logits)
+        better = rows[leads[rows] & ~self._aims[rows]]
+        self._best[better], self._best_loss[better] = self.current[better], self.current_loss[better]
+        kinds, start = self.random(len(rows)), self.current[rows]
+        second = (
+            (kinds < RUNNER_UP) & self._runner_up_loss[rows].isfinite() & (self.slots < 3 * self.proposals.usual_size)
+        )
+        afresh = ~second & (self.random(len(rows)) < AFRESH)
+        dropped = (self.for_each_group(start)[..., 0] < 0.5) | afresh[:, None]
+        dropped[~(dropped & start.used).any(1)] = True
+        start = start.without(dropped)
+        start[second] = self._runner_up[rows[second]]
+        self.loss.choose_rivals(rows[afresh], AIMED)
+        self.current[rows], self._failures[rows], self._runner_up_loss[rows] = start, 0, torch.inf
+        self._worth[rows] *= start.used
+        self._tried[rows[self._tried[rows].sum(1) > TRIED_BITS // 2]] = False
+        logits, edited = self.loss.clean_logits[rows], start.used.any(1)
+        if edited.any():
+            logits[edited] = self.loss.logits(
+                rows[edited], start.edits[edited], torch.full((int(edited.sum()),), torch.inf)
+            )
+        self.current_loss[rows] = self.loss(rows, logits)
 
-    def try_every_corner(self) -> None:
-        """Every one-pixel corner edit that has not been tried."""
-        for codes in torch.randperm(self._stamps.shape[1], generator=self.arena.generator).split(64):
-            rows = self.arena.open()
-            row, column = (self._stamps[rows[:, None], codes] == 0).nonzero(as_tuple=True)
-            new = codes[column, None]
-            self.arena.margins(rows[row], Edits(new // len(CORNERS), CORNERS[new % len(CORNERS)]))
-        self._stamps[:] = 1
+
+IMPATIENCE, RUNNER_UP, AFRESH, AIMED = 0.5, 0.7, 0.4, 0.6
+
+
+def _hashes(pixels: Pixels) -> Tensor:
+    """The same for any order of the slots."""
+    codes = (pixels.positions << 24) + (to_bytes(pixels.colors).long() << torch.tensor([16, 8, 0])).sum(2)
+    mixed = codes * 0x2545F4914F6CDD1D
+    return (((mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D >> 40) * pixels.used).sum(1) % TRIED_BITS
+
+
+def _groups_of(edits: Edits, width: int) -> Tensor:
+    """Each pixel is in the group of the first one within two rows and columns."""
+    groups = torch.arange(edits.positions.shape[1]).repeat(len(edits), 1)
+    for row in (edits.positions != UNUSED).any(1).nonzero()[:, 0]:
+        places = torch.stack([edits.positions[row] // width, edits.positions[row] % width], 1).float()
+        groups[row] = (torch.cdist(places, places, torch.inf) <= 2).byte().argmax(1)
+    return groups

@@ -1,4 +1,7 @@
-"""The ways in which `npixel` changes one pixel of each open image."""
+"""The ways in which `npixel` changes the edit of each open image."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -6,89 +9,190 @@ from torch import Tensor
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import UNUSED, Edits
 
-from .climb import Climb
+from .climb import SINGLE_MOVES_UP_TO, Climb, Pixels
 from .survey import SURVEY_PASSES, survey
 
-DRAWS = 6
+type Move = Callable[[Climb], None]
+type Change = Callable[[Climb, Tensor, Pixels, Tensor, Callable[[int], Tensor]], Pixels]
+"""From rows, their edits, the slots to change and a source of random numbers for each slot, to new edits."""
+
+DRAWS = 4
 """Candidates drawn for each trial, so that one of them is new."""
 LEADS = 5
-"""Trials after a survey, and one more for every two free slots."""
+"""Trials after a survey, and one more for every two free groups."""
+JUMPS, SCOUTS = 6, 16
+DESCENT_STEPS = 4
 
 
 def follow_survey(climb: Climb) -> None:
     """The weakest pixels go where a survey promises most."""
-    arena = climb.arena
-    rows = arena.open(2 * SURVEY_PASSES)
-    if not len(rows):
-        return
-    base = climb.current[rows] if arena.threat.count > 1 else Edits.empty(len(rows))
-    free = int((base.positions == UNUSED).sum(1).median())
-    leads = survey(climb, rows, base, LEADS + free // 2)
-    for rank in range(leads.positions.shape[1]):
-        climb.attempt(rows, climb.weakest(rows), leads[:, rank : rank + 1], far=True)
+    rows = climb.arena.open(SURVEY_PASSES + LEADS + 1)
+    # A few images show what moves the model, before the others spend passes on it.
+    for part in rows.tensor_split([SCOUTS]) if not climb.total_gain else [rows]:
+        if len(part):
+            _follow_survey(climb, part)
+
+
+def _follow_survey(climb: Climb, rows: Tensor) -> None:
+    climb.proposals.learn_greys(climb.current.edits)
+    free = int((~climb.current.used[rows]).sum(1).median() / climb.proposals.usual_size)
+    trials = LEADS + min(free, SINGLE_MOVES_UP_TO) // 2
+    leads = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
+    first = torch.zeros(len(rows), 1, dtype=torch.long)
+    for _ in range(trials):
+        steps = climb.far_steps[rows, None].long()
+        ranks = first + torch.arange(int(steps.max()))
+        wanted, first = (ranks < first + steps) & (ranks < leads.positions.shape[1]), first + steps
+        chosen = torch.arange(len(rows))[:, None], ranks * wanted
+        groups = Edits(leads.positions[chosen].masked_fill(~wanted[..., None], UNUSED), leads.colors[chosen])
+        trial = climb.with_groups(rows, groups)
+        if (new := wanted[:, 0] & climb.are_new(rows, trial)).any():
+            climb.attempt(rows[new], trial[new], far=True)
 
 
 def jump(climb: Climb) -> None:
-    """The weakest pixel goes anywhere."""
-    rows = _lanes(climb.arena)
-    _attempt(climb, rows, climb.weakest(rows), Edits.empty(len(rows)), far=True)
+    """New groups take the place of the weakest pixels. Several try the same slots, and so show what each gains."""
+    arena, proposals = climb.arena, climb.proposals
+    rows = _lanes(arena, JUMPS)
+    proposals.learn_greys(climb.current.edits)
+    arms, order = proposals.bandit.draw(len(rows)), climb.weakest_first(rows).repeat_interleave(JUMPS, 0)
+    each, steps = rows.repeat_interleave(JUMPS), climb.far_steps[rows.repeat_interleave(JUMPS), None].long()
+    wanted = torch.arange(int(steps.max())) < steps
+    places = proposals.places(each, wanted.shape[1])
+    groups = proposals.groups(each, arms.repeat_interleave(JUMPS)[:, None].expand_as(wanted), places)
+    groups.positions[~wanted] = UNUSED
+    losses = climb.attempt(each, climb.with_groups(each, groups, order), far=True).view(-1, JUMPS)
+    gains = (losses.quantile(0.7, 1, keepdim=True) - losses) / steps.view_as(losses).sqrt()
+    known = losses.isfinite().all(1)
+    proposals.learn(rows[known], arms[known], groups.positions[:, 0, 0].view_as(losses)[known], gains[known])
 
 
-def nudge(climb: Climb) -> None:
-    """A pixel moves a little."""
-    rows = _lanes(climb.arena)
-    slots, pixel = climb.any_pixel(rows)
-    _attempt(climb, rows, slots, _around(climb, rows, pixel), far=False)
+def borrow(climb: Climb) -> None:
+    """A group of another image takes the place of the weakest pixels: what passed a filter there may pass it here."""
+    arena = climb.arena
+    rows, (height, width) = _lanes(arena), arena.images.shape[2:]
+    lenders = (climb.random(len(rows)) * len(arena.labels)).long()
+    lent = climb.current[lenders]
+    slots = _chosen(climb, lenders, lent, climb.for_each_group(lent)[..., 0], single=True)
+    anchors = lent.positions.gather(1, slots.byte().argmax(1, keepdim=True))
+    places = climb.proposals.places(rows, 1)
+    y = (lent.positions // width - anchors // width + places[..., 0]).clamp(0, height - 1)
+    positions = y * width + (lent.positions % width - anchors % width + places[..., 1]).clamp(0, width - 1)
+    shifted = lent.colors - arena.colors_at(lenders, lent.positions) + arena.colors_at(rows, positions)
+    colors = torch.where(climb.random(len(rows), 1, 1) < 0.5, lent.colors, shifted.clamp(0, 1))
+    groups = Edits(positions.masked_fill(~slots, UNUSED)[:, None], colors[:, None])
+    if (some := slots.any(1)).any():
+        climb.attempt(rows[some], climb.with_groups(rows, groups)[some], far=True)
 
 
 def join(climb: Climb) -> None:
-    """The weakest pixel moves next to another: filters and pooling yield only to clusters."""
+    """The weakest pixel moves next to another and takes its colour, so that groups can take any form."""
+
+    def joined(rows: Tensor) -> Pixels:
+        pixels, entries = climb.current[rows], torch.arange(len(rows))
+        hosts = (climb.random(*pixels.positions.shape) + pixels.used).argmax(1)
+        beside = _moved(climb, rows, pixels, pixels.used, lambda width: climb.random(len(rows), 1, width), farthest=1)
+        weakest = climb.weakest_first(rows)
+        own = torch.where(climb.random(len(rows)) < 0.5, weakest[:, 0], (climb.random(len(rows)) * climb.slots).long())
+        pixels[entries, own] = beside[entries, hosts]  # type: ignore[index]
+        return pixels
+
+    _attempt_new(climb, joined)
+
+
+def descend(climb: Climb) -> None:
+    """Gradient steps on the colours of all pixels."""
+    arena = climb.arena
+    rows = arena.open(2 * DESCENT_STEPS + 1)
+    if not len(rows := rows[climb.current.used[rows].any(1)]):
+        return
+    trial, momentum = climb.current[rows], torch.zeros(())
+    rates = 0.03 * 10 ** climb.random(len(rows), 1, 1)
+    for step in range(DESCENT_STEPS):
+        logits, gradients = arena.gradients(rows, trial.edits, climb.loss, edited_only=True)
+        if step:
+            climb.record(rows, trial, climb.loss(rows, logits), far=False)
+        slopes = gradients.flatten(2).mT.take_along_dim(trial.positions.clamp(min=0)[..., None], 1)
+        slopes = slopes.sign() * slopes.abs().sqrt() * trial.used[..., None]
+        momentum = momentum / 2 + slopes / slopes.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
+        trial = Pixels(trial.positions, (trial.colors - rates * 0.8**step * momentum).clamp(0, 1), trial.groups)
+    climb.attempt(rows, trial, far=False)
+
+
+def _moved(
+    climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random: Callable[[int], Tensor], farthest: float = 0
+) -> Pixels:
+    """To a place nearby. A corner colour stays unless the image there is much like it; others keep their shift."""
+    arena, (height, width) = climb.arena, climb.arena.images.shape[2:]
+    length, turn, keeps = random(3).unbind(2)
+    reach = farthest or 3 * max(1, min(height, width) / 64)
+    shifts = torch.view_as_real(torch.polar(reach ** (length**2), 2 * torch.pi * turn)).round().long()
+    y, x = pixels.positions // width + shifts[..., 0], pixels.positions % width + shifts[..., 1]
+    positions = torch.where(slots, y.clamp(0, height - 1) * width + x.clamp(0, width - 1), pixels.positions)
+    old, new = arena.colors_at(rows, pixels.positions), arena.colors_at(rows, positions)
+    shifted = (pixels.colors % 1 != 0) & (keeps[..., None] < 0.6)
+    colors = torch.where(shifted, (pixels.colors + new - old).clamp(0, 1), pixels.colors)
+    return Pixels(positions, colors, pixels.groups)
+
+
+def _recolored(climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random: Callable[[int], Tensor]) -> Pixels:
+    """Mostly one channel goes the other way from the image's own value: to the corner, or as far as the others."""
+    draws, clean = random(3), climb.arena.colors_at(rows, pixels.positions)
+    flipped = ((draws == draws.amin(2, keepdim=True)) | (draws < 0.2)) & slots[..., None]
+    shifts = pixels.colors - clean
+    mirrored = clean - torch.where(shifts < 0, -1, 1) * shifts.abs().amax(2, keepdim=True)
+    is_corner = (pixels.colors % 1 == 0).all(2, keepdim=True)
+    colors = torch.where(is_corner, 1 - pixels.colors, mirrored.clamp(0, 1))
+    return Pixels(pixels.positions, torch.where(flipped, colors, pixels.colors), pixels.groups)
+
+
+def _tinted(climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random: Callable[[int], Tensor]) -> Pixels:
+    """A random step in colour, or one that scales the change, as up to a defense's threshold."""
+    draws, clean = random(6), climb.arena.colors_at(rows, pixels.positions)
+    size, shifts = 0.04 * 12 ** draws[..., 3:4], pixels.colors - clean
+    outward = shifts.sign() * torch.where(draws[..., 5:] < 0.75, 0.6, -0.6)
+    steps = size * torch.where(draws[..., 4:5] < 0.4, outward * (draws[..., :3] < 0.7), 2 * draws[..., :3] - 1)
+    return Pixels(pixels.positions, (pixels.colors + steps * slots[..., None]).clamp(0, 1), pixels.groups)
+
+
+def _change(change: Change, whole_groups: bool, climb: Climb) -> None:
+    def changed(rows: Tensor) -> Pixels:
+        pixels = climb.current[rows]
+
+        def random(width: int) -> Tensor:
+            return climb.for_each_group(pixels, width) if whole_groups else climb.random(*pixels.groups.shape, width)
+
+        return change(climb, rows, pixels, _chosen(climb, rows, pixels, random(1)[..., 0]), random)
+
+    _attempt_new(climb, changed)
+
+
+def _chosen(climb: Climb, rows: Tensor, pixels: Pixels, draws: Tensor, single: bool = False) -> Tensor:
+    """The used slots with the lowest draw, and others by the row's number of steps."""
+    draws = draws.masked_fill(~pixels.used, 2)
+    further = 0 if single else (climb.near_steps[rows, None] - 1) / climb.slots
+    return ((draws == draws.amin(1, keepdim=True)) | (draws < further)) & pixels.used
+
+
+def _attempt_new(climb: Climb, draw: Callable[[Tensor], Pixels]) -> None:
+    """Try each row's first draw that is new. A row without one pays no pass."""
     rows = _lanes(climb.arena)
-    _attempt(climb, rows, climb.weakest(rows), _around(climb, rows, climb.any_pixel(rows)[1]), far=True)
+    drawn = rows.repeat_interleave(DRAWS)
+    trials = draw(drawn)
+    new, first = (climb.are_new(drawn, trials) & trials.used.any(1)).view(-1, DRAWS).max(1)
+    climb.count_failures(rows[~new])
+    if new.any():
+        climb.attempt(rows[new], trials[(DRAWS * torch.arange(len(rows)) + first)[new]], far=False)
 
 
-def recolor(climb: Climb) -> None:
-    """A pixel takes another corner colour, mostly an adjacent one."""
-    rows = _lanes(climb.arena)
-    slots, pixel = climb.any_pixel(rows)
-    draws = torch.rand(len(rows), DRAWS, 3, generator=climb.arena.generator)
-    flipped = (draws == draws.amin(2, keepdim=True)) | (draws < 0.2)
-    choices = Edits(pixel.positions.repeat(1, DRAWS), ((pixel.colors > 0.5) ^ flipped).float())
-    _attempt(climb, rows, slots, choices, far=False)
-
-
-def tint(climb: Climb) -> None:
-    """A pixel leaves the corners: a defense may remove extreme values and let milder ones pass."""
-    rows = _lanes(climb.arena)
-    slots, pixel = climb.any_pixel(rows)
-    shift = 0.3 * torch.randn(len(rows), DRAWS, 3, generator=climb.arena.generator)
-    _attempt(climb, rows, slots, Edits(pixel.positions.repeat(1, DRAWS), (pixel.colors + shift).clamp(0, 1)), far=False)
-
-
-def _lanes(arena: Arena) -> Tensor:
+def _lanes(arena: Arena, trials: int = 1) -> Tensor:
     """The open rows, repeated to fill a batch. Side-by-side trials waste little once most trials fail."""
     rows = arena.open()
-    return rows.repeat(max(1, min(arena.batch_size // len(rows), int(arena.passes[rows].min()) // 100)))
+    return rows.repeat(max(1, min(arena.batch_size // len(rows), int(arena.passes[rows].min()) // 100) // trials))
 
 
-def _attempt(climb: Climb, rows: Tensor, slots: Tensor, choices: Edits, far: bool) -> None:
-    """Where none of the choices is new, go anywhere; as a last resort, in any colour."""
-    arena = climb.arena
-    positions = torch.randint(arena.pixels, (len(rows), DRAWS), generator=arena.generator)
-    colors = climb.contrasting(rows, positions)
-    colors[:, -1] = torch.rand(len(rows), 3, generator=arena.generator)
-    climb.attempt(rows, slots, choices.followed_by(Edits(positions, colors)), far)
-
-
-def _around(climb: Climb, rows: Tensor, pixel: Edits) -> Edits:
-    """Places nearby, each draw a little farther. The colour stays unless the image there is much like it."""
-    arena = climb.arena
-    height, width = arena.images.shape[2:]
-    scale = max(1, min(height, width) / 32) ** torch.rand(len(rows), 1, generator=arena.generator)
-    spread = scale * torch.linspace(0.7, 1.4, DRAWS)
-    dy, dx = (spread * torch.randn(2, len(rows), DRAWS, generator=arena.generator)).round().long()
-    y, x = pixel.positions // width + dy, pixel.positions % width + dx
-    positions = y.clamp(0, height - 1) * width + x.clamp(0, width - 1)
-    stands_out = (pixel.colors - arena.colors_at(rows, positions)).abs().mean(2, keepdim=True) > 0.4
-    colors = torch.where(stands_out, pixel.colors, climb.contrasting(rows, positions))
-    return Edits(positions.masked_fill(pixel.positions == UNUSED, UNUSED), colors)
+nudge, shift = (partial(_change, _moved, whole) for whole in (False, True))
+recolor, recolor_group = (partial(_change, _recolored, whole) for whole in (False, True))
+tint, tint_group = (partial(_change, _tinted, whole) for whole in (False, True))
+DELAYS: dict[Move, float] = {jump: JUMPS, descend: 2 * DESCENT_STEPS, borrow: 1, tint: 1, tint_group: 1, join: 1}
+"""Long or rarely useful moves wait, since most images of a weak model break within the first passes."""

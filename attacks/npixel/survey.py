@@ -1,33 +1,40 @@
-"""Where `npixel` looks for new pixels: the best probes of a few lattices."""
+"""Where `npixel` looks for new groups: the best probes of a few lattices."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from robustbench_clo.edits import Edits
 
-from ..lattices import Lattices
+from ..lattices import Lattices, reach_of
 from .climb import Climb
 
 LATTICES = 4
-SURVEY_PASSES = 2 + LATTICES
+SURVEY_PASSES = 2 * LATTICES
 
 
-def survey(climb: Climb, rows: Tensor, base: Edits, count: int) -> Edits:
-    """For each row, the `count` single pixels that promise most when added to its base, the best first."""
-    arena = climb.arena
-    assert arena.reach is not None
-    lattices = Lattices.draw(arena, len(rows), LATTICES, 1, 2 * arena.reach)
-    y, x = lattices.corners.unbind(2)
-    positions = y * arena.images.shape[3] + x
-    colors = climb.contrasting(rows, positions)
-    variants = map(Edits, positions.chunk(LATTICES, 1), colors.chunk(LATTICES, 1), strict=True)
-    promise = lattices.promises(arena.probe(rows, base, [each.followed_by(base) for each in variants], climb.loss))
+def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
+    """For each row, the `count` groups that promise most for each of their pixels, the best first."""
+    arena, proposals = climb.arena, climb.proposals
+    reach = reach_of(arena)
+    # A group that takes most of the budget would replace the current pixels, and not join them.
+    base = climb.current[rows].edits if climb.slots > 1.5 * proposals.usual_size else Edits.empty(len(rows))
+    lattices = Lattices.draw(arena, len(rows), LATTICES, 1, 2 * reach + max(0, math.sqrt(proposals.usual_size) - 2))
+    places = lattices.corners
+    # One arm to a lattice, or a probe without effect would be credited with some of its neighbours'.
+    arms = proposals.bandit.draw(len(rows), LATTICES)
+    each_arm = arms.repeat_interleave(places.shape[1] // LATTICES, 1)
+    probes = proposals.groups(rows, each_arm, places)
+    gains = lattices.gains(arena, rows, base, probes, climb.loss)
+    anchors = probes.positions[..., 0].view(arms.numel(), -1)
+    proposals.learn(rows.repeat_interleave(LATTICES), arms.flatten(), anchors, gains.view_as(anchors))
 
-    picks = []
-    for _ in range(min(count, positions.shape[1])):
+    promise, picks, (y, x) = gains / proposals.sizes[each_arm], [], places.unbind(2)
+    for _ in range(min(count, places.shape[1])):
         picks.append(best := promise.argmax(1, keepdim=True))
         # Neighbours mostly repeat each other's effect.
-        close = (y - y.gather(1, best)) ** 2 + (x - x.gather(1, best)) ** 2 <= 2 * arena.reach**2
+        close = (y - y.gather(1, best)) ** 2 + (x - x.gather(1, best)) ** 2 <= 2 * reach**2
         promise = torch.where(close, promise - promise.abs() / 2, promise).scatter(1, best, -torch.inf)
-    chosen = torch.cat(picks, 1)
-    return Edits(positions.gather(1, chosen), colors.take_along_dim(chosen[..., None], 1))
+    chosen = torch.arange(len(rows))[:, None], torch.cat(picks, 1)
+    return Edits(probes.positions[chosen], probes.colors[chosen])

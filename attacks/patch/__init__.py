@@ -16,7 +16,7 @@ from ..leap import leap
 from ..turns import Turns
 from ..upsets import upset_the_order
 from .climbs import Climbs
-from .moves import descend, descend_rows, nudge, recolor
+from .moves import descend, descend_rows, nudge, recolor, reframe, tint
 from .starts import borrow, restart
 
 Move = Callable[[Climbs], None]
@@ -30,7 +30,7 @@ class PatchSearch:
     gradients: bool = True
     """False searches on scores alone."""
 
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = ("patch",)
@@ -43,13 +43,10 @@ class PatchSearch:
         if self.gradients:
             leap(arena, arena.queries // 2)
         side, descends = arena.patch.side, self.gradients and arena.has_gradients
-        surveys = self.gradients and arena.reach is not None
-        # The smaller the patch, the more hangs on its place.
-        shares: dict[Move, float] = {nudge: 0.3, recolor: 0.7}
-        if descends:
-            shares = {descend: 0.8, nudge: 0.6 / side, recolor: 0.1 / side}
+        surveys = descends and arena.reach is not None
+        shares = _shares(side, descends)
         climbs, waiting = Climbs(arena), arena.open()
-        turns = Turns(climbs, shares, eagerness=1)
+        turns = Turns(climbs, eagerness=1, delays={tint: 1, reframe: 1})
         most = max(NEWCOMERS, arena.batch_size // 4)
         while len(arena.open()):
             room = most - int((arena.passes[climbs.rows()] < NEW_FOR).sum())
@@ -57,8 +54,15 @@ class PatchSearch:
                 _join(climbs, waiting[:room], descends)
                 waiting = waiting[room:]
             if len(climbs.rows()):
-                turns.play()
+                turns.play(shares)
             restart(climbs, surveys, shortest=2 * side + 1 if descends else 2 * side**2)
+
+
+def _shares(side: int, descends: bool) -> dict[Move, float]:
+    """Of the passes, while all moves do equally well. The smaller the patch, the more hangs on its place."""
+    if descends:
+        return {descend: 0.8, nudge: 0.6 / side, recolor: 0.1 / side, tint: 0.05 / side, reframe: 0.05 / side}
+    return {nudge: 0.25, recolor: 0.6, tint: 0.1, reframe: 0.05}
 
 
 def _join(climbs: Climbs, rows: Tensor, descends: bool) -> None:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from robustbench_clo.arena import Arena
 from robustbench_clo.edits import UNUSED
-from robustbench_clo.standings import lowest_per_row
+from robustbench_clo.standings import LUCK_FADES, lowest_per_row
 
-from ..loss import SoftMargin
+from ..boundary import loss_for
 
 RATE = 0.25
 
@@ -30,13 +30,13 @@ class Patches:
 
 class Climbs:
     def __init__(self, arena: Arena) -> None:
-        self.arena, self.loss = arena, SoftMargin(arena)
+        self.arena, self.loss = arena, loss_for(arena)
         everyone = torch.arange(len(arena.labels))
         self.joined = torch.zeros(len(everyone), dtype=torch.bool)
-        self.total_gain = 0.0
+        self.total_gain, self._noise = 0.0, arena.noise
 
         self.best, inherited = self._inherited()
-        self.best_logits = arena.best_logits
+        self.best_logits = self.loss.best_logits
         self.best_loss = self.loss(everyone, self.best_logits).masked_fill(~inherited, torch.inf)
         self.borrowed = torch.eye(len(everyone), dtype=torch.bool)
         """Whether an image has tried another's present best."""
@@ -75,6 +75,10 @@ class Climbs:
         side, positions = self.arena.patch.side, self.arena.patch.positions(corners)
         return images.flatten(2).take_along_dim(positions[:, None], 2).reshape(-1, 3, side, side)
 
+    def clean_under(self, rows: Tensor, corners: Tensor) -> Tensor:
+        side = self.arena.patch.side
+        return self.arena.colors_at(rows, self.arena.patch.positions(corners)).mT.reshape(-1, 3, side, side)
+
     def begin(self, rows: Tensor, patches: Patches) -> None:
         """Give up the current climbs for these patches, which are not scored yet."""
         self.current[rows], self.next_contents[rows] = patches, patches.contents
@@ -82,7 +86,9 @@ class Climbs:
 
     def attempt(self, rows: Tensor, patches: Patches) -> None:
         """Score the patches, and go on from each row's best unless it is worse."""
-        logits = self.arena.logits(rows, self.arena.patch.edits(patches.corners, patches.contents))
+        logits = self.loss.logits(
+            rows, self.arena.patch.edits(patches.corners, patches.contents), self.current_loss[rows]
+        )
         moved = self.record(rows, patches, logits, 1)
         self.next_contents[moved] = self.current.contents[moved]
 
@@ -97,9 +103,11 @@ class Climbs:
         self.total_gain += float(gains.sum())
         spent = passes * rows.bincount(minlength=len(gains))
         self.age += spent
+        self.current_loss += LUCK_FADES * self._noise * spent
         weight = (spent / (2 + self.age / 4)).clamp(max=1)
         self.pace = self.pace.lerp(gains / spent.clamp(min=1), weight)
 
+        loss = self.loss.against_all(rows, logits)
         kept = kept[loss[kept] < self.best_loss[moved]]
         leaders = rows[kept]
         self.best[leaders], self.best_loss[leaders], self.best_logits[leaders] = patches[kept], loss[kept], logits[kept]

@@ -47,22 +47,46 @@ def nudge(climbs: Climbs) -> None:
     climbs.attempt(rows, Patches(climbs.within(patches.corners + shifts.round().long()), patches.contents))
 
 
-def recolor(climbs: Climbs) -> None:
-    """A rectangle takes another corner colour. The rectangles shrink as the climb goes on."""
-    rows, generator, side = _lanes(climbs), climbs.arena.generator, climbs.arena.patch.side
+def reframe(climbs: Climbs) -> None:
+    """The square moves by a pixel, and its content stays where it is. The new edge repeats the old one."""
+    rows, side = _lanes(climbs), climbs.arena.patch.side
     patches = climbs.current[rows]
+    turns = 2 * torch.pi * torch.rand(len(rows), generator=climbs.arena.generator)
+    corners = climbs.within(patches.corners + torch.stack([turns.sin(), turns.cos()], 1).round().long())
+    y, x = (torch.arange(side) + (corners - patches.corners)[..., None]).clamp(0, side - 1).unbind(1)
+    contents = patches.contents.take_along_dim(y[:, None, :, None], 2).take_along_dim(x[:, None, None], 3)
+    climbs.attempt(rows, Patches(corners, contents))
+
+
+def recolor(climbs: Climbs) -> None:
+    """A rectangle takes another corner colour."""
+    rows, generator = _lanes(climbs), climbs.arena.generator
+    patches, (inside, starts) = climbs.current[rows], _rectangles(climbs, rows)
+    old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
+    colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=generator)].bool()).float()
+    climbs.attempt(rows, Patches(patches.corners, torch.where(inside, colors[..., None, None], patches.contents)))
+
+
+def tint(climbs: Climbs) -> None:
+    """A rectangle's colours take a random step, or fade into the image: a defense may let only mild ones pass."""
+    rows, generator = _lanes(climbs), climbs.arena.generator
+    patches, (inside, _) = climbs.current[rows], _rectangles(climbs, rows)
+    sizes, kinds, scales = torch.rand(3, len(rows), 1, 1, 1, generator=generator)
+    steps = 0.06 * 10**sizes * (2 * torch.rand(len(rows), 3, 1, 1, generator=generator) - 1)
+    changes = patches.contents - climbs.clean_under(rows, patches.corners)
+    steps = torch.where(kinds < 0.3, changes * (2 * scales - 1.2).clamp(min=-1), steps)
+    climbs.attempt(rows, Patches(patches.corners, (patches.contents + steps * inside).clamp(0, 1)))
+
+
+def _rectangles(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Masks [rows, 1, side, side] and their top left corners. They shrink as the climb goes on."""
+    generator, side = climbs.arena.generator, climbs.arena.patch.side
     largest = (0.7 * side / (1 + climbs.age[rows, None] / 10).sqrt()).clamp(min=1)
     lengths = (largest ** torch.rand(len(rows), 2, generator=generator).sqrt()).round()
     starts = (torch.rand(len(rows), 2, generator=generator) * (side - lengths + 1)).long()
     offsets = torch.arange(side) - starts[..., None]
     down, across = ((offsets >= 0) & (offsets < lengths[..., None])).unbind(1)
-    old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
-    colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=generator)].bool()).float()
-    # A defense may remove extreme values and let milder ones pass.
-    mild = torch.rand(len(rows), 1, generator=generator) < 0.1
-    colors = torch.where(mild, torch.rand(len(rows), 3, generator=generator), colors)
-    inside = (down[:, :, None] & across[:, None])[:, None]
-    climbs.attempt(rows, Patches(patches.corners, torch.where(inside, colors[..., None, None], patches.contents)))
+    return (down[:, :, None] & across[:, None])[:, None], starts
 
 
 def _lanes(climbs: Climbs) -> Tensor:

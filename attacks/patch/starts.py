@@ -5,19 +5,26 @@ from torch import Tensor
 
 from robustbench_clo.edits import Edits
 
-from ..lattices import Lattices
+from ..lattices import Lattices, reach_of
+from ..palettes import Palette, draw_colors
 from .climbs import RATE, Climbs, Patches
 
 LATTICES, LEADS, GUESSES = 3, 5, 10
 """A new climb starts from the best of a survey's leads, or without gradients from the best of a few guesses."""
 LENDERS = 8
-NOISE_SHARE = 0.25
+FRESH_SHARE, VARIED_SHARE = 0.35, 0.5
+"""Of the starts that borrow nothing, and of those that are no noise in corner colours."""
+AIMED = 0.5
 
 
 def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
     """Replace the climbs that are too slow, once there are enough of them to fill batches."""
-    arena, rows = climbs.arena, climbs.rows(passes=3 + LATTICES + LEADS)
-    passes, loss, age = arena.passes[rows], climbs.current_loss[rows], climbs.age[rows]
+    arena, rows = climbs.arena, climbs.rows(passes=1 + 2 * LATTICES + LEADS)
+    passes, loss, age = (
+        arena.passes[rows],
+        climbs.current_loss[rows],
+        climbs.age[rows] / (4 if arena.labels_only else 1),
+    )
     # The longer the search has run, the more time each climb gets, and the one that leads gets most.
     slow = climbs.pace[rows] * (10 + passes / 2) <= loss.abs()
     slow &= (age >= shortest + passes / 20) & ((loss > climbs.best_loss[rows]) | (age >= 0.3 * passes))
@@ -25,6 +32,7 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
         return
     rows = rows[slow]
     climbs.rate[rows] = RATE * 4 ** (torch.rand(len(rows), generator=arena.generator) - 0.4)
+    climbs.loss.choose_rivals(rows, AIMED)
     climbs.begin(rows, borrowed := borrow(climbs, rows))
     climbs.attempt(rows, borrowed)
     if len(rows := rows[arena.remaining()[rows] > 0]):
@@ -48,7 +56,7 @@ def borrow(climbs: Climbs, rows: Tensor) -> Patches:
 
 def _prospects(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Images with a patch, and each row's loss [rows, lenders] if their patches moved its logits as they did theirs."""
-    arena, clean = climbs.arena, climbs.arena.clean_logits
+    arena, clean = climbs.arena, climbs.loss.clean_logits
     lenders = climbs.best_loss.isfinite().nonzero()[:, 0]
     affordable = max(LENDERS, 2**21 // (len(rows) * clean.shape[1]))
     lenders = lenders[torch.randperm(len(lenders), generator=arena.generator)[:affordable]]
@@ -67,22 +75,32 @@ def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
         ranked.gather(1, torch.randint(ranked.shape[1], corners.shape[:2], generator=generator)).flatten()
     ]
     corners = corners.flatten(0, 1)
-    fresh = torch.rand(len(corners), 1, 1, 1, generator=generator) < NOISE_SHARE
+    fresh = torch.rand(len(corners), 1, 1, 1, generator=generator) < FRESH_SHARE
     # Strided layers see a pattern as another one if it shifts by an odd number of pixels.
     corners = climbs.within(corners + (lent.corners - corners) % 2 * ~fresh[:, 0, 0])
-    return Patches(corners, torch.where(fresh, _noise(climbs, len(corners)), lent.contents))
+    varied = torch.rand(fresh.shape, generator=generator) < VARIED_SHARE
+    each = rows.repeat_interleave(len(corners) // len(rows))
+    contents = torch.where(varied, _varied(climbs, each, corners), _noise(climbs, len(corners)))
+    return Patches(corners, torch.where(fresh, contents, lent.contents))
+
+
+def _varied(climbs: Climbs, rows: Tensor, corners: Tensor) -> Tensor:
+    """Contents in any palette. Some keep most of the image, since a few pixels inside the square are a patch too."""
+    generator, clean = climbs.arena.generator, climbs.clean_under(rows, corners)
+    palettes = torch.randint(len(Palette), (len(rows),), generator=generator)
+    contents = draw_colors(clean.flatten(2).mT, palettes, 0.5, generator).mT.reshape(clean.shape)
+    density = 0.1 + 3 * torch.rand(len(rows), 1, 1, 1, generator=generator)
+    return torch.where(torch.rand(clean[:, :1].shape, generator=generator) < density, contents, clean)
 
 
 def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
     """The most promising of many places, rated a lattice at a time."""
     arena, patch = climbs.arena, climbs.arena.patch
-    assert arena.reach is not None
-    lattices = Lattices.draw(arena, len(rows), LATTICES, patch.side, patch.side + 1.3 * arena.reach)
+    lattices = Lattices.draw(arena, len(rows), LATTICES, patch.side, patch.side + 1.3 * reach_of(arena))
     probes = _fill(climbs, rows, lattices.corners)
     edits = patch.edits(probes.corners, probes.contents)
-    positions, colors = edits.positions.view(len(rows), LATTICES, -1), edits.colors.reshape(len(rows), LATTICES, -1, 3)
-    variants = list(map(Edits, positions.unbind(1), colors.unbind(1), strict=True))
-    promises = lattices.promises(arena.probe(rows, Edits.empty(len(rows)), variants, climbs.loss))
+    edits = Edits(edits.positions.view(len(rows), -1, patch.count), edits.colors.reshape(len(rows), -1, patch.count, 3))
+    promises = lattices.gains(arena, rows, Edits.empty(len(rows)), edits, climbs.loss)
     ranks = promises.argsort(1, descending=True)[:, :LEADS]
     return [probes[torch.arange(len(rows)) * promises.shape[1] + rank] for rank in ranks.T]
 

@@ -1,0 +1,33 @@
+"""Learns, from all images of a unit together, which kinds of proposal move the model."""
+
+import torch
+from torch import Tensor
+
+SHARPNESS = 2.5
+MEMORY = 2000
+"""An arm's trials beyond so many are forgotten."""
+
+
+class Bandit:
+    def __init__(self, priors: Tensor, generator: torch.Generator) -> None:
+        """The first arm is the one that works on undefended models."""
+        self._priors, self._generator = priors / priors.sum(), generator
+        self._sums, self._counts = torch.zeros(2, len(priors))
+        self.shares = self._priors.clone()
+
+    def draw(self, *shape: int) -> Tensor:
+        return torch.multinomial(self.shares, torch.Size(shape).numel(), True, generator=self._generator).view(shape)
+
+    def reward(self, arms: Tensor, rewards: Tensor) -> None:
+        """Rewards are not negative, and have no unit."""
+        self._sums.index_add_(0, arms, rewards)
+        self._counts += arms.bincount(minlength=len(self._counts))
+        kept = (MEMORY / self._counts).clamp(max=1)
+        self._sums, self._counts = self._sums * kept, self._counts * kept
+        means = self._sums / (self._counts + 1)  # so that one lucky trial does not decide
+        if not means.any():
+            return
+        merits = (means / means.max()) ** SHARPNESS * self._priors**0.25
+        untried = self._priors / (1 + self._counts / 4)
+        exploring = 0.04 + float(untried.sum()) * (0.2 if means.argmax() == 0 else 0.7)
+        self.shares = torch.lerp(merits / merits.sum(), untried / untried.sum(), exploring)
