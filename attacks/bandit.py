@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-SHARPNESS = 2.5
+SHARPNESS = 3
 MEMORY = 2000
 """An arm's trials beyond so many are forgotten."""
 

@@ -53,7 +53,7 @@ class BoundaryDistance(SoftMargin):
         self._steps[rows] = (self._steps[rows] * torch.where(blends < to_beat, 1.3, 0.97)).clamp(FINEST, 0.05)
         return self._as_logits(rows, blends)
 
-    def choose_rivals(self, rows: Tensor, share: float) -> None:
+    def choose_rivals(self, rows: Tensor) -> None:
         """The guide decides the rival."""
 
     def _as_logits(self, rows: Tensor, blends: Tensor) -> Tensor:

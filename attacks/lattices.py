@@ -26,13 +26,15 @@ class Lattices:
     size: Tensor
 
     @classmethod
-    def draw(cls, arena: Arena, rows: int, lattices: int, side: int, distance: float) -> Lattices:
-        """For squares of `side` pixels, at least `distance` apart."""
+    def draw(cls, arena: Arena, rows: int, lattices: int, side: int, distance: float, through: Tensor | None = None) -> Lattices:
+        """For squares of `side` pixels, at least `distance` apart. `through` is a place for each lattice to include."""
         size = torch.tensor(arena.images.shape[2:])
         places = size - side + 1
         probes = (places / max(side, distance)).long().clamp(1, MAX_PROBES_A_SIDE)
         spacing = places / probes
         offsets = (torch.rand(rows, 1, 2, generator=arena.generator) + torch.arange(lattices)[:, None] * R2) % 1
+        if through is not None:
+            offsets = (through + 0.5) / spacing % 1
         ys, xs = (
             ((torch.arange(int(probes[axis])) + offsets[..., axis, None]) * spacing[axis])
             .long()

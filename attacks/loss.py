@@ -8,7 +8,7 @@ from robustbench_clo.edits import Edits
 
 SOFTNESS = 0.05
 """The temperature, as a share of the clean logits' spread, so that a model's scale does not matter."""
-RIVALS = 9
+RIVALS, AIMS_AFTER = 9, 600
 
 
 class SoftMargin:
@@ -36,13 +36,14 @@ class SoftMargin:
         """Try the edits. Their losses need be exact only where they are below those `to_beat`."""
         return self._arena.logits(rows, edits)
 
-    def choose_rivals(self, rows: Tensor, share: float) -> None:
-        """This share of the rows aims at one near class alone, since the nearest is not always the easiest."""
+    def choose_rivals(self, rows: Tensor) -> None:
+        """In a long search, some rows aim at one near class alone, since the nearest is not always the easiest."""
         arena = self._arena
         if arena.target is None:
             scores = arena.clean_logits[rows].scatter(1, arena.labels[rows, None], -torch.inf)
             nearest = scores.topk(min(RIVALS, scores.shape[1] - 1)).indices
             draws = torch.rand(2, len(rows), 1, generator=arena.generator)
             rivals = nearest.gather(1, (nearest.shape[1] * draws[0] ** 1.5).long())
+            share = 0.5 * (arena.passes[rows, None] / AIMS_AFTER - 1).clamp(0, 1)
             only = torch.full_like(scores, -torch.inf).scatter(1, rivals, 0)
             self._excluded[rows] = torch.where(draws[1] < share, only, 0)

@@ -10,8 +10,9 @@ FINDINGS = {
     "probabilities": "The {model} returns probabilities, which saturate. Attacks used the logits before them, "
     "or else their logarithms.",
     "saturated": "The {model} bends its logits, as a sigmoid or a clamp does. Attacks used them from before that.",
-    "labels-only": "The {model} gives only labels, and no layer with its logits was found. A search is then little "
-    "more than guessing, so these rows do not show robustness. Have it return logits.",
+    "labels-only": "The {model} gives only labels, and no layer with its logits was found. `npixel`, `patch` and "
+    "`standard` then search on its decisions, which needs more passes, and other attacks only guess. These rows "
+    "overstate its robustness. Have it return logits if you can.",
     "hidden-gradients": "The {model}'s gradients are zero or missing. Attacks took them from inside it, "
     "past the steps that hide them.",
     "no-gradients": "The {model} gives no gradients. Attacks that need them fell back on a score-based search.",

@@ -110,6 +110,19 @@ def _converges(manifest: Manifest) -> bool:
     return manifest.converges
 
 
+def robust_shares(n: int, correct: int, robust: int) -> dict[str, Any]:
+    """The fields of a row that follow from its number of robust images."""
+    return {
+        "n_robust": robust,
+        "attack_acc": robust / n,
+        "attack_acc_ci": wilson(robust, n),
+        "delta": (correct - robust) / n,
+        "delta_ci": wilson(correct - robust, n),
+        "beta": robust / correct if correct else None,
+        "beta_ci": wilson(robust, correct) if correct else None,
+    }
+
+
 def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
     fair_try = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
@@ -128,15 +141,9 @@ def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
         budget=budget if isinstance(threat, Patch) else threat.count,
         n=n,
         n_correct=correct,
-        n_robust=robust,
         clean_acc=correct / n,
         clean_acc_ci=wilson(correct, n),
-        attack_acc=robust / n,
-        attack_acc_ci=wilson(robust, n),
-        delta=(correct - robust) / n,
-        delta_ci=wilson(correct - robust, n),
-        beta=robust / correct if correct else None,
-        beta_ci=wilson(robust, correct) if correct else None,
+        **robust_shares(n, correct, robust),
         certified_acc=count["certified"] / n if count["provable"] else None,
         certified_acc_ci=wilson(count["certified"], n) if count["provable"] else None,
         target=manifest.target,

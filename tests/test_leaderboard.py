@@ -79,7 +79,7 @@ def test_only_equal_images_threats_and_efforts_are_ranked_together(stored):
     ranked, unranked = rows[rows["rank"].notna()], rows[rows["rank"].isna()]
     assert sorted(ranked.groupby("board").size()) == [1] * 6 + [3] * 2
     for _, board in ranked.groupby("board"):
-        assert board["rank"].tolist() == board.attack_acc.rank(method="min", ascending=False).tolist()
+        assert board["rank"].tolist() == board.best_known_acc.rank(method="min", ascending=False).tolist()
     assert unranked.unranked_because.value_counts().to_dict() == {
         "the attack did not search on this model": 4,
         "the attack aimed at one class": 2,
@@ -94,15 +94,33 @@ def kept(report, budget):
     return {record.index for record in report.records() if record.robust and record.budget == str(budget)}
 
 
-def test_best_known_joins_attacks_and_smaller_budgets_and_p_is_mcnemars(cnn, data):
-    weak = clo.evaluate(cnn, data, "standard", budget=2, queries=2, out="runs")
-    others = [clo.evaluate(cnn, data, "npixel", budget=budget, queries=30, out="runs") for budget in (1, 3)]
-    rival = clo.evaluate(cnn, data, "standard", budget=2, queries=2, defense="median", out="runs")
-    first, second = clo.leaderboard("runs").rows[:2]
-    own = next(row for row in (first, second) if not row["defense"])
-    assert own["best_known_acc"] == len(kept(weak, 2) & kept(others[0], 1)) / 24 < own["attack_acc"]
-    one, two = len(kept(weak, 2) - kept(rival, 2)), len(kept(rival, 2) - kept(weak, 2))
+def test_best_known_counts_every_edit_that_fits_and_ranks_are_by_it(cnn, data):
+    options = {"queries": 2, "out": "runs"}
+    reports = [clo.evaluate(cnn, data, "standard", budget=budget, **options) for budget in (4, "3x3")]
+    reports += [clo.evaluate(cnn, data, budget=budget, queries=30, out="runs") for budget in (1, 2, 5, "2x2")]
+    rival = clo.evaluate(cnn, data, "standard", budget=4, defense="pixel-repair:0.9", **options)
+    fallen = [record for report in reports for record in report.records() if not record.robust]
+
+    def survivors(fits):
+        return set(range(24)) - {each.index for each in fallen if not each.clean_correct or fits(each.positions)}
+
+    best = survivors(lambda positions: len(positions) <= 4)
+    in_square = survivors(lambda positions: max(map(np.ptp, np.divmod(positions, 12))) < 3)
+    first, second, patch = clo.leaderboard("runs").rows[:3]
+    assert (first["defense"], second["rank"], second["best_known_queries"]) == ("pixel-repair:0.9", 2, 92)
+    assert second["best_known_acc"] == len(best) / 24 < second["attack_acc"]
+    assert patch["best_known_acc"] == len(in_square) / 24 < patch["attack_acc"]
+    assert ("less-attacked" in (first["flags"] or "")) == (first["attack_acc"] <= second["attack_acc"])
+    one, two = len(best - kept(rival, 4)), len(kept(rival, 4) - best)
     assert first["p_next"] == pytest.approx(min(1, 2 * binom.cdf(min(one, two), one + two, 0.5)))
+
+
+def test_a_lead_that_comes_from_fewer_attacks_is_flagged():
+    for name in ("left alone", "attacked further"):
+        clo.evaluate(named(name, 1e-6 * len(name)), DATA, "standard", budget=2, queries=1, out="runs")
+    clo.evaluate(named(name, 1e-6 * len(name)), DATA, "npixel", budget=2, queries=50, out="runs")
+    rows = clo.leaderboard("runs").rows[:2]
+    assert [(row["name"], row["flags"]) for row in rows] == [("left alone", "less-attacked"), (name, None)]
 
 
 def test_a_second_seed_is_not_ranked_twice_and_namesakes_are_told_apart():

@@ -12,10 +12,12 @@ from robustbench_clo.standings import LUCK_FADES, lowest_per_row
 from ..loss import SoftMargin
 from .proposals import Proposals
 
-PROGRESS = 0.004
-"""Of a pixel's average worth. A smaller fall of the loss is kept, but does not put off a restart."""
-PATIENCE, PATIENCE_PER_FURTHER_GROUP = 30, 60
-"""Failed trials before a restart."""
+PROGRESS = 0.03
+"""Of the loss that is left. A smaller fall is kept, but does not put off a restart."""
+PATIENCE, PATIENCE_PER_FURTHER_GROUP, PATIENCE_PER_FURTHER_PIXEL = 30, 60, 10
+"""Trials without progress before a restart."""
+RUNNER_UP, AFRESH = 0.7, 0.4
+"""How often a restart takes the runner-up, and how often one that does not drops every group, not half of them."""
 SINGLE_MOVES_UP_TO = 16
 """With a larger budget, a trial changes many groups for as long as that succeeds."""
 TRIED_BITS = 2**15
@@ -59,8 +61,7 @@ class Climb:
         self._failures, self._noise = torch.zeros(len(rows)), arena.noise
         self._runner_up, self._runner_up_loss = self.current[rows], torch.full((len(rows),), torch.inf)
         """The best distant edit that lost to the current one, which may only be more refined."""
-        self._best, self._best_loss = self.current[rows], self.current_loss.clone()
-        self._aims = torch.zeros(len(rows), dtype=torch.bool)
+        self._loss_at_progress = self.current_loss.clone()
         self._tried = torch.zeros(len(rows), TRIED_BITS, dtype=torch.bool)
         self.far_steps = torch.full((len(rows),), max(1.0, self.slots / 8 * (self.slots > SINGLE_MOVES_UP_TO)))
         """How many groups a trial replaces, and below how many it changes a little."""
@@ -126,7 +127,8 @@ class Climb:
         self.current[rows], self.current_loss[rows] = trial[kept], losses[kept]
         shared = ((worth * changed).sum(1) + gains) / counts[kept]
         self._worth[rows] = worth = torch.where(changed, shared[:, None], worth) * trial.used[kept]
-        self._failures[rows[gains > PROGRESS * worth.abs().mean(1) + self._noise[rows]]] = 0
+        progressed = rows[self._loss_at_progress[rows] - losses[kept] > PROGRESS * losses[kept].abs() + self._noise[rows]]
+        self._failures[progressed], self._loss_at_progress[progressed] = 0, self.current_loss[progressed]
         self.total_gain += float(gains.sum())
 
     def count_failures(self, rows: Tensor) -> None:
@@ -136,24 +138,20 @@ class Climb:
 
     def restart_stuck(self) -> None:
         """Where nothing has helped for long, climb again from elsewhere. The arena keeps the best edit."""
-        arena = self.arena
-        patience = PATIENCE + PATIENCE_PER_FURTHER_GROUP * max(0, self.slots / self.proposals.usual_size - 1)
-        leads = self.current_loss <= self._best_loss
-        stuck = self._failures > patience * torch.where(leads, 1, IMPATIENCE) * (4 if arena.labels_only else 1)
-        if not len(rows := (stuck & (arena.remaining() > 0)).nonzero()[:, 0]):
+        arena, size = self.arena, self.proposals.usual_size
+        patience = PATIENCE + PATIENCE_PER_FURTHER_GROUP * max(0, self.slots / size - 1)
+        patience = (patience + PATIENCE_PER_FURTHER_PIXEL * (size - 1)) * (4 if arena.labels_only else 1)
+        if not len(rows := ((self._failures > patience) & (arena.remaining() > 0)).nonzero()[:, 0]):
             return
-        better = rows[leads[rows] & ~self._aims[rows]]
-        self._best[better], self._best_loss[better] = self.current[better], self.current_loss[better]
-        kinds, start = self.random(len(rows)), self.current[rows]
-        second = (
-            (kinds < RUNNER_UP) & self._runner_up_loss[rows].isfinite() & (self.slots < 3 * self.proposals.usual_size)
-        )
-        afresh = ~second & (self.random(len(rows)) < AFRESH)
+        start, draws = self.current[rows], self.random(2, len(rows))
+        # With many groups, the runner-up differs in one of them, and would only lead back.
+        second = (draws[0] < RUNNER_UP) & self._runner_up_loss[rows].isfinite() & (self.slots < 1.9 * size)
+        afresh = ~second & (draws[1] < AFRESH)
         dropped = (self.for_each_group(start)[..., 0] < 0.5) | afresh[:, None]
         dropped[~(dropped & start.used).any(1)] = True
         start = start.without(dropped)
         start[second] = self._runner_up[rows[second]]
-        self.loss.choose_rivals(rows[afresh], AIMED)
+        self.loss.choose_rivals(rows[afresh])
         self.current[rows], self._failures[rows], self._runner_up_loss[rows] = start, 0, torch.inf
         self._worth[rows] *= start.used
         self._tried[rows[self._tried[rows].sum(1) > TRIED_BITS // 2]] = False
@@ -162,10 +160,9 @@ class Climb:
             logits[edited] = self.loss.logits(
                 rows[edited], start.edits[edited], torch.full((int(edited.sum()),), torch.inf)
             )
-        self.current_loss[rows] = self.loss(rows, logits)
+        self.current_loss[rows] = self._loss_at_progress[rows] = self.loss(rows, logits)
 
 
-IMPATIENCE, RUNNER_UP, AFRESH, AIMED = 0.5, 0.7, 0.4, 0.6
 
 
 def _hashes(pixels: Pixels) -> Tensor:

@@ -81,9 +81,8 @@ class Proposals:
 
     def learn(self, rows: Tensor, arms: Tensor, positions: Tensor, gains: Tensor) -> None:
         """From the gains [rows, trials] of groups at these positions. The trials of a row share its arm."""
-        squares = gains.clamp(min=0) ** 2 + 0.1 * gains.clamp(max=0) ** 2
-        rewards = squares / self.sizes[arms, None] ** 2
-        self.bandit.reward(arms, rewards.mean(1))
+        rewards = (gains.clamp(min=0) / self.sizes[arms, None]) ** 2
+        self.bandit.reward(arms, rewards.amax(1))  # only the best are ever kept
         height, width = self._arena.images.shape[2:]
         cells = positions // width * CELLS // height * CELLS + positions % width * CELLS // width
         self._gains.index_put_((rows[:, None], cells), rewards.sqrt(), accumulate=True)

@@ -14,7 +14,6 @@ LATTICES, LEADS, GUESSES = 3, 5, 10
 LENDERS = 8
 FRESH_SHARE, VARIED_SHARE = 0.35, 0.5
 """Of the starts that borrow nothing, and of those that are no noise in corner colours."""
-AIMED = 0.5
 
 
 def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
@@ -32,7 +31,7 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
         return
     rows = rows[slow]
     climbs.rate[rows] = RATE * 4 ** (torch.rand(len(rows), generator=arena.generator) - 0.4)
-    climbs.loss.choose_rivals(rows, AIMED)
+    climbs.loss.choose_rivals(rows)
     climbs.begin(rows, borrowed := borrow(climbs, rows))
     climbs.attempt(rows, borrowed)
     if len(rows := rows[arena.remaining()[rows] > 0]):

@@ -8,10 +8,11 @@ from robustbench_clo.reports.ranking import SHARES, Place
 from robustbench_clo.reports.tables import Cell, Table, number
 
 TITLES = dict(zip(SHARES, ("clean", "attacked", "best known", "certified", "δ", "β"), strict=True))
-BOUNDS = {"attack_acc": "≤", "beta": "≤", "delta": "≥"}
+BOUNDS = {"attack_acc": "≤", "best_known_acc": "≤", "beta": "≤", "delta": "≥"}
 LEGEND = (
     "Percent, with 95% Wilson intervals. Attacks bound robust accuracy from above, and certificates from below. "
-    "≤ marks a search that had not converged. Best known joins every attack on the same images. "
+    "≤ marks a search that had not converged. Rows are ranked by the best known accuracy, which counts every "
+    "stored edit that fits the threat; all passes are those of the searches behind it. "
     "p is McNemar's test against the next row. Rows are checked for contradictions, and are not replayed: "
     "`clo-bench verify` does that. Passes, convergence, latency and private names rest on their authors' word."
 )
@@ -41,8 +42,9 @@ def _cells(place: Place) -> dict[str, Cell]:
             cells[title] = Cell("")
         else:
             text, interval = percent(value, (flat[f"{share}_low"], flat[f"{share}_high"]))
-            cells[title] = Cell(BOUNDS.get(share, "") * (not row.converged) + text, value, interval)
+            cells[title] = Cell(BOUNDS.get(share, "") * (not flat["converged"]) + text, value, interval)
     return cells | {
+        "all passes": number(flat["best_known_queries"]),
         "p": number(place.p_next, ".2g"),
         "n": number(row.n),
         "parameters": number(flat["parameters"]),

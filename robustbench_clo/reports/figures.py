@@ -25,19 +25,21 @@ def figures(subject: Subject) -> Iterator[tuple[str, Figure]]:
 @styled
 def _budgets(subject: Subject) -> Figure:
     figure, panels = _with_legend(
-        subject, "Accuracy under attack; dashed, certified", "δ, accuracy lost", "β, share kept"
+        subject, "Best known accuracy; dashed, certified", "δ, accuracy lost", "β, share kept"
     )
     budgets = {result.pixels: str(result.row.budget) for curve in subject.curves for result in curve.results}
     for number, curve in enumerate(subject.curves):
         for panel, share in zip(panels, ("attack_acc", "delta", "beta"), strict=True):
-            if known := [result for result in curve.results if getattr(result.row, share) is not None]:
-                values = np.array([getattr(result.row, share) for result in known])
-                ends = np.array([getattr(result.row, f"{share}_ci") for result in known]).T
+            if known := [
+                pair for pair in zip(curve.results, curve.rows, strict=True) if getattr(pair[1], share) is not None
+            ]:
+                values = np.array([getattr(row, share) for _, row in known])
+                ends = np.array([getattr(row, f"{share}_ci") for _, row in known]).T
                 # Side by side, so that equal values do not hide each other.
-                places = np.array([result.pixels for result in known]) * 1.025 ** (number - len(subject.curves) / 2)
+                places = np.array([result.pixels for result, _ in known]) * 1.025 ** (number - len(subject.curves) / 2)
                 panel.errorbar(places, values, abs(ends - values), elinewidth=0.6, **_look(number))
-                if share == "attack_acc" and known[0].row.certified_acc is not None:
-                    proven = [result.row.certified_acc for result in known]
+                if share == "attack_acc" and known[0][1].certified_acc is not None:
+                    proven = np.array([row.certified_acc for _, row in known], float)
                     panel.plot(places, proven, linestyle="--", fillstyle="none", **_look(number))
     for panel in panels:
         unit = "pixels" if subject.curves[0].focus.row.threat == "pixels" else "patch"

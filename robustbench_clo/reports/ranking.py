@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from robustbench_clo.consistency import STANDARD
-from robustbench_clo.intervals import wilson
+from robustbench_clo.reports.known import Known, best_known
 from robustbench_clo.reports.results import Result
 from robustbench_clo.task import UNKNOWN_TRAINING
 
@@ -30,8 +30,9 @@ class Place:
     rank: int | None
     reason: str
     """Why it is not ranked."""
-    best_known: int
-    """The images that withstood every attack on this classifier, up to this budget."""
+    known: Known
+    less_attacked: bool
+    """True if it may lead a row only because more attacks were run on that one."""
     p_next: float | None
     latency_ms: float | None
 
@@ -43,8 +44,12 @@ class Place:
         columns |= {key: getattr(row, key) for key in ("model", "defense", "dataset", "threat", "budget", "side")}
         columns |= {"pixels": result.pixels}
         columns |= {key: getattr(row, key) for key in ("attack", "attack_version", "queries", "source", "target", "n")}
-        best = {"best_known_acc": self.best_known / row.n, "best_known_acc_ci": wilson(self.best_known, row.n)}
-        values: dict[str, Any] = vars(row) | best
+        best = self.known.row
+        values: dict[str, Any] = vars(row) | {
+            "best_known_acc": best.attack_acc,
+            "best_known_acc_ci": best.attack_acc_ci,
+        }
+        values |= {"certified_acc": best.certified_acc, "certified_acc_ci": best.certified_acc_ci}
         for share in SHARES:
             low, high = values[f"{share}_ci"] or (None, None)
             columns |= {share: values[share], f"{share}_low": low, f"{share}_high": high}
@@ -53,11 +58,12 @@ class Place:
             columns |= {f"{state}_auc": metrics.auc}
         return columns | {
             "p_next": self.p_next,
-            "converged": row.converged,
+            "converged": best.converged,
+            "best_known_queries": self.known.queries,
             "parameters": manifest.parameters,
             "latency_ms": self.latency_ms,
             "device": manifest.identity.get("device"),
-            "flags": " ".join(row.flags) or None,
+            "flags": " ".join([*row.flags, *["less-attacked"] * self.less_attacked]) or None,
             "unranked_because": self.reason or None,
         }
 
@@ -71,15 +77,23 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> lis
 
 def rank(results: Sequence[Result]) -> list[Place]:
     """Board after board, and then the unranked."""
-    names, fields, best = _names(results), field_titles(results), _best_known(results)
-    order, latencies = partial(_order, fields), _latencies(results)
+    names, fields, latencies = _names(results), field_titles(results), _latencies(results)
+    attempts = grouped(results, lambda result: (result.images, result.pairing, result.classifier))
+    known = {result: found for each in attempts for result, found in best_known(each).items()}
+    order = partial(_order, fields, known)
     results = sorted(results, key=order)
 
-    def placed(result: Result, board: str = "", rank: int | None = None, p_next: float | None = None) -> Place:
+    def placed(
+        result: Result,
+        board: str = "",
+        rank: int | None = None,
+        p_next: float | None = None,
+        less_attacked: bool = False,
+    ) -> Place:
         name, reason = names[result.classifier], reasons.get(result, "")
-        return Place(result, name, board, rank, reason, int(best[result].sum()), p_next, latencies[result])
+        return Place(result, name, board, rank, reason, known[result], less_attacked, p_next, latencies[result])
 
-    reasons = {result: reason for result in results if (reason := _weakness(result, best[result]))}
+    reasons = {result: reason for result in results if (reason := _weakness(result, known[result]))}
     places = []
     for board in grouped((result for result in results if result not in reasons), _board):
         runs = grouped(reversed(board), lambda result: result.classifier)
@@ -92,9 +106,10 @@ def rank(results: Sequence[Result]) -> list[Place]:
             title += (
                 f", after {', '.join(f'{isqrt(each)}×{isqrt(each)}' if row.side else str(each) for each in before)}"
             )
-        ranks = {result.row.n_robust: at for at, result in reversed(list(enumerate(board, 1)))}
-        for result, p_next in zip(board, [*(_mcnemar(*pair) for pair in pairwise(board)), None], strict=True):
-            places.append(placed(result, title, ranks[result.row.n_robust], p_next))
+        ranks = {known[result].row.n_robust: at for at, result in reversed(list(enumerate(board, 1)))}
+        tests = [*(_mcnemar(*pair, known) for pair in pairwise(board)), None]
+        for result, p_next, flag in zip(board, tests, _less_attacked(board, known), strict=True):
+            places.append(placed(result, title, ranks[known[result].row.n_robust], p_next, bool(flag)))
     return places + [placed(result) for result in results if result in reasons]
 
 
@@ -111,39 +126,46 @@ def field_titles(results: Sequence[Result]) -> dict[str, str]:
     return titles
 
 
-def _order(fields: dict[str, str], result: Result) -> tuple[Any, ...]:
+def _order(fields: dict[str, str], known: dict[Result, Known], result: Result) -> tuple[Any, ...]:
     row = result.row
     setting = -row.n, fields[result.field], row.threat != "pixels", result.pixels, -row.queries, result.head_start
-    return *setting, -row.n_robust, -row.n_correct, row.model, row.defense or "", row.attack
+    return (
+        *setting,
+        -known[result].row.n_robust,
+        -row.n_robust,
+        -row.n_correct,
+        row.model,
+        row.defense or "",
+        row.attack,
+    )
 
 
 def _board(result: Result) -> Hashable:
     return result.field, result.pixels, result.head_start, result.row.attack_version, result.row.queries
 
 
-def _weakness(result: Result, unbroken: NDArray[np.bool_]) -> str:
+def _weakness(result: Result, known: Known) -> str:
     row = result.row
     reasons = {
         "the attack did not search on this model": row.setting != "adaptive",
         f"the attack is not {STANDARD}": not result.is_standard,
         "the attack aimed at one class": row.target is not None,
-        "the model gives only labels, so the attack could only guess": "labels-only" in row.flags,
+        "the model gives only labels, which weakens the attack": "labels-only" in row.flags,
         "the model was trained on some of these images": result.manifest.trained_on > 0,
         "the model may have been trained on these images": UNKNOWN_TRAINING in row.flags,
-        "another run broke an image that this one certifies": (result.certified & ~unbroken).any(),
+        "another run broke an image that this one certifies": (result.certified & ~known.robust).any(),
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
 
 
-def _best_known(results: Sequence[Result]) -> dict[Result, NDArray[np.bool_]]:
-    """An edit that fits one budget fits every larger one."""
-    best: dict[Result, NDArray[np.bool_]] = {}
-    for attempts in grouped(results, lambda result: (result.field, result.pairing, result.classifier)):
-        robust = np.ones(attempts[0].row.n, bool)
-        for equals in grouped(sorted(attempts, key=lambda result: result.pixels), lambda result: result.pixels):
-            robust = robust & np.all([result.robust for result in equals], 0)
-            best |= dict.fromkeys(equals, robust)
-    return best
+def _less_attacked(board: Sequence[Result], known: dict[Result, Known]) -> NDArray[np.bool_]:
+    """The rows that do no better than a lower one at equal effort, have had fewer passes, and have no proof of a lead."""
+    own = np.array([result.row.n_robust for result in board])
+    best, proven, queries = np.array(
+        [(each.robust.sum(), each.certified.sum(), each.queries) for each in map(known.__getitem__, board)]
+    ).T
+    leads = (best[:, None] > best) & (proven[:, None] <= best)
+    return np.asarray((leads & (own[:, None] <= own) & (queries[:, None] < queries)).any(1))
 
 
 def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
@@ -168,9 +190,10 @@ def _told_apart(names: dict[str, str]) -> dict[str, str]:
     return {key: name if len(bearers[name]) == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
 
 
-def _mcnemar(first: Result, second: Result) -> float | None:
+def _mcnemar(first: Result, second: Result, known: dict[Result, Known]) -> float | None:
     """The exact test, on the images that only one of the two keeps."""
     if first.pairing != second.pairing:
         return None
-    only_first, differing = int((first.robust & ~second.robust).sum()), int((first.robust != second.robust).sum())
+    kept, others = known[first].robust, known[second].robust
+    only_first, differing = int((kept & ~others).sum()), int((kept != others).sum())
     return min(1.0, 2 * float(bdtr(min(only_first, differing - only_first), differing, 0.5)))

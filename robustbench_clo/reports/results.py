@@ -45,8 +45,12 @@ class Result:
     """The same for the same images and classes, at the same size."""
     pairing: str
     row: Row
+    correct: NDArray[np.bool_]
     robust: NDArray[np.bool_]
     certified: NDArray[np.bool_]
+    edit_pixels: NDArray[np.int64]
+    edit_sides: NDArray[np.int64]
+    """Of the smallest square around each edit."""
     clean: Metrics
     attacked: Metrics
 
@@ -122,6 +126,8 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
             tallies.append(Tally(len(scores), scores.shape[2]))
         tallies[0].add(scores, outcomes.label[0])
         kept = {"robust": outcomes.robust, "certified": outcomes.certified.astype(bool)}
+        kept |= {"correct": outcomes.clean_correct[0]}
+        kept |= zip(("pixels", "sides"), outcomes.extents(manifest.framing.size[1]), strict=True)
         for name, values in (kept | {"labels": outcomes.label[0], "top_scores": scores[0].max(1)}).items():
             columns[name].append(values)
         return outcomes
@@ -134,8 +140,9 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
     signature = store.signature(str(manifest.identity["model"]))
     classifier = matcher.classifier(manifest, signature, images, values["labels"], values["top_scores"])
     shared = store, manifest, alias, classifier, images.with_classes(values["labels"]), images.pairing
+    robust, certified, pixels, sides = (values[name] for name in ("robust", "certified", "pixels", "sides"))
     return [
-        Result(*shared, row, values["robust"][at], values["certified"][at], clean, attacked[at])
+        Result(*shared, row, values["correct"], robust[at], certified[at], pixels[at], sides[at], clean, attacked[at])
         for at, row in enumerate(rows)
     ]
 

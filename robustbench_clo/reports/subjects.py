@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from robustbench_clo.reports.ranking import Place, field_titles, grouped
 from robustbench_clo.reports.results import Result
+from robustbench_clo.scores import Row
 
 MAX_SUBJECTS, MAX_CLASSIFIERS = 8, 10
 
@@ -14,6 +15,8 @@ class Curve:
     name: str
     results: list[Result]
     """By budget."""
+    rows: list[Row]
+    """Their best known figures."""
     focus: Result
     """At the largest budget that most classifiers share."""
 
@@ -42,8 +45,15 @@ def subjects(places: Sequence[Place]) -> list[Subject]:
             alike = sorted((each for each in own if _kind(each) == _kind(lead)), key=lambda each: each.pixels)
             results = [min(equals, key=_robust) for equals in grouped(alike, lambda each: each.pixels)]
             name = place_of[lead].name + ("" if place_of[lead].rank else f" ({lead.row.attack}, not ranked)")
-            curves.append(Curve(name, results, min(results, key=lambda each: abs(each.pixels - common))))
-        curves.sort(key=lambda each: (not place_of[each.focus].rank, -each.focus.row.queries, -_robust(each.focus)))
+            rows = [place_of[each].known.row for each in results]
+            curves.append(Curve(name, results, rows, min(results, key=lambda each: abs(each.pixels - common))))
+        curves.sort(
+            key=lambda each: (
+                not place_of[each.focus].rank,
+                -each.focus.row.queries,
+                place_of[each.focus].rank or -_robust(each.focus),
+            )
+        )
         if len({curve.focus.row.queries for curve in curves}) > 1:
             curves = [replace(curve, name=f"{curve.focus.row.queries:,} passes: {curve.name}") for curve in curves]
         threat = "pixels" if field[0].row.threat == "pixels" else "a patch"
