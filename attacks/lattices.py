@@ -26,7 +26,9 @@ class Lattices:
     size: Tensor
 
     @classmethod
-    def draw(cls, arena: Arena, rows: int, lattices: int, side: int, distance: float, through: Tensor | None = None) -> Lattices:
+    def draw(
+        cls, arena: Arena, rows: int, lattices: int, side: int, distance: float, through: Tensor | None = None
+    ) -> Lattices:
         """For squares of `side` pixels, at least `distance` apart. `through` is a place for each lattice to include."""
         size = torch.tensor(arena.images.shape[2:])
         places = size - side + 1

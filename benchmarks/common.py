@@ -9,13 +9,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 import robustbench_clo as clo
 from robustbench_clo.data.catalog import open_source
 from robustbench_clo.data.framing import Framing
+from robustbench_clo.files import write_whole
 from robustbench_clo.training.data import Labelled, read
 from robustbench_clo.tuning import has_bfloat16
 
@@ -53,9 +56,10 @@ class Bench:
     def logged(self, name: str, measure: Callable[[], Measurement]) -> Measurement:
         if name not in self._read():
             measurement = measure()
-            entries = {**self._read(), "machine": _machine(torch.device(self.args.device)), name: measurement}
-            lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
-            self.args.log.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            with FileLock(Path(gettempdir(), f"{self.args.log.name}.lock")):  # several workers may share the log
+                entries = {**self._read(), "machine": _machine(torch.device(self.args.device)), name: measurement}
+                lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
+                write_whole(self.args.log, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
         return self._read()[name]
 
     def ours(

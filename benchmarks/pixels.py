@@ -128,5 +128,15 @@ def effort(bench: Bench) -> None:
     print_table("Broken by npixel within so many passes", ["data", "N", "correct", *map(str, marks)], rows)
 
 
+def many_pixels(bench: Bench) -> None:
+    """Sparse-RS has its paper's 10,000 queries, and `standard` a tenth of them."""
+    photos = Setting("nips500", bench.imagenet.model, bench.args.data / "nips500", 20)
+    runs = {
+        name: bench.ours(photos, name, 50, queries) for name, queries in (("standard", 1000), ("sparse-rs", 10_000))
+    }
+    rows = [[name, run["correct"], count(run), run["passes"]] for name, run in runs.items()]
+    print_table("50 pixels on 20 photos", ["attack", "correct", "broken", "passes in all"], rows)
+
+
 if __name__ == "__main__":
-    main(__doc__, clean, speed, strength, exhaustive, effort)
+    main(__doc__, clean, speed, strength, exhaustive, effort, many_pixels)

@@ -167,7 +167,9 @@ def test_a_share_gives_the_largest_side_within_it(budget, size, side):
     assert threat_of(budget, (size, size)).side == side
 
 
-@pytest.mark.parametrize("text", ["0", "1025", "-1", "4-2", "1.5", "", "0%", "25.1%", "4x5", "0x0", "1-999999999999", []])
+@pytest.mark.parametrize(
+    "text", ["0", "1025", "-1", "4-2", "1.5", "", "0%", "25.1%", "4x5", "0x0", "1-999999999999", []]
+)
 def test_bad_budgets(text):
     with pytest.raises(clo.CloBenchError, match="1 to 1,024"):
         parse_budgets(text)

@@ -127,7 +127,9 @@ class Climb:
         self.current[rows], self.current_loss[rows] = trial[kept], losses[kept]
         shared = ((worth * changed).sum(1) + gains) / counts[kept]
         self._worth[rows] = worth = torch.where(changed, shared[:, None], worth) * trial.used[kept]
-        progressed = rows[self._loss_at_progress[rows] - losses[kept] > PROGRESS * losses[kept].abs() + self._noise[rows]]
+        progressed = rows[
+            self._loss_at_progress[rows] - losses[kept] > PROGRESS * losses[kept].abs() + self._noise[rows]
+        ]
         self._failures[progressed], self._loss_at_progress[progressed] = 0, self.current_loss[progressed]
         self.total_gain += float(gains.sum())
 
@@ -161,8 +163,6 @@ class Climb:
                 rows[edited], start.edits[edited], torch.full((int(edited.sum()),), torch.inf)
             )
         self.current_loss[rows] = self._loss_at_progress[rows] = self.loss(rows, logits)
-
-
 
 
 def _hashes(pixels: Pixels) -> Tensor:

@@ -21,7 +21,9 @@ def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
     # A group that takes most of the budget would replace the current pixels, and not join them.
     base = climb.current[rows].edits if climb.slots > 1.5 * proposals.usual_size else Edits.empty(len(rows))
     distance = 2 * reach + max(0, math.sqrt(proposals.usual_size) - 2)
-    lattices = Lattices.draw(arena, len(rows), LATTICES, 1, distance, proposals.places(rows, LATTICES) if climb.total_gain else None)
+    lattices = Lattices.draw(
+        arena, len(rows), LATTICES, 1, distance, proposals.places(rows, LATTICES) if climb.total_gain else None
+    )
     places = lattices.corners
     # One arm to a lattice, or a probe without effect would be credited with some of its neighbours'.
     arms = proposals.bandit.draw(len(rows), LATTICES)
