@@ -12,6 +12,8 @@ from robustbench_clo.edits import UNUSED, Edits
 MAX_PROBES_A_SIDE = 32
 AMPLITUDE = 0.7
 """Without an inner layer, the gradient is read where the probes have gone this far from the image's own colours."""
+SEALED_REACH = 0.6
+"""Without an inner layer, the reach is taken to be this share of the root of the image's side."""
 R2 = torch.tensor([0.7549, 0.5698])
 """Successive multiples fall evenly between each other."""
 
@@ -71,9 +73,6 @@ class Lattices:
 def reach_of(arena: Arena) -> float:
     """How far a probe's effect spreads. Without an inner layer it is a guess."""
     return arena.reach or 0 if _has_inner_layer(arena) else SEALED_REACH * math.sqrt(min(arena.images.shape[2:]))
-
-
-SEALED_REACH = 0.6
 
 
 def _has_inner_layer(arena: Arena) -> bool:

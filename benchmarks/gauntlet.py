@@ -25,6 +25,8 @@ from robustbench_clo.studies.planning import runs_of
 STUDY = Path(__file__).parents[1] / "results" / "baselines.toml"
 LEVELS = "standard:quick", "standard"
 STANDARD_PASSES = 5000
+LONGEST_RUN = 10_000
+"""More passes are split among copies of each image, which fill the batches."""
 
 
 @dataclass(frozen=True)
@@ -100,21 +102,23 @@ def classifier(args: argparse.Namespace, name: str) -> dict[str, Any]:
 def attack(bench: Bench, case: Case) -> list[Measurement]:
     """The two levels on all images, and then each stronger attack on the images that are left."""
     args, named = bench.args, {}
-    data = images_of(bench.cifar.dataset, args.images, "test")
+    data = images_of(bench.cifar.dataset, args.images, args.split)
 
     def measure(attack: Any, queries: int | None, rows: list[int], seed: int) -> Measurement:
         if not named:
             named.update(classifier(args, case.name))
-        options = {"budget": case.budget, "queries": queries, "seed": seed, "device": args.device}
+        options = {"budget": case.budget, "seed": seed, "device": args.device}
+        copies = -(-(queries or 1) // LONGEST_RUN)
+        options["queries"], rows = queries and queries // copies, rows * copies
         images = data.images[rows], data.labels[rows]
         report = clo.evaluate(
             dataset=images, attack=attack, skip_certified=True, out=args.runs / "gauntlet", **named, **options
         )
-        robust = [(rows[record.index], record.certified) for record in report.records() if record.robust]
+        records = list(report.records())
         return {
-            "correct": report.rows[0].n_correct,
-            "robust": [row for row, _ in robust],
-            "certified": [row for row, certified in robust if certified],
+            "correct": report.rows[0].n_correct // copies,
+            "robust": sorted(set(rows) - {rows[record.index] for record in records if not record.robust}),
+            "certified": sorted({rows[record.index] for record in records if record.certified}),
             "converged": report.rows[0].converged,
         }
 
@@ -172,7 +176,8 @@ def gauntlet(bench: Bench) -> None:
 
 def options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="folder for trained models and records")
-    parser.add_argument("--images", type=int, default=100, help="the first so many test images")
+    parser.add_argument("--images", type=int, default=100, help="the first so many images")
+    parser.add_argument("--split", default="test", help="`train` for work on the attacks, with a log of its own")
     parser.add_argument("--effort", type=float, default=10, help="of the best known figure, in times `standard`'s")
     parser.add_argument("--workers", type=int, default=1, help="processes")
 

@@ -1,4 +1,4 @@
-"""Defenses that the attacks do not know, written as their authors would. `gauntlet.py` puts each before the ResNet-20."""
+"""Defenses that the attacks do not know, written as their authors would. Each is put before the ResNet-20."""
 
 import math
 

@@ -116,8 +116,8 @@ def _candidates(engine: Engine, image: Tensor) -> list[Tap]:
     # A filter may remove a lone pixel, and then only a block shows how far changes spread.
     for block in (1, min(5, 2 * (min(image.shape[2:]) // 8) + 1)):
         changed = image.clone()
-        area = (slice(at - block // 2, at + block // 2 + 1) for at in spot)
-        changed[0, :, *area] = image[0, :, *spot].mean() < 0.5
+        down, across = (slice(at - block // 2, at + block // 2 + 1) for at in spot)
+        changed[0, :, down, across] = image[0, :, *spot].mean() < 0.5
         logits, maps = _maps(engine, changed)
         if (effect := float((logits - clean).norm()) / block**3) >= most:
             most, after, side = effect, maps, block

@@ -1,8 +1,8 @@
-"""Our strongest search for 1 to 16 pixels: probes propose, forward passes decide.
+"""Our strongest search for pixels: probes propose, forward passes decide.
 
-A hill climb that moves one pixel at a time. Most new places come from surveys, which estimate dozens of distant
-pixels in one pass. The other moves need scores only, and each kind of move gets passes as it earns them, so the
-search stays strong where gradients mislead. docs/attacks.md gives the reasons for each part.
+A hill climb that moves one group of pixels at a time. Most new places come from surveys, which rate dozens of
+distant groups in one pass. The other moves need scores only, and each kind of move gets passes as it earns them, so
+the search stays strong where gradients mislead. docs/attacks.md gives the reasons for each part.
 """
 
 from dataclasses import dataclass
@@ -65,8 +65,9 @@ def _shares(climb: Climb, descends: bool) -> dict[moves.Move, float]:
     """Of the passes, while all moves do equally well. They follow what the proposals have shown of the model."""
     grouped, mild = min(1, climb.proposals.usual_size - 1), 1 - climb.proposals.corner_share
     surveys = _surveys(climb.arena, descends)
-    shares: dict[moves.Move, float] = {moves.follow_survey: 0.5} if surveys else {}
-    shares |= {moves.jump: 0.03 if surveys else 0.4, moves.nudge: 0.36 - 0.28 * grouped}
+    trust = surveys * climb.trust_in_surveys
+    shares: dict[moves.Move, float] = {moves.follow_survey: 0.02 + 0.48 * trust} if surveys else {}
+    shares |= {moves.jump: 0.4 - 0.37 * trust, moves.nudge: 0.36 - 0.28 * grouped}
     shares |= {moves.recolor: 0.05, moves.tint: 0.015 + 0.1 * mild}
     if climb.slots > 1:
         shares |= {moves.shift: 0.15 * grouped, moves.join: 0.03 + 0.04 * grouped, moves.borrow: 0.03 * grouped}

@@ -66,6 +66,13 @@ class Climb:
         self.far_steps = torch.full((len(rows),), max(1.0, self.slots / 8 * (self.slots > SINGLE_MOVES_UP_TO)))
         """How many groups a trial replaces, and below how many it changes a little."""
         self.near_steps = torch.ones(len(rows))
+        self.surveys_won, self.surveys_lost = 3, 0
+        """How often a survey's best group did better than a random one, and how often worse."""
+
+    @property
+    def trust_in_surveys(self) -> float:
+        """0 where they do no better than chance, and 1 from five wins in eight."""
+        return min(1, max(0, 8 * self.surveys_won / (self.surveys_won + self.surveys_lost) - 4))
 
     def random(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.arena.generator)
@@ -78,7 +85,7 @@ class Climb:
         """Each row's slots: the free ones, and then group after group by what it seems to be worth."""
         worth, pixels = self._worth[rows], self.current[rows]
         doubt = 0.3 * worth.abs().mean(1, keepdim=True) + 1e-6
-        guess = worth + doubt * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
+        guess: Tensor = worth + doubt * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
         return guess.masked_fill(~pixels.used, -torch.inf).argsort(dim=1, stable=True)
 
     def with_groups(self, rows: Tensor, new: Edits, order: Tensor | None = None) -> Pixels:
@@ -105,7 +112,8 @@ class Climb:
 
     def record(self, rows: Tensor, trial: Pixels, losses: Tensor, far: bool) -> None:
         """Losses are NaN where a trial was not run."""
-        trial, before = Pixels(*vars(trial.edits.canonical()).values(), trial.groups), self.current[rows]
+        edits = trial.edits.canonical()
+        trial, before = Pixels(edits.positions, edits.colors, trial.groups), self.current[rows]
         gains = self.current_loss[rows] - losses
         changed = (trial.positions != before.positions) | ((trial.colors != before.colors).any(2) & trial.used)
         counts = changed.sum(1).clamp(min=1)

@@ -20,6 +20,8 @@ DRAWS = 4
 """Candidates drawn for each trial, so that one of them is new."""
 LEADS = 5
 """Trials after a survey, and one more for every two free groups."""
+CHECKED, CONVINCING_LEAD = 0.25, 12
+"""At most this share of the surveys is checked against chance, until their wins lead by so many."""
 JUMPS, SCOUTS = 6, 16
 DESCENT_STEPS = 4
 
@@ -38,6 +40,9 @@ def _follow_survey(climb: Climb, rows: Tensor) -> None:
     free = int((~climb.current.used[rows]).sum(1).median() / climb.proposals.usual_size)
     trials = LEADS + min(free, SINGLE_MOVES_UP_TO) // 2
     leads = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
+    in_doubt = climb.total_gain and climb.surveys_won - climb.surveys_lost < CONVINCING_LEAD
+    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED, SCOUTS / len(rows))).any():
+        _check_against_chance(climb, rows[checked], leads[checked])
     first = torch.zeros(len(rows), 1, dtype=torch.long)
     for _ in range(trials):
         steps = climb.far_steps[rows, None].long()
@@ -48,6 +53,21 @@ def _follow_survey(climb: Climb, rows: Tensor) -> None:
         trial = climb.with_groups(rows, groups)
         if (new := wanted[:, 0] & climb.are_new(rows, trial)).any():
             climb.attempt(rows[new], trial[new], far=True)
+
+
+def _check_against_chance(climb: Climb, rows: Tensor, leads: Edits) -> None:
+    """The best group and a random one try the same slots, which shows whether the gradients mislead."""
+    proposals, both = climb.proposals, rows.repeat(2)
+    chance = proposals.groups(rows, proposals.bandit.draw(len(rows), 1), proposals.places(rows, 1))
+    order = climb.weakest_first(rows)
+    trials = climb.current[both]
+    for half, groups in zip(
+        torch.arange(len(both)).chunk(2), (Edits(leads.positions[:, :1], leads.colors[:, :1]), chance), strict=True
+    ):
+        trials[half] = climb.with_groups(rows, groups, order)
+    led, drawn = climb.attempt(both, trials, far=True).chunk(2)
+    climb.surveys_won += int((led < drawn).sum())
+    climb.surveys_lost += int((led > drawn).sum())
 
 
 def jump(climb: Climb) -> None:

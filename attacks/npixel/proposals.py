@@ -104,7 +104,7 @@ class Proposals:
         maps = torch.stack([self._gains / means.clamp(min=1e-30), self._trials]).view(2, -1, CELLS, CELLS)
         gains, trials = F.avg_pool2d(F.avg_pool2d(maps, 3, 1, 1), 3, 1, 1).flatten(2)
         common = (gains.sum(0) + 0.5) / (trials.sum(0) + 0.5)
-        return ((gains + 0.15 * common) / (trials + 0.15)) ** 3 + 0.03
+        return torch.pow((gains + 0.15 * common) / (trials + 0.15), 3) + 0.03
 
 
 def _offsets(forms: tuple[str, ...], slots: int) -> Tensor:

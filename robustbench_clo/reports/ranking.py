@@ -159,7 +159,7 @@ def _weakness(result: Result, known: Known) -> str:
 
 
 def _less_attacked(board: Sequence[Result], known: dict[Result, Known]) -> NDArray[np.bool_]:
-    """The rows that do no better than a lower one at equal effort, have had fewer passes, and have no proof of a lead."""
+    """The rows that do no better than a lower one at equal effort, had fewer passes, and have no proof of a lead."""
     own = np.array([result.row.n_robust for result in board])
     best, proven, queries = np.array(
         [(each.robust.sum(), each.certified.sum(), each.queries) for each in map(known.__getitem__, board)]
