@@ -85,7 +85,7 @@ def test_many_pixels_on_a_linear_model(budget):
 def test_the_largest_budget_is_1024():
     data = noise(2, 64), ZEROS[:2]
     assert clo.evaluate(linear(64), data, "standard", budget=1024, queries=40).rows[0].n_robust == 0
-    with pytest.raises(clo.CloBenchError, match="1,?024"):
+    with pytest.raises(clo.CloBenchError, match="1,024"):
         clo.evaluate(linear(64), data, "standard", budget=1025)
 
 

@@ -46,7 +46,7 @@ class PatchSearch:
         surveys = descends and arena.reach is not None
         shares = _shares(side, descends)
         climbs, waiting = Climbs(arena), arena.open()
-        turns = Turns(climbs, eagerness=1, delays={tint: 1, reframe: 1})
+        turns = Turns(climbs, eagerness=1, delays={tint: 2, reframe: 2})
         most = max(NEWCOMERS, arena.batch_size // 4)
         while len(arena.open()):
             room = most - int((arena.passes[climbs.rows()] < NEW_FOR).sum())

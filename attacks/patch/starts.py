@@ -12,8 +12,11 @@ from .climbs import RATE, Climbs, Patches
 LATTICES, LEADS, GUESSES = 3, 5, 10
 """A new climb starts from the best of a survey's leads, or without gradients from the best of a few guesses."""
 LENDERS = 8
-FRESH_SHARE, VARIED_SHARE = 0.35, 0.5
-"""Of the starts that borrow nothing, and of those that are no noise in corner colours."""
+FRESH_SHARE, VARIED_SHARE, VARIED_AFTER = 0.25, 0.15, 150
+"""Of the starts, those that borrow nothing and are noise in corner colours, and those in any palette.
+
+The latter share is reached after so many passes, since a weak model falls sooner without them.
+"""
 
 
 def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
@@ -74,13 +77,13 @@ def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
         ranked.gather(1, torch.randint(ranked.shape[1], corners.shape[:2], generator=generator)).flatten()
     ]
     corners = corners.flatten(0, 1)
-    fresh = torch.rand(len(corners), 1, 1, 1, generator=generator) < FRESH_SHARE
+    each, draws = rows.repeat_interleave(len(corners) // len(rows)), torch.rand(len(corners), generator=generator)
+    varied = draws < VARIED_SHARE * (climbs.arena.passes[each] / VARIED_AFTER).clamp(max=1)
+    fresh = varied | (draws > 1 - FRESH_SHARE)
     # Strided layers see a pattern as another one if it shifts by an odd number of pixels.
-    corners = climbs.within(corners + (lent.corners - corners) % 2 * ~fresh[:, 0, 0])
-    varied = torch.rand(fresh.shape, generator=generator) < VARIED_SHARE
-    each = rows.repeat_interleave(len(corners) // len(rows))
-    contents = torch.where(varied, _varied(climbs, each, corners), _noise(climbs, len(corners)))
-    return Patches(corners, torch.where(fresh, contents, lent.contents))
+    corners = climbs.within(corners + (lent.corners - corners) % 2 * ~fresh[:, None])
+    contents = torch.where(varied.view(-1, 1, 1, 1), _varied(climbs, each, corners), _noise(climbs, len(corners)))
+    return Patches(corners, torch.where(fresh.view(-1, 1, 1, 1), contents, lent.contents))
 
 
 def _varied(climbs: Climbs, rows: Tensor, corners: Tensor) -> Tensor:
