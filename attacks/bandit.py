@@ -6,6 +6,8 @@ from torch import Tensor
 SHARPNESS = 3
 MEMORY = 2000
 """An arm's trials beyond so many are forgotten."""
+HANDICAP, DOUBT = 0.75, 3
+"""The other arms' rewards count for this share, as if so many trials had gained nothing, so luck does not decide."""
 
 
 class Bandit:
@@ -13,7 +15,14 @@ class Bandit:
         """The first arm is the one that works on undefended models."""
         self._priors, self._generator = priors / priors.sum(), generator
         self._sums, self._counts = torch.zeros(2, len(priors))
-        self.shares = self._priors.clone()
+        self._first = (torch.arange(len(priors)) == 0).float()
+        self._shares, self._first_leads = self._priors, True
+        self.curiosity = 1.0
+        """While the first arm leads, the others get only this part of their shares."""
+
+    @property
+    def shares(self) -> Tensor:
+        return self._first.lerp(self._shares, self.curiosity) if self._first_leads else self._shares
 
     def draw(self, *shape: int) -> Tensor:
         return torch.multinomial(self.shares, torch.Size(shape).numel(), True, generator=self._generator).view(shape)
@@ -24,10 +33,12 @@ class Bandit:
         self._counts += arms.bincount(minlength=len(self._counts))
         kept = (MEMORY / self._counts).clamp(max=1)
         self._sums, self._counts = self._sums * kept, self._counts * kept
-        means = self._sums / (self._counts + 1)  # so that one lucky trial does not decide
+        means = HANDICAP * self._sums / (self._counts + DOUBT)
+        means[0] = self._sums[0] / self._counts[0].clamp(min=1)
+        self._first_leads = bool(means[0] > 0 and means.argmax() == 0)
         if not means.any():
             return
         merits = (means / means.max()) ** SHARPNESS * self._priors**0.25
         untried = self._priors / (1 + self._counts / 4)
-        exploring = 0.04 + float(untried.sum()) * (0.2 if means.argmax() == 0 else 0.7)
-        self.shares = torch.lerp(merits / merits.sum(), untried / untried.sum(), exploring)
+        exploring = 0.04 + float(untried.sum()) * (0.2 if self._first_leads else 0.7)
+        self._shares = torch.lerp(merits / merits.sum(), untried / untried.sum(), exploring)

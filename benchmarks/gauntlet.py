@@ -1,16 +1,18 @@
 """How tight `standard` is: its accuracy beside the best known, behind every defense and for both threats.
 
-The best known figure joins `standard` at ten times its effort, Sparse-RS, and a plain search that knows the defense.
+The best known figure joins a plain search that knows the defense, Sparse-RS, and `standard` at ten times its effort.
+The defaults suit two CPU cores. With a GPU, raise --images, --plain-passes and --nearest.
 """
 
 import argparse
 import multiprocessing
 import re
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import preprocessors as filters
 import torch
 from common import Bench, Measurement, images_of, main, print_table
@@ -19,12 +21,12 @@ from plain_search import PlainSearch
 from torch import nn
 
 import robustbench_clo as clo
+from robustbench_clo.attacks.standard import PASSES
 from robustbench_clo.studies.definition import read_study
 from robustbench_clo.studies.planning import runs_of
 
 STUDY = Path(__file__).parents[1] / "results" / "baselines.toml"
-LEVELS = "standard:quick", "standard"
-STANDARD_PASSES = 5000
+LEVELS = {"standard:quick": PASSES["quick"], "standard": PASSES["normal"]}
 LONGEST_RUN = 10_000
 """More passes are split among copies of each image, which fill the batches."""
 
@@ -100,37 +102,41 @@ def classifier(args: argparse.Namespace, name: str) -> dict[str, Any]:
 
 
 def attack(bench: Bench, case: Case) -> list[Measurement]:
-    """The two levels on all images, and then each stronger attack on the images that are left."""
-    args, named = bench.args, {}
-    data = images_of(bench.cifar.dataset, args.images, args.split)
+    """The two levels on all images, and then each further attack on the images that are left."""
+    args = bench.args
+    data, named = images_of(bench.cifar.dataset, args.images, args.split), cache(lambda: classifier(args, case.name))
 
-    def measure(attack: Any, queries: int | None, rows: list[int], seed: int) -> Measurement:
-        if not named:
-            named.update(classifier(args, case.name))
-        options = {"budget": case.budget, "seed": seed, "device": args.device}
-        copies = -(-(queries or 1) // LONGEST_RUN)
-        options["queries"], rows = queries and queries // copies, rows * copies
-        images = data.images[rows], data.labels[rows]
+    def measure(attack: Any, queries: int, rows: list[int], seed: int) -> Measurement:
+        copies = -(-queries // LONGEST_RUN)
+        rows, options = rows * copies, {"budget": case.budget, "queries": queries // copies, "device": args.device}
+        images, out = (data.images[rows], data.labels[rows]), args.runs / "gauntlet"
         report = clo.evaluate(
-            dataset=images, attack=attack, skip_certified=True, out=args.runs / "gauntlet", **named, **options
+            dataset=images, attack=attack, seed=seed, skip_certified=True, out=out, **named(), **options
         )
-        records = list(report.records())
+        records = sorted(report.records(), key=lambda record: np.diff(np.sort(record.attacked_scores))[-1])
+        lost = {rows[record.index] for record in records if not record.robust}
         return {
             "correct": report.rows[0].n_correct // copies,
-            "robust": sorted(set(rows) - {rows[record.index] for record in records if not record.robust}),
+            "robust": [row for row in dict.fromkeys(rows[record.index] for record in records) if row not in lost],
             "certified": sorted({rows[record.index] for record in records if record.certified}),
             "converged": report.rows[0].converged,
         }
 
-    def logged(title: str, *arguments: Any) -> Measurement:
-        return bench.logged(f"{case}, {args.images} images: {title}", partial(measure, *arguments))
+    def logged(title: str, attack: Any, queries: int, rows: list[int], seed: int) -> Measurement:
+        name = f"{case}: {title}, {queries} passes on {len(rows)} of {args.images} images"
+        return bench.logged(name, partial(measure, attack, queries, rows, seed))
 
-    runs = [logged(level, level, None, list(range(args.images)), 0) for level in LEVELS]
+    runs = [logged(level, level, passes, list(range(args.images)), 0) for level, passes in LEVELS.items()]
     peer = "sparse-rs" if isinstance(case.budget, int) else "patch-rs"
-    for title, search, share in (("plain search", case.search, 0.4), (peer, peer, 0.2), ("standard", "standard", 1)):
-        queries, left = int(share * args.effort * STANDARD_PASSES), sorted(_survivors(runs) - set(runs[0]["certified"]))
-        run = logged(f"{title}, {queries} passes", search, queries, left, 1) if left else {"robust": []}
-        runs.append({"robust": [*run["robust"], *runs[0]["certified"]]})
+    for title, search, queries, most in (
+        ("plain search", case.search, args.plain_passes, None),
+        (peer, peer, 10_000, args.nearest),
+        ("standard", "standard", 10 * LEVELS["standard"], args.nearest),
+    ):
+        left = _survivors(runs)
+        rows = [row for row in runs[1]["robust"] if row in left and row not in runs[1]["certified"]][:most]
+        held = logged(title, search, queries, rows, 1)["robust"] if rows else []
+        runs.append({"robust": left - set(rows) | set(held)})
     return runs
 
 
@@ -176,9 +182,12 @@ def gauntlet(bench: Bench) -> None:
 
 def options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="folder for trained models and records")
-    parser.add_argument("--images", type=int, default=100, help="the first so many images")
+    parser.add_argument("--images", type=int, default=40, help="the first so many images")
     parser.add_argument("--split", default="test", help="`train` for work on the attacks, with a log of its own")
-    parser.add_argument("--effort", type=float, default=10, help="of the best known figure, in times `standard`'s")
+    parser.add_argument(
+        "--plain-passes", type=int, default=2000, help="of the plain search, on every image that is left"
+    )
+    parser.add_argument("--nearest", type=int, default=2, help="so many images, by their margins, get the long attacks")
     parser.add_argument("--workers", type=int, default=1, help="processes")
 
 

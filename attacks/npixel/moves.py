@@ -22,26 +22,20 @@ LEADS = 5
 """Trials after a survey, and one more for every two free groups."""
 CHECKED, CONVINCING_LEAD = 0.25, 12
 """At most this share of the surveys is checked against chance, until their wins lead by so many."""
-JUMPS, SCOUTS = 6, 16
+JUMPS = 6
 DESCENT_STEPS = 4
 
 
 def follow_survey(climb: Climb) -> None:
     """The weakest pixels go where a survey promises most."""
-    rows = climb.arena.open(SURVEY_PASSES + LEADS + 1)
-    # A few images show what moves the model, before the others spend passes on it.
-    for part in rows.tensor_split([SCOUTS]) if not climb.total_gain else [rows]:
-        if len(part):
-            _follow_survey(climb, part)
-
-
-def _follow_survey(climb: Climb, rows: Tensor) -> None:
+    if not len(rows := climb.arena.open(SURVEY_PASSES + LEADS + 1)):
+        return
     climb.proposals.learn_greys(climb.current.edits)
     free = int((~climb.current.used[rows]).sum(1).median() / climb.proposals.usual_size)
     trials = LEADS + min(free, SINGLE_MOVES_UP_TO) // 2
     leads = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
     in_doubt = climb.total_gain and climb.surveys_won - climb.surveys_lost < CONVINCING_LEAD
-    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED, SCOUTS / len(rows))).any():
+    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED, CONVINCING_LEAD / len(rows))).any():
         _check_against_chance(climb, rows[checked], leads[checked])
     first = torch.zeros(len(rows), 1, dtype=torch.long)
     for _ in range(trials):
