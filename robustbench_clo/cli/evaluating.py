@@ -33,7 +33,7 @@ def evaluate(
     ] = None,
     budget: Annotated[
         list[str] | None,
-        Option(help="Pixels: 4, 1,2,4 or 1-16. Patches: 5%, 2%,25% or 5x5. Repeatable.", show_default="five sizes"),
+        Option(help="Pixels: 50, 1,2,4 or 1-16. Patches: 5%, 2%,25% or 5x5. Repeatable.", show_default="five sizes"),
     ] = None,
     queries: Annotated[int | None, Option(help="Passes per image and budget.", show_default="the attack's")] = None,
     limit: Annotated[int | None, Option(help="Score only this many images.")] = None,
