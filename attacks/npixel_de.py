@@ -15,6 +15,8 @@ from robustbench_clo.edits import Edits
 
 STEP = 0.5
 TRIALS_AT_ONCE = 50  # a broken image stops within its generation
+PIXELS_AT_ONCE = 7_000_000
+"""Of all populations that are held in memory together."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,21 @@ class DifferentialEvolution:
         return 100 * self.population
 
     def run(self, arena: Arena) -> None:
+        at_once = max(1, PIXELS_AT_ONCE // (self.population * arena.threat.count))
+        for images in torch.arange(len(arena.labels)).split(at_once):
+            self._evolve(arena, images)
+
+    def _evolve(self, arena: Arena, images: Tensor) -> None:
         # Genes are (y, x, r, g, b), each in [0, 1]. Colours start as the paper's N(128, 127).
-        shape = len(arena.labels), self.population, arena.threat.count
+        shape = len(images), self.population, arena.threat.count
         places = torch.rand(*shape, 2, generator=arena.generator)
         colors = 0.5 + 0.5 * torch.randn(*shape, 3, generator=arena.generator)
         genes = torch.cat([places, colors], -1).clamp(0, 1)
         margins = torch.full(shape[:2], torch.inf)
         first = True
-        while len(rows := arena.open()):
+        while len(rows := arena.remaining()[images].nonzero()[:, 0]):
             children = genes[rows] if first else self._breed(genes[rows], arena.generator)
-            tried = torch.cat([_score(arena, rows, part) for part in children.split(TRIALS_AT_ONCE, 1)], 1)
+            tried = torch.cat([_score(arena, images[rows], part) for part in children.split(TRIALS_AT_ONCE, 1)], 1)
             fitter = tried < margins[rows]
             genes[rows] = torch.where(fitter[..., None, None], children, genes[rows])
             margins[rows] = torch.minimum(tried, margins[rows])

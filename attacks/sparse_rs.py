@@ -40,14 +40,29 @@ class SparseRS:
             trial = current[rows]
             swaps = self.swaps(step, arena.queries, budget) if step else budget
             slots = torch.rand(len(rows), budget, generator=arena.generator).argsort(1)[:, :swaps]
-            for slot in slots.T:
-                where = torch.arange(len(rows)), slot
-                trial.positions[where] = _free_positions(trial.positions, arena)
-                trial.colors[where] = CORNERS[torch.randint(8, (len(rows),), generator=arena.generator)]
+            (_swap_by_listing if budget > max(16, arena.pixels / 8) else _swap_by_rejection)(trial, slots, arena)
             tried = arena.margins(rows, trial)
             better = tried < margins[rows]
             current[rows[better]], margins[rows[better]] = trial[better], tried[better]
             step += 1
+
+
+def _swap_by_rejection(trial: Edits, slots: Tensor, arena: Arena) -> None:
+    for slot in slots.T:
+        where = torch.arange(len(trial)), slot
+        trial.positions[where] = _free_positions(trial.positions, arena)
+        trial.colors[where] = CORNERS[torch.randint(8, (len(trial),), generator=arena.generator)]
+
+
+def _swap_by_listing(trial: Edits, slots: Tensor, arena: Arena) -> None:
+    """For edits that cover much of the image. If too few positions are free, those just given up are taken again."""
+    rows = torch.arange(len(trial))[:, None]
+    taken = torch.zeros(len(trial), arena.pixels + 1)  # the last column takes the unused slots
+    taken[rows, trial.positions] = 2
+    taken[rows, trial.positions[rows, slots]] = 1
+    order = taken[:, :-1] + 0.5 * torch.rand(len(trial), arena.pixels, generator=arena.generator)
+    trial.positions[rows, slots] = order.topk(slots.shape[1], largest=False).indices
+    trial.colors[rows, slots] = CORNERS[torch.randint(8, slots.shape, generator=arena.generator)]
 
 
 def _free_positions(taken: Tensor, arena: Arena) -> Tensor:

@@ -42,6 +42,7 @@ CASCADES = {
         Stage("patch", SquareOfPixels(), 8, True),
         Stage("spgd", SparsePGD(), 3, True),
         Stage("npixel-scores", NPixel(gradients=False), 12, False),
+        Stage("patch-scores", SquareOfPixels(gradients=False), 2, False),
         Stage("sparse-rs", SparseRS(), 5, False),
     ),
     "patch": (
@@ -65,7 +66,7 @@ class Standard:
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = tuple(CASCADES)
     score_stages: ClassVar[tuple[str, ...]] = tuple(
-        stage.name for stages in CASCADES.values() for stage in stages if not stage.gradients
+        dict.fromkeys(stage.name for stages in CASCADES.values() for stage in stages if not stage.gradients)
     )
 
     def default_queries(self, pixels: int) -> int:

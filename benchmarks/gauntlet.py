@@ -1,6 +1,7 @@
 """How tight `standard` is: its accuracy beside the best known, behind every defense and for both threats.
 
-The best known figure joins a plain search that knows the defense, Sparse-RS, and `standard` at ten times its effort.
+The best known figure joins a plain search that knows the defense, Sparse-RS, and `standard` with ten times its passes.
+The last two attack only the images that are nearest to breaking.
 The defaults suit two CPU cores. With a GPU, raise --images, --plain-passes and --nearest.
 """
 
@@ -123,7 +124,8 @@ def attack(bench: Bench, case: Case) -> list[Measurement]:
         }
 
     def logged(title: str, attack: Any, queries: int, rows: list[int], seed: int) -> Measurement:
-        name = f"{case}: {title}, {queries} passes on {len(rows)} of {args.images} images"
+        name = f"{case}: {title}, {queries} passes on {len(rows)} of {args.images} {args.split} images"
+        name += f", after {args.plain_passes} plain passes" * (queries >= LONGEST_RUN)  # which decide the rows
         return bench.logged(name, partial(measure, attack, queries, rows, seed))
 
     runs = [logged(level, level, passes, list(range(args.images)), 0) for level, passes in LEVELS.items()]

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from scipy.special import softmax
 from scipy.stats import binom
 from sklearn import metrics
-from toys import Function, linear, noise, write_folders
+from toys import Function, Scripted, linear, noise, write_folders
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
@@ -119,8 +119,23 @@ def test_a_lead_that_comes_from_fewer_attacks_is_flagged():
     for name in ("left alone", "attacked further"):
         clo.evaluate(named(name, 1e-6 * len(name)), DATA, "standard", budget=2, queries=1, out="runs")
     clo.evaluate(named(name, 1e-6 * len(name)), DATA, "npixel", budget=2, queries=50, out="runs")
+    idle = named("left alone", 1e-6 * len("left alone"))
+    clo.evaluate(idle, DATA, Scripted(lambda arena: None), budget=2, queries=1000, out="runs")
     rows = clo.leaderboard("runs").rows[:2]
     assert [(row["name"], row["flags"]) for row in rows] == [("left alone", "less-attacked"), (name, None)]
+
+
+class WronglyCertifying(Function):
+    def certify(self, images, labels, threat):
+        return torch.full((len(images),), threat.kind == "pixels")
+
+
+def test_a_refuted_certificate_is_no_floor_for_other_rows():
+    model = WronglyCertifying(lambda logits: logits, named("exact"))
+    for budget in (4, "2x2"):
+        clo.evaluate(model, DATA, "standard", budget=budget, queries=30, skip_certified=True, out="runs")
+    patch, pixels = clo.leaderboard("runs").rows
+    assert (patch["rank"], patch["certified_acc"], pixels["rank"]) == (1, 0, None)
 
 
 def test_a_second_seed_is_not_ranked_twice_and_namesakes_are_told_apart():

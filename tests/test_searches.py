@@ -103,6 +103,24 @@ def test_labels_alone_lead_to_edits_that_sparse_rs_misses(budget, peer):
     assert share_broken(Standard(), model, budget, 2000, *data) > 0.3 + share_broken(peer, model, budget, 2000, *data)
 
 
+@pytest.mark.parametrize("budget", [4, "2x2"])
+def test_labels_alone_without_any_guide_still_try_edits(budget):
+    """Only a few changed pixels alter the label, so no whole other image does."""
+
+    def label(images):
+        changed = (images != 128 / 255).any(1).sum((1, 2))
+        return F.one_hot(((changed <= 4) & (images[:, :, :6].amax((1, 2, 3)) > 0.9)).long(), 2).float()
+
+    assert share_broken(Standard(), Function(label), budget, 200) == 1
+
+
+@pytest.mark.parametrize("budget", [20, 140, 144])
+def test_sparse_rs_keeps_its_pixels_distinct_when_they_fill_the_image(budget):
+    arena = arena_for(thresholded(lambda images: images.mean((1, 2, 3)), 2), GREY, ZEROS, budget, 30)
+    SparseRS().run(arena)
+    assert [len(set(row) - {UNUSED}) for row in arena.best.positions.tolist()] == [budget] * COUNT
+
+
 def test_a_sealed_model_is_searched_by_its_input_gradients(cnn):
     cnn[-1].bias.data[0] += 50
     cnn.requires_grad_(False)

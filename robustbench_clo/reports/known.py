@@ -1,5 +1,6 @@
 """What all stored evaluations of one classifier show together, across attacks, budgets and both threats."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,8 +21,8 @@ class Known:
     certified: NDArray[np.bool_]
     row: Row
     """The result's row with these figures."""
-    queries: int
-    """The passes per image of all searches whose every edit fits the threat."""
+    searches: Counter[tuple[str, int, int | None, int | None]]
+    """Passes per image of the searches whose every edit fits the threat, by attack, pixels, side and target."""
 
 
 def best_known(results: Sequence[Result]) -> dict[Result, Known]:
@@ -30,18 +31,24 @@ def best_known(results: Sequence[Result]) -> dict[Result, Known]:
     correct = np.stack([result.correct for result in results])
     fewest_pixels = np.where(broken, np.stack([each.edit_pixels for each in results]) * correct, np.inf).min(0)
     smallest_side = np.where(broken, np.stack([each.edit_sides for each in results]) * correct, np.inf).min(0)
+    kept = {
+        result: smallest_side > result.row.side if result.row.side else fewest_pixels > result.pixels
+        for result in results
+    }
+    unrefuted = [result for result in results if not (result.certified & ~kept[result]).any()]
     known = {}
-    for result in results:
+    for result, robust in kept.items():
         row = result.row
-        robust = smallest_side > row.side if row.side else fewest_pixels > result.pixels
-        certified = np.any([other.certified for other in results if _fits(result, other)], 0)
+        certified = np.any([result.certified, *(other.certified for other in unrefuted if _fits(result, other))], 0)
         count, proven = int(robust.sum()), int(certified.sum())
         best = replace(row, **robust_shares(row.n, row.n_correct, count))
         best = replace(best, converged=row.converged and row.n_robust - count <= STILL_ARRIVING * row.n_correct)
         if proven:
             best = replace(best, certified_acc=proven / row.n, certified_acc_ci=wilson(proven, row.n))
-        searches = (other.row for other in results if other.row.setting == "adaptive" and _fits(other, result))
-        known[result] = Known(robust, certified, best, sum(search.queries for search in searches))
+        known[result] = Known(robust, certified, best, Counter())
+        for other in results:
+            if (search := other.row).setting == "adaptive" and _fits(other, result):
+                known[result].searches[search.attack, other.pixels, search.side, search.target] += search.queries
     return known
 
 

@@ -59,7 +59,7 @@ class Place:
         return columns | {
             "p_next": self.p_next,
             "converged": best.converged,
-            "best_known_queries": self.known.queries,
+            "best_known_queries": self.known.searches.total(),
             "parameters": manifest.parameters,
             "latency_ms": self.latency_ms,
             "device": manifest.identity.get("device"),
@@ -159,13 +159,16 @@ def _weakness(result: Result, known: Known) -> str:
 
 
 def _less_attacked(board: Sequence[Result], known: dict[Result, Known]) -> NDArray[np.bool_]:
-    """The rows that do no better than a lower one at equal effort, had fewer passes, and have no proof of a lead."""
-    own = np.array([result.row.n_robust for result in board])
-    best, proven, queries = np.array(
-        [(each.robust.sum(), each.certified.sum(), each.queries) for each in map(known.__getitem__, board)]
-    ).T
-    leads = (best[:, None] > best) & (proven[:, None] <= best)
-    return np.asarray((leads & (own[:, None] <= own) & (queries[:, None] < queries)).any(1))
+    """The rows that do no better than a lower one at equal effort, lack one of its searches, and prove no lead."""
+    own, found = np.array([result.row.n_robust for result in board]), [known[result] for result in board]
+    best, proven = np.array([(each.robust.sum(), each.certified.sum()) for each in found]).T
+    doubtful = (best[:, None] > best) & (proven[:, None] <= best) & (own[:, None] <= own)
+    return np.array(
+        [
+            any(found[lower].searches - each.searches for lower in lowers.nonzero()[0])
+            for each, lowers in zip(found, doubtful, strict=True)
+        ]
+    )
 
 
 def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
