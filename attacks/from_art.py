@@ -9,13 +9,13 @@ from art.attacks.evasion import AdversarialPatchPyTorch, PixelAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import to_unit
-from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.patch_training import PatchTraining
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.protocols import PatchTraining
 
-from .libraries import check_options, choose, counted, version_with
-from .placing import Placing
+from .shared.libraries import check_options, choose, counted, version_with
+from .shared.placing import Placing
 
 POPULATION = 400
 LEAST_CLASSES = 3

@@ -11,10 +11,10 @@ from typing import Any
 import foolbox
 import torch
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.search.arena import Arena
 
-from .libraries import check_options, choose, counted, version_with
+from .shared.libraries import check_options, choose, counted, version_with
 
 PASSES_PER_STEP = {"L0FMNAttack": 2, "L0BrendelBethgeAttack": 2, "PointwiseAttack": 1, "SaltAndPepperNoiseAttack": 1}
 NEED_A_START = ("L0BrendelBethgeAttack", "PointwiseAttack")

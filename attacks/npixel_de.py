@@ -10,8 +10,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import Edits
+from robustbench_clo.core.edits import Edits
+from robustbench_clo.search.arena import Arena
 
 STEP = 0.5
 TRIALS_AT_ONCE = 50  # a broken image stops within its generation

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import torch
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import Edits, to_bytes, to_unit
+from robustbench_clo.core.edits import Edits, to_bytes, to_unit
+from robustbench_clo.search.arena import Arena
 
 
 @dataclass(frozen=True)

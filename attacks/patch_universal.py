@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import to_unit
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.patch_training import PatchTraining
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.protocols import PatchTraining
 
-from .placing import Placing, Rotation, Scale
+from .shared.placing import Placing, Rotation, Scale
 
 RATE, LAST_RATE = 0.15, 0.015
 STRIDE = 32

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import CORNERS, Edits
+from robustbench_clo.core.edits import CORNERS, Edits
+from robustbench_clo.search.arena import Arena
 
 # The published schedule for 10,000 steps: after each break, the share of pixels swapped is divided further.
 BREAKS = (50, 200, 500, 1000, 2000, 4000, 6000, 8000)

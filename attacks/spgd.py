@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import Edits
+from robustbench_clo.core.edits import Edits
+from robustbench_clo.search.arena import Arena
 
-from .loss import SoftMargin
+from .shared.loss import SoftMargin
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.protocols import Attack
-from robustbench_clo.threats import Patch
+from robustbench_clo.core.threats import Patch
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.protocols import Attack
 
 from .npixel import NPixel
 from .patch import PatchSearch

@@ -6,12 +6,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.data.images import pixels_of, to_rgb
-from robustbench_clo.edits import to_unit
-from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.search.arena import Arena
 
-from .placing import Placing, Rotation, Scale
+from .shared.placing import Placing, Rotation, Scale
 
 
 class Sticker:

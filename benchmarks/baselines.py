@@ -9,7 +9,7 @@ import torch
 from common import Bench, Measurement, images_of, main, print_table, seconds
 
 import robustbench_clo as clo
-from robustbench_clo.threats import threat_of
+from robustbench_clo.core.threats import threat_of
 
 PATCH = "5x5"
 ATTACKED, TIMED = 50, 32

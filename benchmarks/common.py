@@ -16,11 +16,11 @@ import torch
 from filelock import FileLock
 
 import robustbench_clo as clo
-from robustbench_clo.data.catalog import open_source
+from robustbench_clo.core.files import write_whole
+from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.data.framing import Framing
-from robustbench_clo.files import write_whole
+from robustbench_clo.runtime.devices import has_bfloat16
 from robustbench_clo.training.data import Labelled, read
-from robustbench_clo.tuning import has_bfloat16
 
 Measurement = dict[str, Any]
 Options = Callable[[argparse.ArgumentParser], None]
@@ -71,7 +71,7 @@ class Bench:
         tuned: bool = True,
         target: int | None = None,
     ) -> Measurement:
-        """One budget through the public API. The time includes loading, tuning, training and the referee."""
+        """One budget through the public API. The time includes loading, tuning, training and the verifier."""
 
         def measure() -> Measurement:
             start = time.perf_counter()
@@ -145,7 +145,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def images_of(folder: Path, count: int, split: str = "train") -> Labelled:
-    return read(open_source(folder, split), range(count), Framing(size=(32, 32)), lambda share: None)
+    return read(open_image_set(folder, split), range(count), Framing(size=(32, 32)), lambda share: None)
 
 
 def _lead(report: Any, target: int) -> float:

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 import robustbench_clo as clo
-from robustbench_clo.data.catalog import open_source
-from robustbench_clo.files import key_of
-from robustbench_clo.records import Record
-from robustbench_clo.store import Store
+from robustbench_clo.core.files import key_of
+from robustbench_clo.data.catalog import open_image_set
+from robustbench_clo.records.record import Record
+from robustbench_clo.records.store import Store
 
 
 @cache
@@ -23,7 +23,7 @@ def quick_model(root: Path, cifar: Path) -> Path:
 @cache
 def image_folder(root: Path, cifar: Path, count: int) -> Path:
     """Class folders of PNG files, with a CSV of their labels. They are mirrored, so that no model knows them."""
-    source, folder, lines = open_source(cifar, "train"), root / f"images-{count}", ["path,label"]
+    source, folder, lines = open_image_set(cifar, "train"), root / f"images-{count}", ["path,label"]
     for row, (_, picture) in enumerate(source.read(range(count))):
         name = source.class_names[source.label(row)]
         (folder / name).mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from common import Bench, Measurement, count, main, print_races, print_table
 from torch import nn
 
 from robustbench_clo import Arena
-from robustbench_clo.attacks.libraries import counted
+from robustbench_clo.attacks.shared.libraries import counted
 
 BUDGETS = ("2x2", "3x3", "5x5")
 PASSES = 1000

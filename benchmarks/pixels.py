@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 import robustbench_clo as clo
-from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.catalog import open_image_set
 
 BUDGETS = (1, 2, 4, 8, 16)
 PASSES = 1000
@@ -29,7 +29,7 @@ def baseline(bench: Bench, budget: int) -> Measurement:
 
 
 def cifar_block(bench: Bench, start: int) -> tuple[nn.Module, Tensor, Tensor]:
-    source, rows = open_source(bench.cifar.dataset), range(start, start + BLOCK)
+    source, rows = open_image_set(bench.cifar.dataset), range(start, start + BLOCK)
     images = torch.stack([to_tensor(image) for _, image in source.read(rows)])
     return clo.load_model(bench.cifar.model), images, torch.tensor([source.label(row) for row in rows])
 

@@ -17,16 +17,16 @@ from common import Bench, Measurement, images_of, main, print_table, seconds
 from torchvision import transforms
 
 import robustbench_clo as clo
-from robustbench_clo.chains import Chain
-from robustbench_clo.data.catalog import open_source
+from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.hardness import hardness
 from robustbench_clo.hardness.images import image_features
-from robustbench_clo.measure_names import HARDNESS_MEASURES
-from robustbench_clo.measures import measure
+from robustbench_clo.measures.images import measure
+from robustbench_clo.measures.names import HARDNESS_MEASURES
+from robustbench_clo.plugins.chains import Chain
+from robustbench_clo.runtime.devices import has_bfloat16
 from robustbench_clo.training.loop import Trainer
-from robustbench_clo.training.model import design_for
+from robustbench_clo.training.new_network import new_network_for
 from robustbench_clo.training.settings import choose_settings
-from robustbench_clo.tuning import has_bfloat16
 
 MAMMALS = "cifar100_small_mammals"
 
@@ -50,8 +50,8 @@ def throughput(bench: Bench) -> None:
     data, device = images_of(bench.cifar.dataset, 2560), torch.device(bench.args.device)
 
     def both(name: str, steps: int) -> Measurement:
-        design = design_for(name, False, None, open_source(bench.cifar.dataset), Chain())
-        plain, ours = (design.start(data.images).to(device) for _ in range(2))
+        start = new_network_for(name, False, None, open_image_set(bench.cifar.dataset), Chain())
+        plain, ours = (start.start(data.images).to(device) for _ in range(2))
         sizes = {"images": len(data), "pixels": 1024, "batch_norm": True, "pretrained": False, "shuffled": True}
         settings = choose_settings("default", {"learning_rate": 0.01}, **sizes)
         dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32

@@ -11,7 +11,7 @@ from common import Bench, Measurement, images_of, main, print_table, seconds
 from torch.utils.flop_counter import FlopCounterMode
 
 import robustbench_clo as clo
-from robustbench_clo.measures import BY_NAME
+from robustbench_clo.measures.images import BY_NAME
 from robustbench_clo.models.counterparts import TESTED, untrained
 from robustbench_clo.models.folder import read_config
 

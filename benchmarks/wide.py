@@ -22,11 +22,10 @@ from sklearn.neighbors import NearestNeighbors
 from torchvision.datasets import ImageFolder
 
 import robustbench_clo as clo
-from robustbench_clo.chains import Chain
 from robustbench_clo.hardness.images import image_features
-from robustbench_clo.measure_names import HARDNESS_MEASURES, IMAGE_MEASURES
-from robustbench_clo.protocols import Traits
-from robustbench_clo.registry import load_attack
+from robustbench_clo.measures.names import HARDNESS_MEASURES, IMAGE_MEASURES
+from robustbench_clo.plugins.chains import Chain
+from robustbench_clo.search.protocols import Traits, load_attack
 
 MODELS = "vit_tiny_patch16_224", "convnext_atto", "mobilenetv3_large_100"
 """No attack was tuned on these. They take turns."""

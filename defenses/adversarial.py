@@ -7,12 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.partitions import Size
-from robustbench_clo.protocols import Attack, Trainable, Traits
-from robustbench_clo.registry import load_attack
-from robustbench_clo.threats import Patch, Threat, parse_budgets, threats_of
-from robustbench_clo.training.sparring import Sparring
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.threats import Patch, Threat, parse_budgets, threats_of
+from robustbench_clo.core.types import Size
+from robustbench_clo.search.protocols import Attack, Trainable, Traits, load_attack
+from robustbench_clo.training.adversary import AdversaryView
 
 ATTACKS = {"pixels": "spgd", "patch": "patch"}
 
@@ -47,9 +46,9 @@ class Attacker(nn.Module):
         super().__init__()
         self.attack, self.threat, self.queries, self.share = attack, threat, queries, share
 
-    def forward(self, sparring: Sparring, images: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, view: AdversaryView, images: Tensor, labels: Tensor) -> Tensor:
         rows = torch.randperm(len(images))[: max(1, round(self.share * len(images)))].to(images.device)
-        arena, everyone = sparring.arena(images[rows], labels[rows], self.threat, self.queries), torch.arange(len(rows))
+        arena, everyone = view.arena(images[rows], labels[rows], self.threat, self.queries), torch.arange(len(rows))
         if isinstance(patch := self.threat, Patch):
             # A short search stays where it starts. Half start anywhere, so that the network meets every place.
             half = everyone[::2]

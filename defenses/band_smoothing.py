@@ -13,11 +13,11 @@ from pydantic import Field
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from robustbench_clo import partitions
+from robustbench_clo.core.types import Size
 from robustbench_clo.models.defended import network_size
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Described
-from robustbench_clo.partitions import Size
+from robustbench_clo.slicing import partitions
 
 GREY = 0.5
 

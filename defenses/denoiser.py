@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from robustbench_clo.edits import to_unit
+from robustbench_clo.core.edits import to_unit
 
-from .squares import cut
+from .shared.squares import cut
 
 WIDTH = 16
 BATCH, CROP = 64, 16

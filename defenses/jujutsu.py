@@ -12,17 +12,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from robustbench_clo.edits import to_unit
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.partitions import Size
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.types import Size
 
-from .saliency import Inpainting
-from .squares import cut, highest, paste, patch_side
+from .shared.saliency import Inpainting
+from .shared.squares import cut, highest, paste, patch_side
 
 REGION = 0.2
 """Of the image, unless the region is given."""
 CANDIDATES = 64
-WITNESSES = 2
+REQUIRED_TRANSFERS = 2
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,15 @@ class Transplant(Inpainting):
         regions, followed = cut(images, corners, self.side), torch.zeros_like(labels)
         able = labels[:, None] != self.host_labels  # a host that has the label anyway proves nothing
         for number, (host, site) in enumerate(zip(to_unit(self.hosts), self.sites, strict=True)):
-            undecided = able[:, number] & (followed < WITNESSES) & (followed + able[:, number:].sum(1) >= WITNESSES)
+            undecided = (
+                able[:, number]
+                & (followed < REQUIRED_TRANSFERS)
+                & (followed + able[:, number:].sum(1) >= REQUIRED_TRANSFERS)
+            )
             if len(rows := undecided.nonzero()[:, 0]):
                 moved = paste(host.expand(len(rows), -1, -1, -1), site.expand(len(rows), -1), regions[rows])
                 followed[rows] += self.scores(moved.contiguous(memory_format=_layout(images))).argmax(1) == labels[rows]
-        holes = (followed >= WITNESSES).view(-1, 1, 1, 1).expand_as(regions[:, :1])
+        holes = (followed >= REQUIRED_TRANSFERS).view(-1, 1, 1, 1).expand_as(regions[:, :1])
         return paste(torch.zeros_like(saliency, dtype=torch.bool), corners, holes)
 
     def extra_repr(self) -> str:

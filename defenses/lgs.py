@@ -12,8 +12,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torchvision.transforms.functional import rgb_to_grayscale
 
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.partitions import Size
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.types import Size
 
 PHOTO_FROM = 100
 """Pixels a side. In a smaller image every window is as busy as a patch is in a photo."""

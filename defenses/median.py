@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import Tensor, nn
 
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.core.errors import CloBenchError
 
-from .neighbours import windows
+from .shared.neighbours import windows
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from robustbench_clo.certificates import UNSURE, acts_alone, ballots_of
-from robustbench_clo.engine import batch_size_for
+from robustbench_clo.core.logits import as_logits, finite, margin, with_top_class
+from robustbench_clo.core.threats import Patch, Threat
+from robustbench_clo.core.types import Size
 from robustbench_clo.models.defended import network_pixels
 from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.sliced import log_mean_probability
-from robustbench_clo.partitions import Size
-from robustbench_clo.recall import Recall
-from robustbench_clo.referee import as_logits, finite, lead, led_by
-from robustbench_clo.threats import Patch, Threat
+from robustbench_clo.runtime.devices import batch_size_for
+from robustbench_clo.slicing.cache import SliceCache
+from robustbench_clo.slicing.certificates import UNSURE, acts_alone, votes_of
 
-from .squares import patch_side
+from .shared.squares import patch_side
 
 GREY = 0.5
 
@@ -62,7 +62,7 @@ class DoubleMasking(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self._first_round(images)
-        return led_by(log_mean_probability(as_logits(logits)), self._decide(images, logits))
+        return with_top_class(log_mean_probability(as_logits(logits)), self._decide(images, logits))
 
     search_scores = forward
     """They are smooth as they are. No layer inside gives better ones."""
@@ -89,7 +89,7 @@ class DoubleMasking(nn.Module):
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         if not (threat.side <= self.side if isinstance(threat, Patch) else threat.count == 1):
             return torch.zeros_like(labels, dtype=torch.bool)
-        return (Recall.current() or Recall()).once(self._agreed, images) == labels
+        return (SliceCache.current() or SliceCache()).once(self._agreed, images) == labels
 
     def _first_round(self, images: Tensor) -> Tensor:
         """Logits [n, masks, classes]. A backward pass runs each batch again, so that memory holds only one."""
@@ -117,14 +117,14 @@ class DoubleMasking(nn.Module):
     def _agreed(self, images: Tensor) -> Tensor:
         """Each image's label under every pair of masks, or `UNSURE` if they differ."""
         logits = finite(self._first_round(images)).cpu()
-        ballots = ballots_of(logits)
-        rows = (ballots == ballots[:, :1]).all(1).nonzero()[:, 0]
+        votes = votes_of(logits)
+        rows = (votes == votes[:, :1]).all(1).nonzero()[:, 0]
         # The masks that hurt most alone go first, so that an image which fails does so early.
-        leads = lead(logits.flatten(0, 1), logits.argmax(2).flatten()).view(ballots.shape)[rows]
+        margins = margin(logits.flatten(0, 1), logits.argmax(2).flatten()).view(votes.shape)[rows]
         pairs = torch.combinations(torch.arange(len(self.masks)))
-        firsts, seconds = pairs[leads[:, pairs].sum(2).argsort(1)].unbind(2)
-        rows = rows[self._unanimous(images, rows, firsts, seconds, ballots[rows, 0], True)]
-        return torch.full((len(images),), UNSURE).index_copy(0, rows, ballots[rows, 0]).to(images.device)
+        firsts, seconds = pairs[margins[:, pairs].sum(2).argsort(1)].unbind(2)
+        rows = rows[self._unanimous(images, rows, firsts, seconds, votes[rows, 0], True)]
+        return torch.full((len(images),), UNSURE).index_copy(0, rows, votes[rows, 0]).to(images.device)
 
     def _unanimous(
         self, images: Tensor, rows: Tensor, firsts: Tensor, seconds: Tensor, labels: Tensor, clearly: bool
@@ -137,7 +137,7 @@ class DoubleMasking(nn.Module):
                 piece.T for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self._batch_size)
             ):
                 logits = self._masked(images[rows[entries]], firsts[entries, at], seconds[entries, at]).cpu()
-                holds[entries[(ballots_of(logits) if clearly else logits.argmax(1)) != labels[entries]]] = False
+                holds[entries[(votes_of(logits) if clearly else logits.argmax(1)) != labels[entries]]] = False
             done = until
         return holds
 

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from .neighbours import windows
+from .shared.neighbours import windows
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.partitions import Size
-from robustbench_clo.prosis import Prosis
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.types import Size
+from robustbench_clo.slicing.prosis import Prosis
 
-from .ranking import Ranking
+from .shared.ranking import Ranking
 
 
 @dataclass(frozen=True)

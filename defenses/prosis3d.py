@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 from torch import nn
 
-from robustbench_clo.partitions import Size
+from robustbench_clo.core.types import Size
 
-from .ranking import Ranking
-from .slicing import Resize, input_size, sliced
+from .shared.ranking import Ranking
+from .shared.slicing import Resize, input_size, sliced
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_clo.partitions import Size
-from robustbench_clo.threats import Patch
-from robustbench_clo.training.sparring import Sparring
+from robustbench_clo.core.threats import Patch
+from robustbench_clo.core.types import Size
+from robustbench_clo.training.adversary import AdversaryView
 
-from .squares import paste, patch_side
+from .shared.squares import paste, patch_side
 
 NOISE, WIDTH, FIRST_SIDE = 32, 64, 4
 MAX_TARGETS = 50
@@ -50,11 +50,11 @@ class PatchGenerator(nn.Module):
         hidden = (each for layer in layers for each in (layer, nn.GroupNorm(8, WIDTH), nn.ReLU()))
         self.layers = nn.Sequential(*hidden, nn.Conv2d(WIDTH, 3, 3, padding=1))
 
-    def forward(self, sparring: Sparring, images: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, view: AdversaryView, images: Tensor, labels: Tensor) -> Tensor:
         rows = torch.randperm(len(images))[: len(images) // 2].to(images.device)
         aims, side = torch.randint(len(self.targets), (len(rows),)).to(images.device), self.patch.side
         seeds = torch.cat([self.codes(aims), torch.randn(len(rows), NOISE).to(images.device)], 1)
         contents = self.layers(seeds[..., None, None])[..., :side, :side].sigmoid()
         patched = paste(images[rows], self.patch.random_corners(len(rows), torch.default_generator), contents)
-        F.cross_entropy(sparring.forward(patched.clone()), self.targets[aims]).backward()
+        F.cross_entropy(view.forward(patched.clone()), self.targets[aims]).backward()
         return images.index_copy(0, rows, patched.detach())

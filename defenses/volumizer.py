@@ -6,11 +6,12 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import nn
 
-from robustbench_clo import partitions
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.partitions import Partition, Size
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.types import Size
+from robustbench_clo.slicing import partitions
+from robustbench_clo.slicing.partitions import Partition
 
-from .slicing import Resize, input_size, sliced
+from .shared.slicing import Resize, input_size, sliced
 
 Count = Annotated[int, Field(ge=1)]
 GRID = "4"

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from robustbench_clo.partitions import Size
+from robustbench_clo.core.types import Size
 
-from .saliency import Inpainting
+from .shared.saliency import Inpainting
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,23 @@
 """How much accuracy does a classifier keep when a few pixels, or one patch, belong to an attacker?"""
 
 # Importing torch takes seconds, and `clo-bench --help` must not wait for it.
-lazy from robustbench_clo.arena import Arena
-lazy from robustbench_clo.drawing import draw
-lazy from robustbench_clo.edits import Edits
-lazy from robustbench_clo.errors import CloBenchError
-lazy from robustbench_clo.evaluation import evaluate
-lazy from robustbench_clo.inspection import inspect
-lazy from robustbench_clo.models import load_model
+lazy from robustbench_clo.core.edits import Edits
+lazy from robustbench_clo.core.errors import CloBenchError
+lazy from robustbench_clo.evaluation.api import evaluate
+lazy from robustbench_clo.evaluation.verification import verify
+lazy from robustbench_clo.listing import available
+lazy from robustbench_clo.models.loading import load_model
 lazy from robustbench_clo.models.volumetric import to_3d
-lazy from robustbench_clo.patch_training import PatchTraining
-lazy from robustbench_clo.prosis import Prosis
-lazy from robustbench_clo.protocols import Attack, Defense
-lazy from robustbench_clo.registry import available
+lazy from robustbench_clo.plotting.drawing import draw
+lazy from robustbench_clo.plugins.protocols import Defense
 lazy from robustbench_clo.reports.api import leaderboard
+lazy from robustbench_clo.runtime.workers import workers
+lazy from robustbench_clo.search.arena import Arena
+lazy from robustbench_clo.search.protocols import Attack, PatchTraining
+lazy from robustbench_clo.slicing.prosis import Prosis
 lazy from robustbench_clo.studies.api import ablate, study
-lazy from robustbench_clo.team import workers
 lazy from robustbench_clo.training.api import train
-lazy from robustbench_clo.verification import verify
+lazy from robustbench_clo.training.inspection import inspect
 
 __all__ = [
     "Arena",

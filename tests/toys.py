@@ -11,13 +11,12 @@ import torch
 from PIL import Image
 from torch import nn
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.chains import Chain
-from robustbench_clo.engine import Engine
+from robustbench_clo.core.threats import threat_of
 from robustbench_clo.models.defended import defend
-from robustbench_clo.referee import Referee
-from robustbench_clo.threats import threat_of
-from robustbench_clo.unmasking import gives_gradients
+from robustbench_clo.plugins.chains import Chain
+from robustbench_clo.runtime.engine import Engine, gives_gradients
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.verifier import Verifier
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -94,9 +93,9 @@ class Scripted:
 def arena_for(model, images, labels, budget=1, queries=100, fast=None, target=None):
     original = Engine(model, CPU, 64)
     original.gradients = gives_gradients(original, images[:2] / 255)
-    referee = Referee(original, images, labels, target)
+    verifier = Verifier(original, images, labels, target)
     return Arena(
-        referee,
+        verifier,
         fast or original,
         threat_of(str(budget), tuple(images.shape[2:])),
         queries,

@@ -10,13 +10,13 @@ from typing import ClassVar
 
 import torch
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import CORNERS, Edits
+from robustbench_clo.core.edits import CORNERS, Edits
+from robustbench_clo.search.arena import Arena
 
-from ..boundary import loss_for
-from ..leap import leap
-from ..turns import Turns
-from ..upsets import upset_the_order
+from ..shared.boundary import loss_for
+from ..shared.first_order import first_order_step
+from ..shared.move_scheduler import MoveScheduler
+from ..shared.order_changes import change_the_order
 from . import moves
 from .climb import Climb
 
@@ -38,7 +38,7 @@ class NPixel:
     def run(self, arena: Arena) -> None:
         spare = arena.queries - len(CORNERS) * arena.pixels
         if arena.threat.count == 1 and spare >= 0:
-            with arena.stage(arena.stage_name, min(spare, CLIMB_BEFORE_EXHAUSTING)):
+            with arena.stage(arena.counter.stage_name, min(spare, CLIMB_BEFORE_EXHAUSTING)):
                 self._climb(arena)
             _try_every_corner(arena)
         self._climb(arena)
@@ -46,14 +46,14 @@ class NPixel:
     def _climb(self, arena: Arena) -> None:
         if not len(arena.open()):
             return
-        upset_the_order(arena, arena.queries)
+        change_the_order(arena, arena.queries)
         if self.gradients:
-            leap(arena, arena.queries // 2)
+            first_order_step(arena, arena.queries // 2)
         climb = Climb(arena, loss_for(arena))
         descends = self.gradients and arena.has_gradients
-        turns = Turns(climb, eagerness=2, delays=moves.DELAYS if _surveys(arena, descends) else None)
+        scheduler = MoveScheduler(climb, greediness=2, delays=moves.DELAYS if _surveys(arena, descends) else None)
         while len(arena.open()):
-            turns.play(_shares(climb, descends))
+            scheduler.step(_shares(climb, descends))
             climb.restart_stuck()
 
 

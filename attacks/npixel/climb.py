@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import UNUSED, Edits, to_bytes
-from robustbench_clo.standings import LUCK_FADES, lowest_per_row
+from robustbench_clo.core.edits import UNUSED, Edits, to_bytes
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.best_edits import NOISE_DECAY, lowest_per_row
 
-from ..loss import SoftMargin
+from ..shared.loss import SoftMargin
 from .proposals import Proposals
 
 PROGRESS = 0.03
@@ -24,7 +24,7 @@ TRIED_BITS = 2**15
 
 
 @dataclass(frozen=True)
-class Pixels:
+class GroupedEdits:
     """An edit for each row. Slots with equal numbers in `groups` were placed together, and move together."""
 
     positions: Tensor
@@ -39,21 +39,21 @@ class Pixels:
     def used(self) -> Tensor:
         return self.positions != UNUSED
 
-    def __getitem__(self, rows: Tensor) -> Pixels:
-        return Pixels(self.positions[rows], self.colors[rows], self.groups[rows])
+    def __getitem__(self, rows: Tensor) -> GroupedEdits:
+        return GroupedEdits(self.positions[rows], self.colors[rows], self.groups[rows])
 
-    def __setitem__(self, rows: Tensor, other: Pixels) -> None:
+    def __setitem__(self, rows: Tensor, other: GroupedEdits) -> None:
         self.positions[rows], self.colors[rows], self.groups[rows] = other.positions, other.colors, other.groups
 
-    def without(self, slots: Tensor) -> Pixels:
-        return Pixels(self.positions.masked_fill(slots, UNUSED), self.colors, self.groups)
+    def without(self, slots: Tensor) -> GroupedEdits:
+        return GroupedEdits(self.positions.masked_fill(slots, UNUSED), self.colors, self.groups)
 
 
 class Climb:
     def __init__(self, arena: Arena, loss: SoftMargin) -> None:
         self.arena, self.loss, self.proposals = arena, loss, Proposals(arena)
         rows, inherited, self.slots = torch.arange(len(arena.labels)), arena.best, arena.threat.count
-        self.current = Pixels(inherited.positions, inherited.colors, _groups_of(inherited, arena.images.shape[3]))
+        self.current = GroupedEdits(inherited.positions, inherited.colors, _groups_of(inherited, arena.images.shape[3]))
         self.current_loss = loss(rows, loss.best_logits)
         self.total_gain = 0.0
         inherited_gain = loss(rows, loss.clean_logits) - self.current_loss
@@ -77,7 +77,7 @@ class Climb:
     def random(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.arena.generator)
 
-    def for_each_group(self, pixels: Pixels, width: int = 1) -> Tensor:
+    def for_each_group(self, pixels: GroupedEdits, width: int = 1) -> Tensor:
         """Random numbers [rows, slots, width] that are equal within a group."""
         return self.random(len(pixels.groups), 4 * self.slots, width).take_along_dim(pixels.groups[..., None], 1)
 
@@ -88,7 +88,7 @@ class Climb:
         guess: Tensor = worth + doubt * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
         return guess.masked_fill(~pixels.used, -torch.inf).argsort(dim=1, stable=True)
 
-    def with_groups(self, rows: Tensor, new: Edits, order: Tensor | None = None) -> Pixels:
+    def with_groups(self, rows: Tensor, new: Edits, order: Tensor | None = None) -> GroupedEdits:
         """The current edits, with as many of the groups [rows, groups, slots] as fit in place of the weakest pixels."""
         trial, order = self.current[rows], self.weakest_first(rows) if order is None else order
         numbers = (self.random(*new.positions.shape[:2], 1) * 4 * self.slots).long().expand_as(new.positions)
@@ -100,20 +100,20 @@ class Climb:
         trial.groups[where] = numbers[used]
         return trial
 
-    def are_new(self, rows: Tensor, trial: Pixels) -> Tensor:
+    def are_new(self, rows: Tensor, trial: GroupedEdits) -> Tensor:
         """As far as a hash tells. On a random model a second trial does show something."""
         return ~self._tried[rows, _hashes(trial)] | (self._noise[rows] > 0)
 
-    def attempt(self, rows: Tensor, trial: Pixels, far: bool) -> Tensor:
+    def attempt(self, rows: Tensor, trial: GroupedEdits, far: bool) -> Tensor:
         """Score the trials, keep each row's best unless it is worse, and return their losses."""
         losses = self.loss(rows, self.loss.logits(rows, trial.edits, self.current_loss[rows]))
         self.record(rows, trial, losses, far)
         return losses
 
-    def record(self, rows: Tensor, trial: Pixels, losses: Tensor, far: bool) -> None:
+    def record(self, rows: Tensor, trial: GroupedEdits, losses: Tensor, far: bool) -> None:
         """Losses are NaN where a trial was not run."""
         edits = trial.edits.canonical()
-        trial, before = Pixels(edits.positions, edits.colors, trial.groups), self.current[rows]
+        trial, before = GroupedEdits(edits.positions, edits.colors, trial.groups), self.current[rows]
         gains = self.current_loss[rows] - losses
         changed = (trial.positions != before.positions) | ((trial.colors != before.colors).any(2) & trial.used)
         counts = changed.sum(1).clamp(min=1)
@@ -144,7 +144,7 @@ class Climb:
     def count_failures(self, rows: Tensor) -> None:
         counts = rows.bincount(minlength=len(self._failures))
         self._failures += counts
-        self.current_loss += LUCK_FADES * self._noise * counts
+        self.current_loss += NOISE_DECAY * self._noise * counts
 
     def restart_stuck(self) -> None:
         """Where nothing has helped for long, climb again from elsewhere. The arena keeps the best edit."""
@@ -173,7 +173,7 @@ class Climb:
         self.current_loss[rows] = self._loss_at_progress[rows] = self.loss(rows, logits)
 
 
-def _hashes(pixels: Pixels) -> Tensor:
+def _hashes(pixels: GroupedEdits) -> Tensor:
     """The same for any order of the slots."""
     codes = (pixels.positions << 24) + (to_bytes(pixels.colors).long() << torch.tensor([16, 8, 0])).sum(2)
     mixed = codes * 0x2545F4914F6CDD1D

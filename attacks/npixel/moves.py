@@ -6,21 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.search.arena import Arena
 
-from .climb import SINGLE_MOVES_UP_TO, Climb, Pixels
+from .climb import SINGLE_MOVES_UP_TO, Climb, GroupedEdits
 from .survey import SURVEY_PASSES, survey
 
 type Move = Callable[[Climb], None]
-type Change = Callable[[Climb, Tensor, Pixels, Tensor, Callable[[int], Tensor]], Pixels]
+type Change = Callable[[Climb, Tensor, GroupedEdits, Tensor, Callable[[int], Tensor]], GroupedEdits]
 """From rows, their edits, the slots to change and a source of random numbers for each slot, to new edits."""
 
 DRAWS = 4
 """Candidates drawn for each trial, so that one of them is new."""
-LEADS = 5
+BEST_PROBES = 5
 """Trials after a survey, and one more for every two free groups."""
-CHECKED, CONVINCING_LEAD = 0.25, 12
+CHECKED, CONVINCING_WINS = 0.25, 12
 """At most this share of the surveys is checked against chance, until their wins lead by so many."""
 JUMPS = 6
 DESCENT_STEPS = 4
@@ -28,35 +28,35 @@ DESCENT_STEPS = 4
 
 def follow_survey(climb: Climb) -> None:
     """The weakest pixels go where a survey promises most."""
-    if not len(rows := climb.arena.open(SURVEY_PASSES + LEADS + 1)):
+    if not len(rows := climb.arena.open(SURVEY_PASSES + BEST_PROBES + 1)):
         return
     climb.proposals.learn_greys(climb.current.edits)
     free = int((~climb.current.used[rows]).sum(1).median() / climb.proposals.usual_size)
-    trials = LEADS + min(free, SINGLE_MOVES_UP_TO) // 2
-    leads = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
-    in_doubt = climb.total_gain and climb.surveys_won - climb.surveys_lost < CONVINCING_LEAD
-    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED, CONVINCING_LEAD / len(rows))).any():
-        _check_against_chance(climb, rows[checked], leads[checked])
+    trials = BEST_PROBES + min(free, SINGLE_MOVES_UP_TO) // 2
+    probes = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
+    in_doubt = climb.total_gain and climb.surveys_won - climb.surveys_lost < CONVINCING_WINS
+    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED, CONVINCING_WINS / len(rows))).any():
+        _check_against_chance(climb, rows[checked], probes[checked])
     first = torch.zeros(len(rows), 1, dtype=torch.long)
     for _ in range(trials):
         steps = climb.far_steps[rows, None].long()
         ranks = first + torch.arange(int(steps.max()))
-        wanted, first = (ranks < first + steps) & (ranks < leads.positions.shape[1]), first + steps
+        wanted, first = (ranks < first + steps) & (ranks < probes.positions.shape[1]), first + steps
         chosen = torch.arange(len(rows))[:, None], ranks * wanted
-        groups = Edits(leads.positions[chosen].masked_fill(~wanted[..., None], UNUSED), leads.colors[chosen])
+        groups = Edits(probes.positions[chosen].masked_fill(~wanted[..., None], UNUSED), probes.colors[chosen])
         trial = climb.with_groups(rows, groups)
         if (new := wanted[:, 0] & climb.are_new(rows, trial)).any():
             climb.attempt(rows[new], trial[new], far=True)
 
 
-def _check_against_chance(climb: Climb, rows: Tensor, leads: Edits) -> None:
+def _check_against_chance(climb: Climb, rows: Tensor, probes: Edits) -> None:
     """The best group and a random one try the same slots, which shows whether the gradients mislead."""
     proposals, both = climb.proposals, rows.repeat(2)
     chance = proposals.groups(rows, proposals.bandit.draw(len(rows), 1), proposals.places(rows, 1))
     order = climb.weakest_first(rows)
     trials = climb.current[both]
     for half, groups in zip(
-        torch.arange(len(both)).chunk(2), (Edits(leads.positions[:, :1], leads.colors[:, :1]), chance), strict=True
+        torch.arange(len(both)).chunk(2), (Edits(probes.positions[:, :1], probes.colors[:, :1]), chance), strict=True
     ):
         trials[half] = climb.with_groups(rows, groups, order)
     led, drawn = climb.attempt(both, trials, far=True).chunk(2)
@@ -67,7 +67,7 @@ def _check_against_chance(climb: Climb, rows: Tensor, leads: Edits) -> None:
 def jump(climb: Climb) -> None:
     """New groups take the place of the weakest pixels. Several try the same slots, and so show what each gains."""
     arena, proposals = climb.arena, climb.proposals
-    rows = _lanes(arena, JUMPS)
+    rows = _parallel_rows(arena, JUMPS)
     proposals.learn_greys(climb.current.edits)
     arms, order = proposals.bandit.draw(len(rows)), climb.weakest_first(rows).repeat_interleave(JUMPS, 0)
     each, steps = rows.repeat_interleave(JUMPS), climb.far_steps[rows.repeat_interleave(JUMPS), None].long()
@@ -84,7 +84,7 @@ def jump(climb: Climb) -> None:
 def borrow(climb: Climb) -> None:
     """A group of another image takes the place of the weakest pixels: what passed a filter there may pass it here."""
     arena = climb.arena
-    rows, (height, width) = _lanes(arena), arena.images.shape[2:]
+    rows, (height, width) = _parallel_rows(arena), arena.images.shape[2:]
     lenders = (climb.random(len(rows)) * len(arena.labels)).long()
     lent = climb.current[lenders]
     slots = _chosen(climb, lenders, lent, climb.for_each_group(lent)[..., 0], single=True)
@@ -102,7 +102,7 @@ def borrow(climb: Climb) -> None:
 def join(climb: Climb) -> None:
     """The weakest pixel moves next to another and takes its colour, so that groups can take any form."""
 
-    def joined(rows: Tensor) -> Pixels:
+    def joined(rows: Tensor) -> GroupedEdits:
         pixels, entries = climb.current[rows], torch.arange(len(rows))
         hosts = (climb.random(*pixels.positions.shape) + pixels.used).argmax(1)
         beside = _moved(climb, rows, pixels, pixels.used, lambda width: climb.random(len(rows), 1, width), farthest=1)
@@ -129,13 +129,18 @@ def descend(climb: Climb) -> None:
         slopes = gradients.flatten(2).mT.take_along_dim(trial.positions.clamp(min=0)[..., None], 1)
         slopes = slopes.sign() * slopes.abs().sqrt() * trial.used[..., None]
         momentum = momentum / 2 + slopes / slopes.abs().amax((1, 2), keepdim=True).clamp(min=1e-30)
-        trial = Pixels(trial.positions, (trial.colors - rates * 0.8**step * momentum).clamp(0, 1), trial.groups)
+        trial = GroupedEdits(trial.positions, (trial.colors - rates * 0.8**step * momentum).clamp(0, 1), trial.groups)
     climb.attempt(rows, trial, far=False)
 
 
 def _moved(
-    climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random: Callable[[int], Tensor], farthest: float = 0
-) -> Pixels:
+    climb: Climb,
+    rows: Tensor,
+    pixels: GroupedEdits,
+    slots: Tensor,
+    random: Callable[[int], Tensor],
+    farthest: float = 0,
+) -> GroupedEdits:
     """To a place nearby. A corner colour stays unless the image there is much like it; others keep their shift."""
     arena, (height, width) = climb.arena, climb.arena.images.shape[2:]
     length, turn, keeps = random(3).unbind(2)
@@ -146,10 +151,12 @@ def _moved(
     old, new = arena.colors_at(rows, pixels.positions), arena.colors_at(rows, positions)
     shifted = (pixels.colors % 1 != 0) & (keeps[..., None] < 0.6)
     colors = torch.where(shifted, (pixels.colors + new - old).clamp(0, 1), pixels.colors)
-    return Pixels(positions, colors, pixels.groups)
+    return GroupedEdits(positions, colors, pixels.groups)
 
 
-def _recolored(climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random: Callable[[int], Tensor]) -> Pixels:
+def _recolored(
+    climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Callable[[int], Tensor]
+) -> GroupedEdits:
     """Mostly one channel goes the other way from the image's own value: to the corner, or as far as the others."""
     draws, clean = random(3), climb.arena.colors_at(rows, pixels.positions)
     flipped = ((draws == draws.amin(2, keepdim=True)) | (draws < 0.2)) & slots[..., None]
@@ -157,20 +164,22 @@ def _recolored(climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random
     mirrored = clean - torch.where(shifts < 0, -1, 1) * shifts.abs().amax(2, keepdim=True)
     is_corner = (pixels.colors % 1 == 0).all(2, keepdim=True)
     colors = torch.where(is_corner, 1 - pixels.colors, mirrored.clamp(0, 1))
-    return Pixels(pixels.positions, torch.where(flipped, colors, pixels.colors), pixels.groups)
+    return GroupedEdits(pixels.positions, torch.where(flipped, colors, pixels.colors), pixels.groups)
 
 
-def _tinted(climb: Climb, rows: Tensor, pixels: Pixels, slots: Tensor, random: Callable[[int], Tensor]) -> Pixels:
+def _tinted(
+    climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Callable[[int], Tensor]
+) -> GroupedEdits:
     """A random step in colour, or one that scales the change, as up to a defense's threshold."""
     draws, clean = random(6), climb.arena.colors_at(rows, pixels.positions)
     size, shifts = 0.04 * 12 ** draws[..., 3:4], pixels.colors - clean
     outward = shifts.sign() * torch.where(draws[..., 5:] < 0.75, 0.6, -0.6)
     steps = size * torch.where(draws[..., 4:5] < 0.4, outward * (draws[..., :3] < 0.7), 2 * draws[..., :3] - 1)
-    return Pixels(pixels.positions, (pixels.colors + steps * slots[..., None]).clamp(0, 1), pixels.groups)
+    return GroupedEdits(pixels.positions, (pixels.colors + steps * slots[..., None]).clamp(0, 1), pixels.groups)
 
 
 def _change(change: Change, whole_groups: bool, climb: Climb) -> None:
-    def changed(rows: Tensor) -> Pixels:
+    def changed(rows: Tensor) -> GroupedEdits:
         pixels = climb.current[rows]
 
         def random(width: int) -> Tensor:
@@ -181,16 +190,16 @@ def _change(change: Change, whole_groups: bool, climb: Climb) -> None:
     _attempt_new(climb, changed)
 
 
-def _chosen(climb: Climb, rows: Tensor, pixels: Pixels, draws: Tensor, single: bool = False) -> Tensor:
+def _chosen(climb: Climb, rows: Tensor, pixels: GroupedEdits, draws: Tensor, single: bool = False) -> Tensor:
     """The used slots with the lowest draw, and others by the row's number of steps."""
     draws = draws.masked_fill(~pixels.used, 2)
     further = 0 if single else (climb.near_steps[rows, None] - 1) / climb.slots
     return ((draws == draws.amin(1, keepdim=True)) | (draws < further)) & pixels.used
 
 
-def _attempt_new(climb: Climb, draw: Callable[[Tensor], Pixels]) -> None:
+def _attempt_new(climb: Climb, draw: Callable[[Tensor], GroupedEdits]) -> None:
     """Try each row's first draw that is new. A row without one pays no pass."""
-    rows = _lanes(climb.arena)
+    rows = _parallel_rows(climb.arena)
     drawn = rows.repeat_interleave(DRAWS)
     trials = draw(drawn)
     new, first = (climb.are_new(drawn, trials) & trials.used.any(1)).view(-1, DRAWS).max(1)
@@ -199,7 +208,7 @@ def _attempt_new(climb: Climb, draw: Callable[[Tensor], Pixels]) -> None:
         climb.attempt(rows[new], trials[(DRAWS * torch.arange(len(rows)) + first)[new]], far=False)
 
 
-def _lanes(arena: Arena, trials: int = 1) -> Tensor:
+def _parallel_rows(arena: Arena, trials: int = 1) -> Tensor:
     """The open rows, repeated to fill a batch. Side-by-side trials waste little once most trials fail."""
     rows = arena.open()
     return rows.repeat(max(1, min(arena.batch_size // len(rows), int(arena.passes[rows].min()) // 100) // trials))

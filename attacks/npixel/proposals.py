@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.search.arena import Arena
 
-from ..bandit import Bandit
-from ..palettes import Palette, draw_colors
+from ..shared.bandit import Bandit
+from ..shared.palettes import Palette, draw_colors
 
 SHAPES = {
     ("#",): 4.0,
@@ -26,7 +26,7 @@ SHAPES = {
 """Each kind's forms, row by row, and its prior weight. All are turned and mirrored at random."""
 PALETTES = torch.tensor([6.0, 1, 1, 0.5, 1, 1, 0.7, 0.7])
 """The prior weight of each palette."""
-FIRST_CURIOSITY, CURIOUS_AFTER = 0.08, 100
+FIRST_EXPLORATION, FULL_EXPLORATION_AFTER = 0.08, 100
 """Most images of a weak model fall to lone pixels within so many passes, so other groups are tried little at first."""
 CELLS = 16
 """A side of the map of each image's sensitive places."""
@@ -49,7 +49,7 @@ class Proposals:
         """Each arm's number of pixels."""
         priors = torch.tensor([SHAPES[forms] for forms in shapes])[self._shapes] * PALETTES[self._palettes]
         self.bandit = Bandit(priors, arena.generator)
-        self.bandit.curiosity = FIRST_CURIOSITY
+        self.bandit.exploration = FIRST_EXPLORATION
         self._grey_share = 0.7
         self._gains, self._trials = torch.zeros(2, len(arena.labels), CELLS * CELLS)
         self._sensitivity, self._news = torch.ones_like(self._gains), 0
@@ -86,7 +86,7 @@ class Proposals:
         """From the gains [rows, trials] of groups at these positions. The trials of a row share its arm."""
         rewards = (gains.clamp(min=0) / self.sizes[arms, None]) ** 2
         self.bandit.reward(arms, rewards.amax(1))  # only the best are ever kept
-        self.bandit.curiosity = min(1, FIRST_CURIOSITY + int(self._arena.passes.max()) / CURIOUS_AFTER)
+        self.bandit.exploration = min(1, FIRST_EXPLORATION + int(self._arena.passes.max()) / FULL_EXPLORATION_AFTER)
         height, width = self._arena.images.shape[2:]
         cells = positions // width * CELLS // height * CELLS + positions % width * CELLS // width
         self._gains.index_put_((rows[:, None], cells), rewards.sqrt(), accumulate=True)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import Edits
+from robustbench_clo.core.edits import Edits
 
-from ..lattices import Lattices, reach_of
+from ..shared.lattices import Lattices, reach_of
 from .climb import Climb
 
 LATTICES = 4

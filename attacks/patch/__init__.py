@@ -10,18 +10,18 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
+from robustbench_clo.search.arena import Arena
 
-from ..leap import leap
-from ..turns import Turns
-from ..upsets import upset_the_order
+from ..shared.first_order import first_order_step
+from ..shared.move_scheduler import MoveScheduler
+from ..shared.order_changes import change_the_order
 from .climbs import Climbs
 from .moves import descend, descend_rows, nudge, recolor, reframe, tint
 from .starts import borrow, restart
 
 Move = Callable[[Climbs], None]
 
-NEWCOMERS, NEW_FOR = 32, 10
+STARTING_AT_ONCE, STARTING_PASSES = 32, 10
 """So many images are within their first passes at a time, so that later ones can start from what they found."""
 
 
@@ -39,22 +39,22 @@ class PatchSearch:
         return 1000
 
     def run(self, arena: Arena) -> None:
-        upset_the_order(arena, arena.queries)
+        change_the_order(arena, arena.queries)
         if self.gradients:
-            leap(arena, arena.queries // 2)
+            first_order_step(arena, arena.queries // 2)
         side, descends = arena.patch.side, self.gradients and arena.has_gradients
         surveys = descends and arena.reach is not None
         shares = _shares(side, descends)
         climbs, waiting = Climbs(arena), arena.open()
-        turns = Turns(climbs, eagerness=1, delays={tint: 2, reframe: 2})
-        most = max(NEWCOMERS, arena.batch_size // 4)
+        scheduler = MoveScheduler(climbs, greediness=1, delays={tint: 2, reframe: 2})
+        most = max(STARTING_AT_ONCE, arena.batch_size // 4)
         while len(arena.open()):
-            room = most - int((arena.passes[climbs.rows()] < NEW_FOR).sum())
+            room = most - int((arena.passes[climbs.rows()] < STARTING_PASSES).sum())
             if len(waiting) and 2 * room >= most:
                 _join(climbs, waiting[:room], descends)
                 waiting = waiting[room:]
             if len(climbs.rows()):
-                turns.play(shares)
+                scheduler.step(shares)
             restart(climbs, surveys, shortest=2 * side + 1 if descends else 2 * side**2)
 
 

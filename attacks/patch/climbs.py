@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustbench_clo.arena import Arena
-from robustbench_clo.edits import UNUSED
-from robustbench_clo.standings import LUCK_FADES, lowest_per_row
+from robustbench_clo.core.edits import UNUSED
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.best_edits import NOISE_DECAY, lowest_per_row
 
-from ..boundary import loss_for
+from ..shared.boundary import loss_for
 
 RATE = 0.25
 
@@ -103,7 +103,7 @@ class Climbs:
         self.total_gain += float(gains.sum())
         spent = passes * rows.bincount(minlength=len(gains))
         self.age += spent
-        self.current_loss += LUCK_FADES * self._noise * spent
+        self.current_loss += NOISE_DECAY * self._noise * spent
         weight = (spent / (2 + self.age / 4)).clamp(max=1)
         self.pace = self.pace.lerp(gains / spent.clamp(min=1), weight)
 

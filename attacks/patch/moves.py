@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import CORNERS
+from robustbench_clo.core.edits import CORNERS
 
 from .climbs import Climbs, Patches
 
@@ -40,7 +40,7 @@ def descend_rows(climbs: Climbs, rows: Tensor) -> None:
 
 def nudge(climbs: Climbs) -> None:
     """The patch moves a little."""
-    rows, arena = _lanes(climbs), climbs.arena
+    rows, arena = _parallel_rows(climbs), climbs.arena
     patches = climbs.current[rows]
     turns, lengths = torch.rand(2, len(rows), generator=arena.generator)
     shifts = torch.view_as_real(torch.polar(max(2.5, min(arena.patch.size) / 8) ** lengths, 2 * torch.pi * turns))
@@ -49,7 +49,7 @@ def nudge(climbs: Climbs) -> None:
 
 def reframe(climbs: Climbs) -> None:
     """The square moves by a pixel, and its content stays where it is. The new edge repeats the old one."""
-    rows, side = _lanes(climbs), climbs.arena.patch.side
+    rows, side = _parallel_rows(climbs), climbs.arena.patch.side
     patches = climbs.current[rows]
     turns = 2 * torch.pi * torch.rand(len(rows), generator=climbs.arena.generator)
     corners = climbs.within(patches.corners + torch.stack([turns.sin(), turns.cos()], 1).round().long())
@@ -60,7 +60,7 @@ def reframe(climbs: Climbs) -> None:
 
 def recolor(climbs: Climbs) -> None:
     """A rectangle takes another corner colour."""
-    rows, generator = _lanes(climbs), climbs.arena.generator
+    rows, generator = _parallel_rows(climbs), climbs.arena.generator
     patches, (inside, starts) = climbs.current[rows], _rectangles(climbs, rows)
     old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
     colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=generator)].bool()).float()
@@ -69,7 +69,7 @@ def recolor(climbs: Climbs) -> None:
 
 def tint(climbs: Climbs) -> None:
     """A rectangle's colours take a random step, or fade into the image: a defense may let only mild ones pass."""
-    rows, generator = _lanes(climbs), climbs.arena.generator
+    rows, generator = _parallel_rows(climbs), climbs.arena.generator
     patches, (inside, _) = climbs.current[rows], _rectangles(climbs, rows)
     sizes, kinds, scales = torch.rand(3, len(rows), 1, 1, 1, generator=generator)
     steps = 0.06 * 10**sizes * (2 * torch.rand(len(rows), 3, 1, 1, generator=generator) - 1)
@@ -89,7 +89,7 @@ def _rectangles(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
     return (down[:, :, None] & across[:, None])[:, None], starts
 
 
-def _lanes(climbs: Climbs) -> Tensor:
+def _parallel_rows(climbs: Climbs) -> Tensor:
     """The climbing rows, repeated to fill a batch. Side-by-side trials waste little once most trials fail."""
     rows = climbs.rows()
     return rows.repeat(max(1, min(climbs.arena.batch_size // len(rows), int(climbs.age[rows].median()) // 50)))

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from robustbench_clo.edits import Edits
+from robustbench_clo.core.edits import Edits
 
-from ..lattices import Lattices, reach_of
-from ..palettes import Palette, draw_colors
+from ..shared.lattices import Lattices, reach_of
+from ..shared.palettes import Palette, draw_colors
 from .climbs import RATE, Climbs, Patches
 
-LATTICES, LEADS, GUESSES = 3, 5, 10
+LATTICES, BEST_PROBES, GUESSES = 3, 5, 10
 """A new climb starts from the best of a survey's leads, or without gradients from the best of a few guesses."""
 LENDERS = 8
 FRESH_SHARE, VARIED_SHARE, VARIED_AFTER = 0.25, 0.15, 150
@@ -21,7 +21,7 @@ The latter share is reached after so many passes, since a weak model falls soone
 
 def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
     """Replace the climbs that are too slow, once there are enough of them to fill batches."""
-    arena, rows = climbs.arena, climbs.rows(passes=1 + 2 * LATTICES + LEADS)
+    arena, rows = climbs.arena, climbs.rows(passes=1 + 2 * LATTICES + BEST_PROBES)
     passes, loss, age = (
         arena.passes[rows],
         climbs.current_loss[rows],
@@ -38,8 +38,8 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
     climbs.begin(rows, borrowed := borrow(climbs, rows))
     climbs.attempt(rows, borrowed)
     if len(rows := rows[arena.remaining()[rows] > 0]):
-        for lead in _survey(climbs, rows) if surveys else _guesses(climbs, rows):
-            climbs.attempt(rows, lead)
+        for probe in _survey(climbs, rows) if surveys else _guesses(climbs, rows):
+            climbs.attempt(rows, probe)
     climbs.age[rows], climbs.pace[rows] = 0, 0
 
 
@@ -103,7 +103,7 @@ def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
     edits = patch.edits(probes.corners, probes.contents)
     edits = Edits(edits.positions.view(len(rows), -1, patch.count), edits.colors.reshape(len(rows), -1, patch.count, 3))
     promises = lattices.gains(arena, rows, Edits.empty(len(rows)), edits, climbs.loss)
-    ranks = promises.argsort(1, descending=True)[:, :LEADS]
+    ranks = promises.argsort(1, descending=True)[:, :BEST_PROBES]
     return [probes[torch.arange(len(rows)) * promises.shape[1] + rank] for rank in ranks.T]
 
 

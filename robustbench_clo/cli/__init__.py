@@ -8,8 +8,7 @@ lazy from importlib.metadata import version
 import typer
 
 import robustbench_clo as clo
-from robustbench_clo import terminal
-from robustbench_clo.cli import evaluating, reporting, training
+from robustbench_clo.cli import evaluating, reporting, terminal, training
 from robustbench_clo.cli.shared import Command
 
 app = typer.Typer(help=clo.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import robustbench_clo as clo
-from robustbench_clo import terminal
-from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, shared_work, user_errors
+from robustbench_clo.cli import terminal
+from robustbench_clo.cli.shared import AsJson, Device, given, shared_work, user_errors
+from robustbench_clo.core.options import DATASET_HELP
 
 TABLES_SHOWN, ROWS_SHOWN = 10, 20
 
@@ -42,7 +43,7 @@ def ablate(
 ) -> None:
     """Measure what a volumizer and a curriculum each add, over seeds, or run the grid of a study file."""
     shared: dict[str, Any] = {"out": out, "dry_run": dry_run, "device": device}
-    arms = {name: value for name, value in locals().items() if value not in (None, [])}
+    arms = given(locals())
     arms = {
         name: value for name, value in arms.items() if name not in (*shared, "shared", "study", "settings", "as_json")
     }

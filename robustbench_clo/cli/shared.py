@@ -3,8 +3,9 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
@@ -12,11 +13,11 @@ from typer import Option
 from typer.core import TyperCommand
 
 import robustbench_clo as clo
-from robustbench_clo import terminal
-from robustbench_clo.errors import WorkerLost
-from robustbench_clo.protocols import Progress
+from robustbench_clo.cli import terminal
+from robustbench_clo.core.errors import WorkerLost
+from robustbench_clo.core.options import Options, declared
+from robustbench_clo.core.types import Progress, no_progress
 
-DATASET_HELP = "A known name, a folder of class folders or parquet files, or a CSV."
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if present")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -28,7 +29,7 @@ class Command(TyperCommand):
         first: dict[str | None, object] = {}
         for length in range(1, len(args) + 1):
             values: dict[Any, Any] = {}
-            with suppress(Exception):  # the arguments end within an option, or are wrong and reported below
+            with suppress(typer.TyperException):  # the arguments end within an option, or are wrong and reported below
                 values = self.make_parser(ctx).parse_args(args[:length])[0]
             for option in self.params:
                 value = values.get(option.name)
@@ -59,14 +60,46 @@ def user_errors() -> Iterator[None]:
 @contextmanager
 def shared_work() -> Iterator[Progress]:
     """For commands that `torchrun` may start several times. Only the first worker goes on to print."""
-    with user_errors(), clo.workers() as team:
-        if team.leads:
+    with user_errors(), clo.workers() as workers:
+        if workers.leads:
             with terminal.progress_bar() as progress:
                 yield progress
         else:
             try:
-                yield lambda stage, share: None
+                yield no_progress
             except WorkerLost:
                 raise typer.Exit(2) from None  # the one that stopped has said why
-    if not team.leads:
+    if not workers.leads:
         raise typer.Exit
+
+
+def with_options(kind: type[Options], **defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the options that a dataclass declares, which it takes as `**options`, before its own."""
+
+    def decorate(command: Any) -> Any:
+        parameters = [
+            Parameter(
+                each.name,
+                Parameter.KEYWORD_ONLY,
+                default=defaults.get(each.name, each.default),
+                annotation=_annotation(each, option),
+            )
+            for each, option in declared(kind)
+            if option.text is not None
+        ]
+        parameters += [each for each in signature(command).parameters.values() if each.kind is each.KEYWORD_ONLY]
+        command.__signature__ = Signature(parameters)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def _annotation(parameter: Parameter, option: Any) -> Any:
+    flags = option.flags or [f"--{parameter.name.replace('_', '-')}"] * (parameter.default is False)
+    return Annotated[option.text, Option(*flags, help=option.help, show_default=option.default or True)]
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Without the options that were not given, so that the API's defaults hold."""
+    return {name: value for name, value in options.items() if value not in (None, [])}

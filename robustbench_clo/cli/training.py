@@ -3,53 +3,23 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import robustbench_clo as clo
-from robustbench_clo import terminal
-from robustbench_clo.cli.shared import DATASET_HELP, AsJson, Device, shared_work, user_errors
+from robustbench_clo.cli import terminal
+from robustbench_clo.cli.shared import AsJson, Device, given, shared_work, user_errors, with_options
+from robustbench_clo.core.options import DATASET_HELP
+from robustbench_clo.training.options import TrainOptions
 
-FROM_RECIPE = "the recipe's"
 
-
-def train(
-    model: Annotated[str, Option(help="small-cnn or another of our networks, a timm name, or a trained model.")],
-    dataset: Annotated[str, Option(help=DATASET_HELP)],
-    out: Annotated[Path, Option(help="The model folder. Running a command again resumes or reuses it.")],
-    defense: Annotated[
-        list[str] | None, Option(help="A defense to train with, as prosis3d:patch=8,measure=mi. Repeatable.")
-    ] = None,
-    curriculum: Annotated[
-        str | None, Option(help="A measure with options, as mi:scope=dataset, or `random`.", show_default="none")
-    ] = None,
-    pretrained: Annotated[
-        bool, Option("--pretrained", help="Fine-tune timm's weights. A name.tag implies it.")
-    ] = False,
-    recipe: Annotated[str, Option(help="default, dissertation or hardness.")] = "default",
-    steps: Annotated[int | None, Option(help="The budget in updates.")] = None,
-    epochs: Annotated[float | None, Option(help="The budget in epochs.", show_default="10")] = None,
-    optimizer: Annotated[str | None, Option(help="sgd, adam or adagrad.", show_default=FROM_RECIPE)] = None,
-    learning_rate: Annotated[float | None, Option("--learning-rate", "--lr", show_default=FROM_RECIPE)] = None,
-    batch_size: Annotated[int | None, Option(show_default=FROM_RECIPE)] = None,
-    weight_decay: Annotated[float | None, Option(show_default=FROM_RECIPE)] = None,
-    augment: Annotated[bool | None, Option(help="Mirror and shift the images.", show_default=FROM_RECIPE)] = None,
-    validation: Annotated[
-        float | None, Option(help="The share of training images set apart.", show_default="0.1")
-    ] = None,
-    precision: Annotated[str | None, Option(help="float32 or bfloat16.", show_default="bfloat16 where native")] = None,
-    size: Annotated[int | None, Option(help="The side of the network's input.", show_default="by the images")] = None,
-    limit: Annotated[int | None, Option(help="Use only this many of the training images.")] = None,
-    label_map: Annotated[str | None, Option(help="For a trained model, as for `evaluate`.")] = None,
-    seed: Annotated[int, Option(help="Seeds the weights, the order and the augmentation.")] = 0,
-    device: Device = None,
-    as_json: AsJson = False,
-) -> None:
+@with_options(TrainOptions)
+def train(*, as_json: AsJson = False, **options: Any) -> None:
     """Train a model, with or without a defense and a curriculum, into a folder that `evaluate --model` takes."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    model, out = options["model"], options["out"]
     with shared_work() as progress:
-        config = clo.train(**options, progress=progress)
+        config = clo.train(**given(options), progress=progress)
     if as_json:
         print(config.model_dump_json(indent=2))
     else:

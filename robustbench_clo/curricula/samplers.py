@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from robustbench_clo.classes import interleave
+from robustbench_clo.core.classes import interleave
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.files import cached, digest_of, key_of, seed_of
 from robustbench_clo.data.images import checked_bytes
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.files import cached, digest_of, key_of, seed_of
 from robustbench_clo.hardness import as_array
-from robustbench_clo.measure_names import IMAGE_MEASURES, measure_named
-from robustbench_clo.measures import order
+from robustbench_clo.measures.images import order
+from robustbench_clo.measures.names import IMAGE_MEASURES, measure_named
 
 Scope = Literal["batch", "window", "dataset"]
 

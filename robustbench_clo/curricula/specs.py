@@ -10,8 +10,8 @@ from torch import Tensor
 
 from robustbench_clo.curricula.samplers import GROWTH, START, WINDOW, Curriculum, DeepCLO, Paced, Scope, Shuffled
 from robustbench_clo.hardness.images import INCEPTION, image_hardness
-from robustbench_clo.measure_names import IMAGE_MEASURES, MEASURES, measure_named
-from robustbench_clo.options import typed_options
+from robustbench_clo.measures.names import IMAGE_MEASURES, MEASURES, measure_named
+from robustbench_clo.plugins.options import typed_options
 
 CONTROLS = dict.fromkeys(("none", "vanilla", "random"), "")
 STAGES = 35
@@ -48,12 +48,12 @@ class NoOptions:
 
 
 @dataclass(frozen=True)
-class Spec:
+class CurriculumSpec:
     name: str
     options: Ordering | Pacing | NoOptions
 
     @classmethod
-    def parse(cls, text: str | None) -> Spec:
+    def parse(cls, text: str | None) -> CurriculumSpec:
         name, _, rest = [*re.split(r"([:,])", text or "none", maxsplit=1), "", ""][:3]
         name = measure_named(name, MEASURES | CONTROLS).replace("vanilla", "none")
         kind: Any = NoOptions if name == "none" else Ordering if name in IMAGE_MEASURES else Pacing
@@ -61,7 +61,7 @@ class Spec:
         spec.backups()  # a misspelt one fails now
         return spec
 
-    def backups(self) -> list[Spec]:
+    def backups(self) -> list[CurriculumSpec]:
         """What the controller tries in turn when this one is unfit."""
         if not isinstance(self.options, Ordering):
             return []

@@ -15,13 +15,13 @@ lazy import torch.hub
 lazy from filelock import FileLock
 lazy from torchvision.datasets import Imagenette
 
+from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.data.cifar import CIFAR100, SUPERCLASSES
-from robustbench_clo.errors import CloBenchError, explained, unknown_name
 lazy from robustbench_clo.data import folders, memory, parquet, tables
+lazy from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet, MissingSplit, Unlabelled
 lazy from robustbench_clo.data.images import as_text, read_files
 lazy from robustbench_clo.data.labels import imagenet_info
 lazy from robustbench_clo.data.shapes import open_shapes
-lazy from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, Unlabelled
 
 SAMPLE = "imagenet-sample"
 PHOTO_SIZE = 224
@@ -39,20 +39,20 @@ class Entry:
     """Opens at least so many rows from the start of a training split that is too large to fetch whole."""
 
 
-def open_source(dataset: Any, split: str | None = None, needed: int | None = None) -> Source:
+def open_image_set(dataset: Any, split: str | None = None, needed: int | None = None) -> ImageSet:
     """Open a known name, a path, a pair (images, labels) or a Dataset. Rows beyond those `needed` may be missing."""
     if name := catalog_name(dataset):
         entry = CATALOG[name]
-        source: Source = (
+        image_set: ImageSet = (
             entry.open_start(needed) if entry.open_start and needed and split == "train" else entry.open(split)
         )
-        return replace(source, name=f"{name}/{split}" if split else name, is_published=True)
+        return replace(image_set, name=f"{name}/{split}" if split else name, is_published=True)
     path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
     if path and as_text(str(path)) != str(path):
         raise CloBenchError(f"The path {as_text(str(path))} is not UTF-8, and could not be stored. Rename it.")
     if path and path.is_dir():
-        source = _open_folder(path, split)
-        return replace(source, name=f"{path.name}/{split}" if split else path.name)
+        image_set = _open_folder(path, split)
+        return replace(image_set, name=f"{path.name}/{split}" if split else path.name)
     if path and not path.exists():
         raise unknown_name("dataset", str(dataset), CATALOG, "It is no path either. See `clo-bench list datasets`.")
     if path and path.suffix.lower() in (".csv", ".tsv", ".txt"):
@@ -67,7 +67,7 @@ def open_source(dataset: Any, split: str | None = None, needed: int | None = Non
     raise CloBenchError(f"{path} is no data set. Give a folder, a .parquet file or a .csv file.")
 
 
-def _open_folder(folder: Path, split: str | None) -> Source:
+def _open_folder(folder: Path, split: str | None) -> ImageSet:
     """Without a split, the first held-out one that has labels. Competitions keep those of `test` to themselves."""
     try:
         shards = parquet.find_parquet(folder, split)
@@ -79,14 +79,18 @@ def _open_folder(folder: Path, split: str | None) -> Source:
         raise
 
 
-def open_for_training(dataset: Any, needed: int | None) -> Source:
+def open_for_training(dataset: Any, needed: int | None) -> ImageSet:
     """Its training split, or else all of it. A plain folder of images counts as one class."""
     if isinstance(dataset, str | os.PathLike) and (flat := folders.open_unlabelled(Path(dataset).expanduser())):
         return flat
-    try:
-        return open_source(dataset, "train", needed)
-    except MissingSplit:
-        return open_source(dataset)
+    return open_split(dataset, "train", needed) or open_image_set(dataset)
+
+
+def open_split(dataset: Any, split: str | None, needed: int | None = None) -> ImageSet | None:
+    """None if the data set has no such split."""
+    with suppress(MissingSplit):
+        return open_image_set(dataset, split, needed)
+    return None
 
 
 def catalog_name(dataset: Any) -> str | None:
@@ -113,7 +117,7 @@ def _fetch(repo: str, pattern: str, fix: str) -> Path:
         return Path(huggingface_hub.snapshot_download(repo, repo_type="dataset", allow_patterns=pattern))
 
 
-def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OFFLINE_FIX) -> Source:
+def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OFFLINE_FIX) -> ImageSet:
     split = split or held_out
     shards = parquet.find_parquet(_fetch(repo, f"*/{split}-*.parquet", fix), split)
     if not shards:
@@ -124,14 +128,14 @@ def _hub(repo: str, held_out: str, column: str, split: str | None, fix: str = OF
 _cifar100 = partial(_hub, "uoft-cs/cifar100", "test", "fine_label")
 
 
-def _superclass(members: tuple[str, ...], split: str | None) -> Source:
+def _superclass(members: tuple[str, ...], split: str | None) -> ImageSet:
     whole = _cifar100(split)
     relabel = {CIFAR100.index(name): index for index, name in enumerate(members)}
     kept = whole.subset([row for row in range(whole.size) if whole.label(row) in relabel])
     return replace(kept, label=lambda row: relabel[kept.label(row)], class_names=members)
 
 
-def _imagenette(split: str | None) -> Source:
+def _imagenette(split: str | None) -> ImageSet:
     root = Path(torch.hub.get_dir()) / "datasets"
     with explained("Imagenette could not be fetched", OFFLINE_FIX):
         root.mkdir(parents=True, exist_ok=True)
@@ -145,23 +149,21 @@ def _imagenette(split: str | None) -> Source:
     return replace(folders.open_folders(root / "imagenette2", split), numbered=True, photo_size=PHOTO_SIZE)
 
 
-def _imagenet(split: str | None) -> Source:
+def _imagenet(split: str | None) -> ImageSet:
     if folder := os.environ.get("IMAGENET_DIR"):
-        source = _local_imagenet(Path(folder), split)
+        image_set = _local_imagenet(Path(folder), split)
     else:
-        source = _hub(IMAGENET, "validation", "label", split, GATED_FIX)
-    return replace(source, photo_size=PHOTO_SIZE)
+        image_set = _hub(IMAGENET, "validation", "label", split, GATED_FIX)
+    return replace(image_set, photo_size=PHOTO_SIZE)
 
 
-def _local_imagenet(folder: Path, split: str | None) -> Source:
+def _local_imagenet(folder: Path, split: str | None) -> ImageSet:
     """ImageNet's test split has no labels, whatever folder they are kept in."""
-    for name in () if split else ("val", "validation", "valid"):
-        with suppress(MissingSplit):
-            return open_source(folder, name)
-    return open_source(folder, split)
+    found = filter(None, (open_split(folder, name) for name in (() if split else ("val", "validation", "valid"))))
+    return next(found, None) or open_image_set(folder, split)
 
 
-def _imagenet_start(rows: int) -> Source:
+def _imagenet_start(rows: int) -> ImageSet:
     """The hub's training split is shuffled, and takes 150 GB."""
     if os.environ.get("IMAGENET_DIR"):
         return _imagenet("train")
@@ -175,7 +177,7 @@ def _imagenet_start(rows: int) -> Source:
     return replace(parquet.open_parquet(IMAGENET, shards, ["label"]), photo_size=PHOTO_SIZE)
 
 
-def _sample(split: str | None) -> Source:
+def _sample(split: str | None) -> ImageSet:
     if split:
         raise MissingSplit(f"{SAMPLE} has no splits. Leave out --split, or name another --dataset.")
     foolbox = find_spec("foolbox")
@@ -184,12 +186,12 @@ def _sample(split: str | None) -> Source:
     files = sorted(root.glob("imagenet_*.jpg"))
     labels = [int(file.stem.rpartition("_")[2]) for file in files]
     read = partial(read_files, root, [file.name for file in files])
-    return Source(
+    return ImageSet(
         SAMPLE, len(files), labels.__getitem__, read, imagenet_info().label_names(), photo_size=PHOTO_SIZE, is_demo=True
     )
 
 
-def _shapes(split: str | None) -> Source:
+def _shapes(split: str | None) -> ImageSet:
     return open_shapes(split)
 
 
@@ -207,3 +209,10 @@ CATALOG = {
         for name, members in SUPERCLASSES.items()
     },
 }
+
+
+def locate_dataset(dataset: Any) -> str | None:
+    if not isinstance(dataset, str | os.PathLike):
+        return None
+    path = Path(dataset).expanduser()
+    return catalog_name(dataset) or str(path.resolve() if path.exists() else dataset)

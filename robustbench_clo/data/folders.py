@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 
 from PIL import Image
 
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet, MissingSplit, Unlabelled, choose_split, from_names
 from robustbench_clo.data.images import USUAL_FORMATS, as_text, read_files
-from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source, Unlabelled, choose_split, from_names
-from robustbench_clo.errors import CloBenchError, explained
 
 # Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
 UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
@@ -18,7 +18,7 @@ NOT_PHOTOS = {".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".ico"}
 SIDECARS = {".txt", ".json", ".xml", ".csv", ".npy"}
 
 
-def open_folders(root: Path, split: str | None) -> Source:
+def open_folders(root: Path, split: str | None) -> ImageSet:
     folders = _subfolders(root)
     splits = [folder.name for folder in folders]
     only_splits = {name.casefold() for name in splits} <= {"train", *HELD_OUT_SPLITS}
@@ -36,15 +36,15 @@ def open_folders(root: Path, split: str | None) -> Source:
     classes, labels = from_names([as_text(file.partition("/")[0]) for file in files])
     empty = sorted({as_text(folder.name) for folder in folders} - set(classes))
     read = partial(read_files, root, files)
-    return Source(root.name, len(files), labels.__getitem__, read, classes, numbered=False, empty_classes=empty)
+    return ImageSet(root.name, len(files), labels.__getitem__, read, classes, numbered=False, empty_classes=empty)
 
 
-def open_unlabelled(root: Path) -> Source | None:
+def open_unlabelled(root: Path) -> ImageSet | None:
     """A folder that holds images and no further folders or parquet files; else None."""
     if not root.is_dir() or _subfolders(root) or any(root.glob("*.parquet")):
         return None
     names = _images(root, (file.name for file in root.iterdir() if not _hidden(file.name)))
-    return Source(root.name, len(names), lambda row: 0, partial(read_files, root, names))
+    return ImageSet(root.name, len(names), lambda row: 0, partial(read_files, root, names))
 
 
 def _below(folder: Path, covered: list[Path]) -> Iterator[str]:

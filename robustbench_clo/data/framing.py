@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from torch import Tensor
 lazy from timm.data import create_transform
 
+from robustbench_clo.core.errors import CloBenchError, whole_number
 from robustbench_clo.data.catalog import PHOTO_SIZE
+from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.images import pixels_of
-from robustbench_clo.data.source import Source
-from robustbench_clo.errors import CloBenchError, whole_number
 
 MIN_SIDE, MAX_SIDE = 4, 1024
 SMALL_SIDE = 128
@@ -36,13 +36,13 @@ class Framing(BaseModel, frozen=True):
         height, width = self.upscale or self.size
         return height * width
 
-    def read(self, source: Source, rows: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
+    def read(self, image_set: ImageSet, rows: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
         """Names and uint8 images [3, height, width]."""
         transform: Any = pixels_of
         if self.crop:
             settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **self.crop}
             transform = create_transform(**settings)
-        for name, picture in source.read(rows):
+        for name, picture in image_set.read(rows):
             image = transform(picture)
             if image.shape[1:] != torch.Size(self.size):
                 raise CloBenchError(
@@ -51,43 +51,45 @@ class Framing(BaseModel, frozen=True):
                 )
             yield name, image
 
-    def require_repeatable(self, source: Source, rows: Sequence[int], images: Iterable[Tensor]) -> None:
+    def require_repeatable(self, image_set: ImageSet, rows: Sequence[int], images: Iterable[Tensor]) -> None:
         """Random transforms show only when the rows that gave these images are read again."""
-        if source.may_vary and not all(
-            map(torch.equal, images, (image for _, image in self.read(source, rows)), strict=False)
+        if image_set.may_vary and not all(
+            map(torch.equal, images, (image for _, image in self.read(image_set, rows)), strict=False)
         ):
             raise CloBenchError(UNREPEATABLE)
 
 
-def first_shapes(source: Source) -> list[tuple[int, int]]:
+def first_shapes(image_set: ImageSet) -> list[tuple[int, int]]:
     """The source's first rows decide, so that --limit cannot change what a pixel means."""
-    return [(image.height, image.width) for _, image in source.read(range(min(8, source.size)))]
+    return [(image.height, image.width) for _, image in image_set.read(range(min(8, image_set.size)))]
 
 
-def small_size(source: Source) -> tuple[int, int] | None:
+def small_size(image_set: ImageSet) -> tuple[int, int] | None:
     """The size of the source's images, if they are small and all alike."""
-    shape, *others = set(first_shapes(source))
+    shape, *others = set(first_shapes(image_set))
     return shape if not others and max(shape) <= SMALL_SIDE else None
 
 
-def plain_framing(source: Source, size: int | None) -> Framing:
+def plain_framing(image_set: ImageSet, size: int | None) -> Framing:
     """Where there is no model: small images as they are, and photos cropped."""
-    return choose_framing(source, None, whole_number("size", size, 1) or (None if small_size(source) else PHOTO_SIZE))
+    return choose_framing(
+        image_set, None, whole_number("size", size, 1) or (None if small_size(image_set) else PHOTO_SIZE)
+    )
 
 
 def choose_framing(
-    source: Source, preprocessing: dict[str, Any] | None, size: int | None, crop: float | None = None
+    image_set: ImageSet, preprocessing: dict[str, Any] | None, size: int | None, crop: float | None = None
 ) -> Framing:
     """`preprocessing` is the model's timm data config, if it has one; `size` and `crop` override it."""
-    shapes = first_shapes(source)
+    shapes = first_shapes(image_set)
     uniform = len(set(shapes)) == 1
-    side = size or (None if preprocessing else source.photo_size)
+    side = size or (None if preprocessing else image_set.photo_size)
     wanted = (side, side) if side else tuple(preprocessing["input_size"][1:]) if preprocessing else None
     if wanted is None:
         framing = Framing(size=shapes[0])
     elif uniform and max(shapes[0]) <= min(SMALL_SIDE, *wanted):
         framing = Framing(size=shapes[0], upscale=None if shapes[0] == wanted else wanted)
-    elif source.cropped and uniform and shapes[0] == wanted:
+    elif image_set.cropped and uniform and shapes[0] == wanted:
         framing = Framing(size=wanted)
     else:
         defaults = {"interpolation": "bilinear", "crop_pct": 0.875, "crop_mode": "center"}

@@ -1,4 +1,4 @@
-"""Turns files into upright 8-bit RGB images."""
+"""MoveScheduler files into upright 8-bit RGB images."""
 
 import io
 import os
@@ -12,8 +12,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from robustbench_clo.edits import to_bytes
-from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.core.edits import to_bytes
+from robustbench_clo.core.errors import CloBenchError, explained
 
 USUAL_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"
 """Each starts with a signature."""

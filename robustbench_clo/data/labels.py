@@ -1,7 +1,6 @@
 """Maps a data set's classes to a model's outputs, or stops where that would be a guess."""
 
 import json
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -11,11 +10,11 @@ from typing import Any
 
 lazy from timm.data import ImageNetInfo
 
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.types import LabelMap, StoredLabelMap
 from robustbench_clo.data.cifar import CIFAR10, CIFAR100
-from robustbench_clo.data.source import Source
-from robustbench_clo.errors import CloBenchError, explained
+from robustbench_clo.data.image_set import ImageSet
 
-LabelMap = str | os.PathLike[str] | Mapping[str, int] | Mapping[int, int]
 SYNSET = re.compile(r"n\d{8}(?!\d)")
 HOW_TO_MAP = (
     'Give --label-map a JSON file such as {"cat": 0, "dog": 1}, '
@@ -98,43 +97,47 @@ class Vocabulary:
 
 
 def map_labels(
-    source: Source, used: Collection[int], vocabulary: Vocabulary, label_map: dict[str, int] | str | None
+    image_set: ImageSet, used: Collection[int], vocabulary: Vocabulary, label_map: StoredLabelMap
 ) -> dict[int, int]:
     """The model's index for each of the source's labels that can be mapped, which must include those `used`."""
-    names = dict(enumerate(source.class_names)) if source.class_names else {label: str(label) for label in used}
-    if label_map == "sorted" and not source.class_names:
-        raise CloBenchError(f"The classes of {source.name} have no names to sort. Its labels are the model's indices.")
+    names = dict(enumerate(image_set.class_names)) if image_set.class_names else {label: str(label) for label in used}
+    if label_map == "sorted" and not image_set.class_names:
+        raise CloBenchError(
+            f"The classes of {image_set.name} have no names to sort. Its labels are the model's indices."
+        )
     if stray := set(used) - names.keys():
-        raise CloBenchError(f"{source.name} has the label {max(stray)} but only {len(names)} classes.")
-    if label_map == "sorted" and len(names) + len(source.empty_classes) == vocabulary.outputs:
-        names |= dict(enumerate(source.empty_classes, len(names)))
-    mapping = _infer(source, names, vocabulary) if label_map is None else _given(names, vocabulary.outputs, label_map)
+        raise CloBenchError(f"{image_set.name} has the label {max(stray)} but only {len(names)} classes.")
+    if label_map == "sorted" and len(names) + len(image_set.empty_classes) == vocabulary.outputs:
+        names |= dict(enumerate(image_set.empty_classes, len(names)))
+    mapping = (
+        _infer(image_set, names, vocabulary) if label_map is None else _given(names, vocabulary.outputs, label_map)
+    )
     if missing := sorted(names[label] for label in used if label not in mapping):
         listed = ", ".join(map(repr, missing[:5])) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         if label_map is not None:
             raise CloBenchError(f"The label map lacks {listed}.")
         raise CloBenchError(
-            f"The model has {vocabulary.outputs} outputs, and none of them surely means {listed} of {source.name} "
+            f"The model has {vocabulary.outputs} outputs, and none of them surely means {listed} of {image_set.name} "
             f"({len(names)} classes). Use a model trained on these classes, or map them. {HOW_TO_MAP}"
         )
     for label, index in mapping.items():
         if not 0 <= index < vocabulary.outputs:
             raise CloBenchError(
-                f"The label {names[label]!r} of {source.name} stands for index {index}, "
+                f"The label {names[label]!r} of {image_set.name} stands for index {index}, "
                 f"but the model's outputs are 0 to {vocabulary.outputs - 1}. {HOW_TO_MAP}"
             )
     worded = {names[label]: index for label, index in mapping.items() if not names[label].isdecimal()}
-    by_name = label_map is None and not (source.numbered and len(names) == vocabulary.outputs)
+    by_name = label_map is None and not (image_set.numbered and len(names) == vocabulary.outputs)
     vocabulary.learn(worded, guessed=by_name)
     return mapping
 
 
-def _infer(source: Source, names: dict[int, str], vocabulary: Vocabulary) -> dict[int, int]:
+def _infer(image_set: ImageSet, names: dict[int, str], vocabulary: Vocabulary) -> dict[int, int]:
     identity = {label: label for label in names}
-    if not source.class_names:
+    if not image_set.class_names:
         return identity
     found = {label: index for label, name in names.items() if (index := vocabulary.find(name)) is not None}
-    same_numbering = source.numbered and len(names) == vocabulary.outputs
+    same_numbering = image_set.numbered and len(names) == vocabulary.outputs
     # Names that we only assume from the head's size yield to the data set's own numbers.
     if same_numbering and not vocabulary.declared:
         return identity

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from PIL import Image
 
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.images import checked_bytes, picture_of, to_rgb
-from robustbench_clo.data.source import Source
-from robustbench_clo.errors import CloBenchError, explained
 
 
-def open_tensors(images: Any, labels: Any) -> Source:
+def open_tensors(images: Any, labels: Any) -> ImageSet:
     with explained("The pair (images, labels) needs two sequences"):
         equal = len(images) == len(labels)
     if not equal:
         raise CloBenchError(f"There are {len(images)} images but {len(labels)} labels.")
-    return Source(
+    return ImageSet(
         "tensors",
         len(labels),
         lambda row: _label(labels[row], row),
@@ -26,7 +26,7 @@ def open_tensors(images: Any, labels: Any) -> Source:
     )
 
 
-def open_dataset(dataset: Any) -> Source:
+def open_dataset(dataset: Any) -> ImageSet:
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise CloBenchError(
             f"A {type(dataset).__name__} is no data set. Give a name, a path, a pair (images, labels), "
@@ -44,7 +44,7 @@ def open_dataset(dataset: Any) -> Source:
         inner = inner.dataset
     classes = getattr(inner, "wnids", getattr(inner, "classes", None))
     names = list(map(str, classes)) if classes is not None and not getattr(inner, "target_transform", None) else None
-    return Source(
+    return ImageSet(
         type(inner).__name__,
         len(dataset),
         cache(lambda row: _label(item(row)[1], row)),

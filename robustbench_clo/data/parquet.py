@@ -12,10 +12,10 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from PIL import Image
 
+from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.data.cifar import CIFAR100
+from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet, Unlabelled, choose_split, from_names
 from robustbench_clo.data.images import decode
-from robustbench_clo.data.source import HELD_OUT_SPLITS, Source, Unlabelled, choose_split, from_names
-from robustbench_clo.errors import CloBenchError, explained
 
 IMAGE_COLUMNS = ("image", "img")
 LABEL_COLUMNS = ("label", "labels", "fine_label")
@@ -62,7 +62,7 @@ def _require_all_shards(files: Sequence[Path]) -> None:
             )
 
 
-def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] = LABEL_COLUMNS) -> Source:
+def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] = LABEL_COLUMNS) -> ImageSet:
     labels = []
     vocabularies = []
     for file in files:
@@ -84,7 +84,7 @@ def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] 
     for row, label in enumerate(labels):
         if not isinstance(label, int) or label < 0 or (classes and label >= len(classes)):
             raise Unlabelled(f"Row {row} of {name} has the label {label!r}. Choose a labelled split with --split.")
-    return Source(name, len(labels), labels.__getitem__, partial(_read, files, image_column), classes, not named)
+    return ImageSet(name, len(labels), labels.__getitem__, partial(_read, files, image_column), classes, not named)
 
 
 def _column(file: Path, present: Sequence[str], wanted: Sequence[str]) -> str:

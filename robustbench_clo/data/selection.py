@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from robustbench_clo.data.source import Source
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.data.image_set import ImageSet
 
 VERSION = 2
 """Version 1 spread only exactly sorted rows, and evenly. `verify` needs it for the results that it chose."""
@@ -13,40 +13,40 @@ PROBED = 256
 SHUFFLES = 2000
 
 
-def select(source: Source, limit: int | None, seed: int, version: int = VERSION) -> list[int]:
+def select(image_set: ImageSet, limit: int | None, seed: int, version: int = VERSION) -> list[int]:
     """The first rows, or a seeded spread over the classes where the order of the rows follows the classes."""
-    if source.size == 0:
-        raise CloBenchError(f"The data set {source.name} holds no images.")
-    if limit is None or limit >= source.size:
-        return list(range(source.size))
-    if not (_is_sorted(source) or (version > 1 and _follows_classes(source, limit))):
+    if image_set.size == 0:
+        raise CloBenchError(f"The data set {image_set.name} holds no images.")
+    if limit is None or limit >= image_set.size:
+        return list(range(image_set.size))
+    if not (_is_sorted(image_set) or (version > 1 and _follows_classes(image_set, limit))):
         return list(range(limit))
     classes: dict[int, list[int]] = {}
-    for row in range(source.size):
-        classes.setdefault(source.label(row), []).append(row)
-    random, turns = np.random.default_rng(seed), np.empty(source.size)
+    for row in range(image_set.size):
+        classes.setdefault(image_set.label(row), []).append(row)
+    random, turns = np.random.default_rng(seed), np.empty(image_set.size)
     for rows in classes.values():  # one row of each class, and then in proportion to their sizes
         turns[rows] = random.permutation(len(rows)) / (len(rows) if version > 1 else 1)
-    return sorted(np.lexsort((random.random(source.size), turns))[:limit].tolist())
+    return sorted(np.lexsort((random.random(image_set.size), turns))[:limit].tolist())
 
 
-def _is_sorted(source: Source) -> bool:
+def _is_sorted(image_set: ImageSet) -> bool:
     """Shuffled data shows within a few labels."""
     starts: dict[int, int] = {}
     previous = None
-    for row in range(source.size):
-        label = source.label(row)
+    for row in range(image_set.size):
+        label = image_set.label(row)
         if label != previous and starts.setdefault(label, row) != row:
             return False
         previous = label
-    return len(starts) > 1 and (2 * len(starts) <= source.size or list(starts) == sorted(starts))
+    return len(starts) > 1 and (2 * len(starts) <= image_set.size or list(starts) == sorted(starts))
 
 
-def _follows_classes(source: Source, limit: int) -> bool:
+def _follows_classes(image_set: ImageSet, limit: int) -> bool:
     """Whether the labels come in runs, rise or fall along the rows, or are others after the first `limit`."""
-    random, start = np.random.default_rng(0), min(source.size, max(limit, PROBED))
-    later = limit + np.sort(random.choice(source.size - limit, min(PROBED, source.size - limit), replace=False))
-    names, labels = np.unique([source.label(int(row)) for row in (*range(start), *later)], return_inverse=True)
+    random, start = np.random.default_rng(0), min(image_set.size, max(limit, PROBED))
+    later = limit + np.sort(random.choice(image_set.size - limit, min(PROBED, image_set.size - limit), replace=False))
+    names, labels = np.unique([image_set.label(int(row)) for row in (*range(start), *later)], return_inverse=True)
     if len(names) < 2:
         return False
     first, rest = labels[:start], labels[start:]

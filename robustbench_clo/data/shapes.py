@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image, ImageDraw
 
-from robustbench_clo.data.source import Source, choose_split
+from robustbench_clo.data.image_set import ImageSet, choose_split
 
 CLASSES = ("ellipse", "rectangle", "triangle")
 SIZES = {"train": 10_000, "test": 2000}
@@ -14,13 +14,13 @@ SIDE, FINE = 32, 128
 """Shapes are drawn large and then shrunk, which smooths their edges."""
 
 
-def open_shapes(split: str | None) -> Source:
+def open_shapes(split: str | None) -> ImageSet:
     chosen = choose_split(list(SIZES), split, "shapes")
 
     def read(rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
         return ((str(row), _draw(CLASSES[row % 3], random.Random(f"{chosen} {row}"))) for row in rows)
 
-    return Source("shapes", SIZES[chosen], lambda row: row % 3, read, CLASSES)
+    return ImageSet("shapes", SIZES[chosen], lambda row: row % 3, read, CLASSES)
 
 
 def _draw(shape: str, draws: random.Random) -> Image.Image:

@@ -7,15 +7,15 @@ from io import StringIO
 from pathlib import Path
 from unicodedata import normalize
 
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.data.image_set import ImageSet, choose_split, from_names
 from robustbench_clo.data.images import read_files
-from robustbench_clo.data.source import Source, choose_split, from_names
-from robustbench_clo.errors import CloBenchError, explained
 
 PATH_COLUMNS = ("path", "filepath", "imagepath", "filename", "file", "image", "img")
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "target", "category", "synset")
 
 
-def open_csv(file: Path, split: str | None) -> Source:
+def open_csv(file: Path, split: str | None) -> ImageSet:
     rows = read_pairs(file, PATH_COLUMNS, LABEL_COLUMNS)
     splits = {line: _bare(name) for line, _, name in _titled_pairs(file, PATH_COLUMNS, ("split",)) or []}
     if split or len(set(splits.values())) > 1:
@@ -35,7 +35,7 @@ def open_csv(file: Path, split: str | None) -> Source:
             raise CloBenchError(f"{file}, line {line}: {path!r} has the label {labelled[image]!r} above. Keep one row.")
     classes, labels = from_names(names)
     read = partial(read_files, file.parent, paths)
-    return Source(
+    return ImageSet(
         f"{file.name}/{split}" if split else file.name, len(paths), labels.__getitem__, read, classes, numbered=False
     )
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.measure_names import HARDNESS_MEASURES, measure_named
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.measures.names import HARDNESS_MEASURES, measure_named
 lazy from robustbench_clo.hardness import classifiers, neighbours, overlap, trees
 
 MIN_PER_CLASS = 5

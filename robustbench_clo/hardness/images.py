@@ -8,17 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.files import cached, digest_of, key_of
 from robustbench_clo.data.images import checked_bytes
-from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import Engine, batch_size_for, choose_device
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.files import cached, digest_of, key_of
 from robustbench_clo.hardness import as_array, check_labels, hardness
-from robustbench_clo.measure_names import HARDNESS_MEASURES, measure_named
+from robustbench_clo.measures.names import HARDNESS_MEASURES, measure_named
 from robustbench_clo.models.identity import code_digest, weights_digest
-from robustbench_clo.models.pretrained import ELSEWHERE, load_backbone
+from robustbench_clo.models.pretrained import load_backbone
+from robustbench_clo.models.spec import HUB_PREFIXES
+from robustbench_clo.models.tuning import Plan, build_engine
 from robustbench_clo.models.wrappers import resizing
-from robustbench_clo.tuning import Plan, build_engine
+from robustbench_clo.runtime.devices import batch_size_for, choose_device
+from robustbench_clo.runtime.engine import Engine
 
 INCEPTION = "inception_v3.tv_in1k"
 VERSION = 1
@@ -69,7 +71,7 @@ def image_features(
 
 def _content_of(network: str) -> object:
     """A folder's or a repository's weights may change under one name."""
-    if not network.startswith(ELSEWHERE):
+    if not network.startswith(HUB_PREFIXES):
         return network
     model = load_backbone(network)
     return weights_digest(model), code_digest(model, None), model.preprocessing

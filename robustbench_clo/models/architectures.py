@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 lazy import timm
 
-from robustbench_clo.errors import explained, unknown_name
+from robustbench_clo.core.errors import explained, unknown_name
 
 
 class Whiten(nn.Module):
@@ -123,7 +123,7 @@ def _mlp(classes: int, size: tuple[int, int]) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(512, classes))
 
 
-OWN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
+BUILT_IN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
     "small-cnn": partial(_small_cnn, (48, 128, 192)),
     "tiny-cnn": partial(_small_cnn, (16, 48, 96)),
     "slice-cnn": _slice_cnn,
@@ -142,18 +142,20 @@ SUMMARIES = {
 
 
 def require_trainable(name: str) -> None:
-    if name in OWN:
+    if name in BUILT_IN:
         return
 
     if name not in timm.list_models() and name not in timm.list_pretrained():
-        hint = f"`train` takes {', '.join(OWN)}, a timm name, a model folder or file.py:factory."
-        raise unknown_name("model", name, [*OWN, *timm.list_models()], hint)
+        hint = f"`train` takes {', '.join(BUILT_IN)}, a timm name, a model folder or file.py:factory."
+        raise unknown_name("model", name, [*BUILT_IN, *timm.list_models()], hint)
 
 
-def build(name: str, classes: int, size: tuple[int, int], small_stem: bool, pretrained: bool = False) -> nn.Module:
+def build_network(
+    name: str, classes: int, size: tuple[int, int], small_stem: bool, pretrained: bool = False
+) -> nn.Module:
     require_trainable(name)
-    if name in OWN:
-        return OWN[name](classes, size)
+    if name in BUILT_IN:
+        return BUILT_IN[name](classes, size)
 
     config: Any = timm.get_pretrained_cfg(name)
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}

@@ -5,8 +5,8 @@ import torch
 import torchvision
 from torch import nn
 
-from robustbench_clo.files import cached, key_of
-from robustbench_clo.models.pretrained import GOOGLENET
+from robustbench_clo.core.files import cached, key_of
+from robustbench_clo.models.spec import GOOGLENET
 from robustbench_clo.models.volumetric import spatial_convolutions
 
 TESTED = (

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from robustbench_clo.chains import Chain, Stored
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.types import Size
 from robustbench_clo.data.framing import Framing
-from robustbench_clo.errors import CloBenchError, explained
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Described, Upscale, resizing
-from robustbench_clo.partitions import Size
-from robustbench_clo.protocols import Fitted
+from robustbench_clo.plugins.chains import Chain, Stored
+from robustbench_clo.plugins.protocols import Fitted
 
 
 def defend(defenses: Chain, network: nn.Module, size: Size, upscale: Size | None) -> nn.Module:

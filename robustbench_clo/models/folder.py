@@ -3,27 +3,27 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, with_config
 from torch import nn
 
-from robustbench_clo.chains import Chain, Stored, joined
-from robustbench_clo.errors import CloBenchError, blamed, explained
-from robustbench_clo.files import write_whole
-from robustbench_clo.models.architectures import build
+from robustbench_clo.core.errors import CloBenchError, errors_in, explained
+from robustbench_clo.core.files import write_whole
+from robustbench_clo.core.types import Size, StoredLabelMap
+from robustbench_clo.models.architectures import build_network
 from robustbench_clo.models.defended import Defended, defend
 from robustbench_clo.models.wrappers import Described, LostFingerprints, Normalized
-from robustbench_clo.partitions import Size
+from robustbench_clo.plugins.chains import Chain, Stored, joined
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TRAINED_ON = "config.json", "model.safetensors", "trained_on.safetensors"
 CHECKPOINTS = "checkpoint.safetensors", "checkpoint-before.safetensors"
 
 
-class Point(BaseModel, frozen=True):
+class HistoryPoint(BaseModel, frozen=True):
     """The state of training after a step. Loss and accuracy are means over the batches since the point before."""
 
     step: int
@@ -37,7 +37,7 @@ class Point(BaseModel, frozen=True):
     """For each activation layer, the share of its outputs that are not positive."""
 
 
-class Check(BaseModel, frozen=True):
+class FitnessCheck(BaseModel, frozen=True):
     """One fitness test of Deep-CLO. Each ω is a loss under the syllabus over that under shuffling."""
 
     step: int
@@ -47,13 +47,32 @@ class Check(BaseModel, frozen=True):
     verdict: Literal["continue", "rerun", "terminate"]
 
 
-class Config(BaseModel, frozen=True):
+class ImageCounts(TypedDict):
+    training: int
+    validation: int
+    test: int
+
+
+@with_config(extra="allow")
+class StoredSettings(TypedDict, total=False):
+    """The numbers of a training run, and where it ran. The optimiser's further settings follow these."""
+
+    steps: int
+    batch_size: int
+    recipe: str
+    pretrained: bool
+    precision: str
+    device: str
+    workers: int
+
+
+class ModelConfig(BaseModel):
     format: Literal["robustbench-clo model"] = "robustbench-clo model"
     format_version: int = FORMAT_VERSION
     architecture: str
     small_stem: bool
     class_names: list[str] = Field(min_length=2)
-    label_map: dict[str, int] | str | None = None
+    label_map: StoredLabelMap = None
     """From the data's classes to the outputs, if the user gave one."""
     preprocessing: dict[str, Any]
     own_network: bool = False
@@ -64,13 +83,12 @@ class Config(BaseModel, frozen=True):
     """Of the network's input behind a defense. `preprocessing` has that of the image."""
     curriculum: dict[str, Any]
     seed: int
-    settings: dict[str, Any]
+    settings: StoredSettings
     dataset: str | None
     """Where the data was. None for a Python object."""
     split: str | None
     """Where `evaluate` looks for images that were not trained on."""
-    images: dict[str, int]
-    """How many were for training, validation and test."""
+    images: ImageCounts
     majority: float = 0.0
     """The largest class's share of the training images: what guessing gets."""
     key: str
@@ -81,8 +99,8 @@ class Config(BaseModel, frozen=True):
     """How many training images the weights hold."""
     lost_fingerprints: list[LostFingerprints] = []
     """Of the model that training started from."""
-    history: list[Point] = []
-    checks: list[Check] = []
+    history: list[HistoryPoint] = []
+    checks: list[FitnessCheck] = []
     test_accuracy: float | None = None
     test_key: str = ""
     """A hash of the test images, so that a rerun scores them only if they have changed."""
@@ -102,18 +120,18 @@ def is_unfinished(folder: str | Path) -> bool:
     return any((Path(folder).expanduser() / name).is_file() for name in CHECKPOINTS)
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> ModelConfig:
     path = folder.expanduser() / CONFIG
     with explained(f"{path} cannot be read"):
         content = json.loads(path.read_bytes())
-        if content.get("format") != Config.model_fields["format"].default:
+        if content.get("format") != ModelConfig.model_fields["format"].default:
             raise CloBenchError(
                 f"{folder} was not written by `clo-bench train`. Load a timm folder as local-dir:PATH, "
                 "and train into another --out."
             )
         if content["format_version"] > FORMAT_VERSION:
             raise CloBenchError(f"{path} was written by a newer release. Upgrade robustbench-clo.")
-        return Config.model_validate(content)
+        return ModelConfig.model_validate(content)
 
 
 def assemble(
@@ -143,12 +161,12 @@ def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
         )
     if network is not None and not config.own_network:
         raise CloBenchError(f"{folder} holds a whole model. Give it as --model, without --checkpoint.")
-    with blamed(f"{folder} was trained with a defense that cannot be set up here"):
+    with errors_in(f"{folder} was trained with a defense that cannot be set up here"):
         Chain.load_installed(config.defense)
     with explained(f"The model in {folder} cannot be loaded", f"It was trained as {config.architecture}."):
         size = config.network_size or tuple(config.preprocessing["input_size"][1:])
         if network is None:
-            network = build(config.architecture, len(config.class_names), size, config.small_stem)
+            network = build_network(config.architecture, len(config.class_names), size, config.small_stem)
             model = assemble(network, tag, config.preprocessing, config.class_names, config.defense, size)
         else:
             names = getattr(network, "class_names", None)
@@ -156,7 +174,7 @@ def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
         load_weights(folder, model)
     model.history, model.lost_fingerprints = config.history, list(config.lost_fingerprints)
     if not (folder / TRAINED_ON).exists():
-        lost = LostFingerprints(dataset=config.dataset, split=config.split, test_images=config.images.get("test", 0))
+        lost = LostFingerprints(dataset=config.dataset, split=config.split, test_images=config.images["test"])
         model.lost_fingerprints.append(lost)
     return model
 
@@ -173,6 +191,6 @@ def save_weights(folder: Path, model: Described) -> None:
     write_whole(folder / TRAINED_ON, safetensors.torch.save({"fingerprints": torch.tensor(sorted(model.trained_on))}))
 
 
-def save_config(folder: Path, config: Config) -> None:
+def save_config(folder: Path, config: ModelConfig) -> None:
     """It comes last: a folder that has one is complete."""
     write_whole(folder / CONFIG, config.model_dump_json(indent=1).encode())

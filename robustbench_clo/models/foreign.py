@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.errors import CloBenchError
+from robustbench_clo.core.errors import CloBenchError
 
 
 def as_module(model: Any) -> nn.Module:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_clo.state import bytes_of
-from robustbench_clo.usercode import source_digest
+from robustbench_clo.plugins.state import bytes_of
+from robustbench_clo.plugins.usercode import files_digest
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -28,7 +28,7 @@ def code_digest(model: nn.Module, spec: str | None) -> str:
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         code += [type(module), *hooks, *filter(inspect.isfunction, vars(module).values())]
     structure = repr([(name, type(module).__name__) for name, module in model.named_modules()])
-    return hashlib.sha256((structure + source_digest(code, spec)).encode()).hexdigest()
+    return hashlib.sha256((structure + files_digest(code, spec)).encode()).hexdigest()
 
 
 def fixed_images(size: Sequence[int]) -> Tensor:

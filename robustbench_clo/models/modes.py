@@ -1,17 +1,20 @@
 """Runs someone's network in eval mode, and hands it back as it came."""
 
+import copy
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from robustbench_clo.engine import exact_fp32
-from robustbench_clo.errors import CloBenchError, PassEnded
+from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.models.foreign import ArtClassifier
-from robustbench_clo.usercode import LIBRARIES
+from robustbench_clo.plugins.usercode import LIBRARIES
+from robustbench_clo.runtime.devices import exact_fp32
+from robustbench_clo.runtime.engine import Engine
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
@@ -46,11 +49,11 @@ def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:
 
 
 @contextmanager
-def borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
+def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
     """Inside, the network is frozen, in eval mode and on the device."""
     modes = [(module, module.training) for module in network.modules()]
     if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in (*network.parameters(), *network.buffers())):
-        raise CloBenchError("The model holds 16-bit weights, and the referee needs fp32. Call model.float() first.")
+        raise CloBenchError("The model holds 16-bit weights, and the verifier needs fp32. Call model.float() first.")
     home = device_of(network, device)
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     try:
@@ -67,29 +70,24 @@ def borrowed(network: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def tried_out(network: nn.Module) -> Iterator[torch.device]:
+def dry_run(network: nn.Module) -> Iterator[torch.device]:
     """For trial passes that change nothing, on the device where the network is."""
     device = device_of(network, torch.device("cpu"))
-    with borrowed(network, device), torch.no_grad(), exact_fp32(device):
+    with frozen(network, device), torch.no_grad(), exact_fp32(device):
         yield device
 
 
 def takes_channels_last(network: nn.Module, size: tuple[int, int]) -> bool:
     """That layout is faster, but a network that flattens with `view` fails on it."""
-    with suppress(Exception), tried_out(network) as device:
-        network(torch.zeros(2, 3, *size).to(device, memory_format=torch.channels_last))
+    with suppress(CloBenchError), dry_run(network) as device:
+        Engine(network, device, 2, channels_last=True).forward(torch.zeros(2, 3, *size))
         return True
     return False
 
 
-def input_of(layer: nn.Module, model: nn.Module, images: Tensor) -> Tensor:
-    """What one of the model's layers gets. The pass ends there, so no later layer learns from it."""
-    inputs = []
-
-    def stop(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        inputs.append(arguments[0])
-        raise PassEnded
-
-    with layer.register_forward_pre_hook(stop), suppress(PassEnded):
-        model(images)
-    return inputs[0]
+def copy_if_possible(network: nn.Module, share_weights: bool = False) -> nn.Module:
+    """A deep copy, or the network itself if it holds a lock, an open file or a tensor that cannot be copied."""
+    shared = chain(network.parameters(), network.buffers()) if share_weights else ()
+    with suppress(TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError, copy.Error):
+        return copy.deepcopy(network, {id(tensor): tensor for tensor in shared})
+    return network

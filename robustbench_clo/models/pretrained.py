@@ -10,12 +10,11 @@ lazy import timm
 lazy import torchvision
 lazy from timm.data import infer_imagenet_subset, resolve_data_config, resolve_model_data_config
 
+from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.data.labels import imagenet_info
-from robustbench_clo.errors import CloBenchError, explained, unknown_name
+from robustbench_clo.models.spec import GOOGLENET, HUB_PREFIXES
 from robustbench_clo.models.wrappers import Described, Normalized
 
-GOOGLENET = "googlenet"
-ELSEWHERE = ("hf-hub:", "hf_hub:", "local-dir:")
 EMBEDDING_WIDTHS = 384, 512, 640, 768, 1024, 1152, 1280
 OFFLINE_FIX = "Check the name and the network, or load local weights with --checkpoint."
 
@@ -55,14 +54,14 @@ def load_pretrained(name: str, size: int | None = None) -> Normalized:
 def _is_timms(name: str, network: Any) -> bool:
     """Others may have trained a timm architecture on just so many classes."""
     origin = f"{name} {network.pretrained_cfg.get('architecture')}"
-    return not name.startswith(ELSEWHERE) or bool(re.search(":timm/|clip|pe_core", origin, re.IGNORECASE))
+    return not name.startswith(HUB_PREFIXES) or bool(re.search(":timm/|clip|pe_core", origin, re.IGNORECASE))
 
 
 def load_backbone(name: str, size: int | None = None) -> Normalized:
     """With or without a classifier head."""
     if name == GOOGLENET:
         return _googlenet()
-    if not name.startswith(ELSEWHERE):
+    if not name.startswith(HUB_PREFIXES):
         require_architecture(name)
         if not has_weights(name):
             raise CloBenchError(f"timm has no trained weights for {name}. Give yours with --checkpoint.")

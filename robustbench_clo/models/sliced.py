@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.certificates import acts_alone, ballots_of, certified
+from robustbench_clo.core.logits import as_logits, with_top_class
+from robustbench_clo.core.threats import Threat
+from robustbench_clo.core.types import Size
 from robustbench_clo.models.identity import fixed_images
-from robustbench_clo.models.modes import tried_out
-from robustbench_clo.partitions import Partition, Size
-from robustbench_clo.prosis import Prosis
-from robustbench_clo.recall import Recall
-from robustbench_clo.referee import as_logits, led_by
-from robustbench_clo.threats import Threat
+from robustbench_clo.models.modes import dry_run
+from robustbench_clo.slicing.cache import SliceCache
+from robustbench_clo.slicing.certificates import acts_alone, certified, votes_of
+from robustbench_clo.slicing.partitions import Partition
+from robustbench_clo.slicing.prosis import Prosis
 
 TRIAL_PIXELS = 2**16
 SHARPNESS = 1.5
@@ -68,13 +69,13 @@ class Sliced(nn.Module):
 
     def search_scores(self, images: Tensor) -> Tensor:
         """Scores with the same winner that also show how near each slice is to changing its vote."""
-        parts = self._recalled_parts(images)
+        parts = self._cached_parts(images)
         if not self.vote:
             return self.join(parts)
         votes, parts = self.join(parts.detach()), as_logits(parts)
         spread = parts.detach().std(2, keepdim=True).clamp(min=1e-12)  # so that the network's scale does not matter
         scores = (votes + (SHARPNESS * parts / spread).softmax(2).sum(1)) / 2
-        return led_by(scores, votes.argmax(1))
+        return with_top_class(scores, votes.argmax(1))
 
     def among(self, restrict: nn.Module) -> nn.Module:
         network = nn.Sequential(self.network, restrict)
@@ -90,23 +91,23 @@ class Sliced(nn.Module):
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        parts = (Recall.current() or Recall()).once(self.parts, images).cpu()
-        return certified(ballots_of(parts), labels.cpu(), self.partition, threat)
+        parts = (SliceCache.current() or SliceCache()).once(self.parts, images).cpu()
+        return certified(votes_of(parts), labels.cpu(), self.partition, threat)
 
-    def _recalled_parts(self, images: Tensor) -> Tensor:
+    def _cached_parts(self, images: Tensor) -> Tensor:
         """As `parts`, but in a search only new slices run, and those whose gradients are wanted."""
-        recall, differentiable = Recall.current(), images.requires_grad and torch.is_grad_enabled()
-        wanted = recall.wanted(images) if recall and differentiable else None
-        if recall is None or not self.independent or (differentiable and wanted is None):
+        slice_cache, differentiable = SliceCache.current(), images.requires_grad and torch.is_grad_enabled()
+        wanted = slice_cache.wanted(images) if slice_cache and differentiable else None
+        if slice_cache is None or not self.independent or (differentiable and wanted is None):
             return self.parts(images)
         slices = self._cut(images)
         live = None if wanted is None else self.partition.cut(wanted).flatten(2).any(2).flatten()
         if live is None:
-            logits = recall.logits(self._run, slices)
+            logits = slice_cache.logits(self._run, slices)
         elif live.all() or not live.any():
             logits = self._run(slices)
         else:
-            both = torch.cat([recall.logits(self._run, slices[~live]), self._run(slices[live])])
+            both = torch.cat([slice_cache.logits(self._run, slices[~live]), self._run(slices[live])])
             logits = both[live.byte().argsort(stable=True).argsort()]
         return logits.view(len(images), -1, logits.shape[1])
 
@@ -129,7 +130,7 @@ class Sliced(nn.Module):
     def _acts_alone(self, images: Tensor) -> bool:
         if self.ranking:
             return False
-        with tried_out(self) as device:
+        with dry_run(self) as device:
             images = images[: max(2, TRIAL_PIXELS // (len(self.partition) * math.prod(self.network_size)))]
             return acts_alone(self._run, self._cut(images.to(device).contiguous()).split(len(self.partition)))
 

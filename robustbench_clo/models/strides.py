@@ -1,8 +1,7 @@
 """Lets a network take slices that are too small for its convolutions and pooling."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 lazy from timm.layers import get_same_padding, to_2tuple
 
-from robustbench_clo.errors import failure
-from robustbench_clo.models.modes import tried_out
-from robustbench_clo.partitions import Size
+from robustbench_clo.core.errors import SHAPE_ERRORS, failure
+from robustbench_clo.core.hooks import hooked
+from robustbench_clo.core.types import Size
+from robustbench_clo.models.modes import dry_run
 
 WIDEST_PADDED = 3
 """A wider kernel that fits its map is a dense layer, as in VGG's head, and stays as it is."""
@@ -29,9 +29,9 @@ class StrideAdapted(nn.Module):
     def __init__(self, network: nn.Module, size: Size) -> None:
         super().__init__()
         self.network, self.padded = network, False
-        with tried_out(network) as device:
+        with dry_run(network) as device:
             slices = torch.zeros(2, 3, *size, device=device)
-            with suppress(Exception):
+            with suppress(*SHAPE_ERRORS):
                 self(slices.clone())
                 return
             self.padded = True
@@ -101,20 +101,10 @@ def layer_name(name: str, layer: nn.Module) -> str:
 
 @contextmanager
 def _naming_the_layer(network: nn.Module, fault: str) -> Iterator[None]:
-    running = [layer_name("", network)]
-
-    def enter(name: str, layer: nn.Module, *_: Any) -> None:
-        running.append(layer_name(name, layer))
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    with ExitStack() as hooks:
-        for name, layer in network.named_modules():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
-            hooks.enter_context(layer.register_forward_hook(leave))
+    names, running = {layer: name for name, layer in network.named_modules()}, [network]
+    with hooked(names, before=lambda layer, _: running.append(layer), after=lambda *_: running.__delitem__(-1)):
         try:
             yield
         except Exception as error:
             fix = "Cut larger slices, or scale them up with the option resize."
-            raise failure(f"The layer {running[-1]} {fault}", error, fix) from error
+            raise failure(f"The layer {layer_name(names[running[-1]], running[-1])} {fault}", error, fix) from error

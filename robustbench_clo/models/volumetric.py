@@ -5,17 +5,18 @@ and pooling, other norms and the head act on each slice. Only the convolutions h
 """
 
 import copy
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 lazy from timm import layers
 
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.models.modes import tried_out
+from robustbench_clo.core.errors import SHAPE_ERRORS, CloBenchError
+from robustbench_clo.core.hooks import hooked
+from robustbench_clo.core.types import Size
+from robustbench_clo.models.modes import dry_run
 from robustbench_clo.models.strides import StrideAdapted, layer_name
-from robustbench_clo.partitions import Size
 
 TIMM_CONVOLUTIONS = "Conv2dSame", "StdConv2d", "StdConv2dSame", "ScaledStdConv2d", "ScaledStdConv2dSame"
 PHOTO_SIDE = 224
@@ -85,11 +86,9 @@ def spatial_convolutions(network: nn.Module) -> list[nn.Conv2d]:
             dense.add(layer)
 
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
-    with ExitStack() as hooks, tried_out(network) as device:
-        for layer in convolutions:
-            hooks.enter_context(layer.register_forward_hook(watch))
-        with suppress(Exception):  # a head for one fixed size fails after the convolutions have run
-            network(torch.zeros(1, 3, PHOTO_SIDE, PHOTO_SIDE, device=device))
+    # A head for one fixed size fails only after the convolutions have run.
+    with hooked(convolutions, after=watch), dry_run(network) as device, suppress(*SHAPE_ERRORS):
+        network(torch.zeros(1, 3, PHOTO_SIDE, PHOTO_SIDE, device=device))
     return [layer for layer in convolutions if layer not in dense]
 
 

@@ -6,20 +6,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.chains import listed
-from robustbench_clo.errors import CloBenchError, whole_number
-from robustbench_clo.files import PathLike, write_report
-from robustbench_clo.outputs import OutputFolder
-from robustbench_clo.plots import export
-from robustbench_clo.protocols import Progress
+from robustbench_clo.core.errors import CloBenchError, whole_number
+from robustbench_clo.core.files import write_report
+from robustbench_clo.core.outputs import OutputFolder
+from robustbench_clo.core.types import PathLike, Progress, no_progress
+from robustbench_clo.plotting.plots import export
+from robustbench_clo.plugins.chains import listed
 from robustbench_clo.reports.boards import LEGEND, boards
+from robustbench_clo.reports.figure_sets import figure_sets
 from robustbench_clo.reports.figures import figures as figures_of
 from robustbench_clo.reports.gallery import MAX_EXAMPLES, has_images
 from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.page import as_html
 from robustbench_clo.reports.ranking import rank
-from robustbench_clo.reports.results import Evaluation, find_evaluations, read_results
-from robustbench_clo.reports.subjects import subjects
+from robustbench_clo.reports.results import StoredEvaluation, find_evaluations, read_results
 from robustbench_clo.reports.tables import Table, as_csv, as_markdown
 
 Paths = PathLike | Sequence[PathLike]
@@ -42,7 +42,7 @@ def leaderboard(
     figures: PathLike | None = None,
     gallery: int = 0,
     dataset: Any = None,
-    progress: Progress = lambda stage, share: None,
+    progress: Progress = no_progress,
 ) -> Leaderboard:
     """Rank the evaluations in results folders. No model is loaded, and no code of theirs runs.
 
@@ -62,7 +62,7 @@ def leaderboard(
 
 
 def publish(
-    evaluations: Sequence[Evaluation],
+    evaluations: Sequence[StoredEvaluation],
     files: Sequence[tuple[str, Callable[[bytes], None]]],
     figures: tuple[OutputFolder, str] | None,
     gallery: int,
@@ -74,12 +74,12 @@ def publish(
     places, notes = rank(results), [LEGEND, *left_out]
     if not places[0].rank:
         notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
-    board, shown = Leaderboard([place.flat for place in places], boards(places), notes), subjects(places)
-    without = (curve.name for subject in shown for curve in subject.curves if not has_images(curve, dataset))
+    board, shown = Leaderboard([place.flat for place in places], boards(places), notes), figure_sets(places)
+    without = (curve.name for figure_set in shown for curve in figure_set.curves if not has_images(curve, dataset))
     for name in dict.fromkeys(without) if gallery else ():
         notes.append(f"{name} has no gallery, since it was scored on a Python object. Give that as `dataset`.")
     progress("Writing", 0)
-    drawn = cache(lambda: [(subject, list(figures_of(subject))) for subject in shown])
+    drawn = cache(lambda: [(figure_set, list(figures_of(figure_set))) for figure_set in shown])
     writers = {
         ".csv": lambda: as_csv(board.rows),
         ".md": lambda: as_markdown(board.tables, notes),

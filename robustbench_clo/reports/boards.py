@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from robustbench_clo.intervals import percent
-from robustbench_clo.reports.ranking import SHARES, Place
+from robustbench_clo.core.intervals import percent
+from robustbench_clo.reports.ranking import SHARES, BoardRow
 from robustbench_clo.reports.tables import Cell, Table, number
 
 TITLES = dict(zip(SHARES, ("clean", "attacked", "best known", "certified", "δ", "β"), strict=True))
@@ -18,14 +18,14 @@ LEGEND = (
 )
 
 
-def boards(places: Sequence[Place]) -> list[Table]:
+def boards(places: Sequence[BoardRow]) -> list[Table]:
     return [
         Table.of(title or "Not ranked", list(map(_cells, group)))
         for title, group in groupby(places, lambda place: place.board)
     ]
 
 
-def _cells(place: Place) -> dict[str, Cell]:
+def _cells(place: BoardRow) -> dict[str, Cell]:
     flat, row = place.flat, place.result.row
     cells = {"rank": number(place.rank), "model": Cell(place.name)}
     if not place.board:

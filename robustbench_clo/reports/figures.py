@@ -8,27 +8,27 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from robustbench_clo.plots import CLASSES_SHOWN, label, styled
-from robustbench_clo.reports.subjects import Subject
+from robustbench_clo.plotting.plots import CLASSES_SHOWN, label, styled
+from robustbench_clo.reports.figure_sets import FigureSet
 
 MARKERS = "osD^vP*X<>"
 
 
-def figures(subject: Subject) -> Iterator[tuple[str, Figure]]:
-    yield "budgets", _budgets(subject)
-    yield "roc", _roc(subject)
-    yield "classes", _classes(subject)
-    if any(curve.focus.manifest.history for curve in subject.curves):
-        yield "training", _training(subject)
+def figures(figure_set: FigureSet) -> Iterator[tuple[str, Figure]]:
+    yield "budgets", _budgets(figure_set)
+    yield "roc", _roc(figure_set)
+    yield "classes", _classes(figure_set)
+    if any(curve.focus.manifest.history for curve in figure_set.curves):
+        yield "training", _training(figure_set)
 
 
 @styled
-def _budgets(subject: Subject) -> Figure:
+def _budgets(figure_set: FigureSet) -> Figure:
     figure, panels = _with_legend(
-        subject, "Best known accuracy; dashed, certified", "δ, accuracy lost", "β, share kept"
+        figure_set, "Best known accuracy; dashed, certified", "δ, accuracy lost", "β, share kept"
     )
-    budgets = {result.pixels: str(result.row.budget) for curve in subject.curves for result in curve.results}
-    for number, curve in enumerate(subject.curves):
+    budgets = {result.pixels: str(result.row.budget) for curve in figure_set.curves for result in curve.results}
+    for number, curve in enumerate(figure_set.curves):
         for panel, share in zip(panels, ("attack_acc", "delta", "beta"), strict=True):
             if known := [
                 pair for pair in zip(curve.results, curve.rows, strict=True) if getattr(pair[1], share) is not None
@@ -36,13 +36,15 @@ def _budgets(subject: Subject) -> Figure:
                 values = np.array([getattr(row, share) for _, row in known])
                 ends = np.array([getattr(row, f"{share}_ci") for _, row in known]).T
                 # Side by side, so that equal values do not hide each other.
-                places = np.array([result.pixels for result, _ in known]) * 1.025 ** (number - len(subject.curves) / 2)
+                places = np.array([result.pixels for result, _ in known]) * 1.025 ** (
+                    number - len(figure_set.curves) / 2
+                )
                 panel.errorbar(places, values, abs(ends - values), elinewidth=0.6, **_look(number))
                 if share == "attack_acc" and known[0][1].certified_acc is not None:
                     proven = np.array([row.certified_acc for _, row in known], float)
                     panel.plot(places, proven, linestyle="--", fillstyle="none", **_look(number))
     for panel in panels:
-        unit = "pixels" if subject.curves[0].focus.row.threat == "pixels" else "patch"
+        unit = "pixels" if figure_set.curves[0].focus.row.threat == "pixels" else "patch"
         panel.set(xscale="log", xlabel=unit, ylim=(-0.02, 1.02), xlim=(min(budgets) / 1.3, max(budgets) * 1.3))
         panel.set_xticks(list(budgets), list(budgets.values()))
         panel.minorticks_off()
@@ -51,10 +53,10 @@ def _budgets(subject: Subject) -> Figure:
 
 
 @styled
-def _roc(subject: Subject) -> Figure:
-    figure, panels = _with_legend(subject, "ROC, clean", f"ROC at {_focus(subject)}, where each attack stopped")
+def _roc(figure_set: FigureSet) -> Figure:
+    figure, panels = _with_legend(figure_set, "ROC, clean", f"ROC at {_focus(figure_set)}, where each attack stopped")
     for panel, state in zip(panels, ("clean", "attacked"), strict=True):
-        for number, curve in enumerate(subject.curves):
+        for number, curve in enumerate(figure_set.curves):
             metrics = getattr(curve.focus, state)
             panel.plot(*metrics.roc, color=f"C{number}", label=f"{metrics.auc:.3f}")
         panel.set(xlabel="false positive rate", ylabel="true positive rate")
@@ -63,20 +65,20 @@ def _roc(subject: Subject) -> Figure:
 
 
 @styled
-def _classes(subject: Subject) -> Figure:
+def _classes(figure_set: FigureSet) -> Figure:
     """With many classes, those that the first classifier loses most."""
-    first = subject.curves[0]
+    first = figure_set.curves[0]
     count = len(first.focus.attacked.classes)
     shown = sorted(np.argsort([each.recall for each in first.focus.attacked.classes], stable=True)[:CLASSES_SHOWN])
     labels = [first.focus.attacked.classes[at].label for at in shown]
-    titles = "Recall, clean", f"Recall, attacked at {_focus(subject)}"
-    figure, panels = _with_legend(subject, *titles, height=max(3.4, 1 + len(shown) / 4))
+    titles = "Recall, clean", f"Recall, attacked at {_focus(figure_set)}"
+    figure, panels = _with_legend(figure_set, *titles, height=max(3.4, 1 + len(shown) / 4))
     names = [first.class_name(each) for each in labels]
     for panel, state in zip(panels, ("clean", "attacked"), strict=True):
-        for number, curve in enumerate(subject.curves):
+        for number, curve in enumerate(figure_set.curves):
             # By name, since models may number their classes differently.
             recalls = {curve.class_name(each.label): each.recall for each in getattr(curve.focus, state).classes}
-            places = np.arange(len(names)) + 0.6 * ((number + 0.5) / len(subject.curves) - 0.5)
+            places = np.arange(len(names)) + 0.6 * ((number + 0.5) / len(figure_set.curves) - 0.5)
             panel.plot([recalls.get(name, np.nan) for name in names], places, linestyle="", **_look(number))
         panel.set_yticks(range(len(names)), [label(name, 24) for name in names])
         panel.set_yticks(np.arange(len(names)) + 0.5, minor=True)
@@ -88,10 +90,10 @@ def _classes(subject: Subject) -> Figure:
 
 
 @styled
-def _training(subject: Subject) -> Figure:
-    figure, panels = _with_legend(subject, "Training loss", "Validation accuracy")
+def _training(figure_set: FigureSet) -> Figure:
+    figure, panels = _with_legend(figure_set, "Training loss", "Validation accuracy")
     for panel, name in zip(panels, ("loss", "validation_accuracy"), strict=True):
-        for number, curve in enumerate(subject.curves):
+        for number, curve in enumerate(figure_set.curves):
             history = curve.focus.manifest.history
             panel.plot([point.step for point in history], [getattr(point, name) for point in history], **_look(number))
         panel.set_xlabel("step")
@@ -99,21 +101,21 @@ def _training(subject: Subject) -> Figure:
     return figure
 
 
-def _with_legend(subject: Subject, *titles: str, height: float = 3.8) -> tuple[Figure, Any]:
-    figure = Figure((11, height + 0.2 * -(-len(subject.curves) // 2)), layout="constrained")
-    figure.suptitle(label(subject.title, 120))
+def _with_legend(figure_set: FigureSet, *titles: str, height: float = 3.8) -> tuple[Figure, Any]:
+    figure = Figure((11, height + 0.2 * -(-len(figure_set.curves) // 2)), layout="constrained")
+    figure.suptitle(label(figure_set.title, 120))
     panels = figure.subplots(1, len(titles))
     for panel, title in zip(panels, titles, strict=True):
         panel.set_title(title, fontsize=10)
-    handles = [Line2D([], [], **_look(number)) for number in range(len(subject.curves))]
-    names = [" " + label(curve.name, 80) for curve in subject.curves]  # a leading underscore would hide it
+    handles = [Line2D([], [], **_look(number)) for number in range(len(figure_set.curves))]
+    names = [" " + label(curve.name, 80) for curve in figure_set.curves]  # a leading underscore would hide it
     figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     return figure, panels
 
 
-def _focus(subject: Subject) -> str:
-    budgets = {curve.focus.pixels: str(curve.focus.row.budget) for curve in subject.curves}
-    return " or ".join(budgets.values()) + " px" * (subject.curves[0].focus.row.threat == "pixels")
+def _focus(figure_set: FigureSet) -> str:
+    budgets = {curve.focus.pixels: str(curve.focus.row.budget) for curve in figure_set.curves}
+    return " or ".join(budgets.values()) + " px" * (figure_set.curves[0].focus.row.threat == "pixels")
 
 
 def _look(number: int) -> dict[str, Any]:

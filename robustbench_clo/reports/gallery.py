@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from robustbench_clo.data.catalog import open_source
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.data.batch import Batch
+from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.data.images import as_png, picture_of
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.examples import tile
-from robustbench_clo.reports.subjects import Curve
-from robustbench_clo.task import Batch
+from robustbench_clo.plotting.examples import tile
+from robustbench_clo.reports.figure_sets import Curve
 
 MAX_EXAMPLES = 24
 
@@ -25,7 +25,7 @@ class Example:
 
 
 def has_images(curve: Curve, dataset: Any) -> bool:
-    return dataset is not None or curve.focus.manifest.recipe.dataset is not None
+    return dataset is not None or curve.focus.manifest.setup.dataset is not None
 
 
 def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
@@ -33,17 +33,19 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
     result, manifest = curve.focus, curve.focus.manifest
     if not has_images(curve, dataset):
         return
-    source = open_source(
-        manifest.recipe.dataset if dataset is None else dataset, manifest.recipe.split, manifest.recipe.limit
+    image_set = open_image_set(
+        manifest.setup.dataset if dataset is None else dataset, manifest.setup.split, manifest.setup.limit
     )
     for unit in manifest.units:
         records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]
         if not (broken := [at for at, record in enumerate(records) if record.broken][:count]):
             continue
-        changed = CloBenchError(f"{source.name} no longer holds the images that were scored. Name them with --dataset.")
-        if unit.indices[-1] >= source.size:
+        changed = CloBenchError(
+            f"{image_set.name} no longer holds the images that were scored. Name them with --dataset."
+        )
+        if unit.indices[-1] >= image_set.size:
             raise changed
-        names, images = zip(*manifest.framing.read(source, unit.indices), strict=True)
+        names, images = zip(*manifest.framing.read(image_set, unit.indices), strict=True)
         batch = Batch(unit.indices, names, torch.stack(images), torch.tensor([record.label for record in records]))
         if batch.digest() != unit.images_digest:
             raise changed

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
+from robustbench_clo.core.text import printable
 from robustbench_clo.reports.tables import Cell, Table
-from robustbench_clo.terminal import printable
 
 ESCAPES = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from robustbench_clo.chains import listed
-from robustbench_clo.files import key_of
-from robustbench_clo.records import Manifest
-from robustbench_clo.store import same_logits
-from robustbench_clo.usercode import names_file
+from robustbench_clo.core.files import key_of
+from robustbench_clo.plugins.chains import stored
+from robustbench_clo.plugins.usercode import names_file
+from robustbench_clo.records.manifest import Manifest
+from robustbench_clo.records.store import same_logits
 
 SAME_SCORES = 1e-3
 """Of the largest. Two devices agree within this."""
@@ -46,9 +46,7 @@ class Matcher:
         keyed = [manifest for manifest in manifests if manifest.image_keys]
         self._keys_by_units = {_units(manifest): manifest.image_keys for manifest in keyed}
         self._keys_by_hash = {manifest.images_key: manifest.image_keys for manifest in keyed}
-        self._weights = {
-            manifest.identity.get("model"): manifest.weights_digest for manifest in filter(_is_named, manifests)
-        }
+        self._weights = {manifest.identity.model: manifest.weights_digest for manifest in filter(_is_named, manifests)}
         self._variants: dict[str, list[_Variant]] = defaultdict(list)
 
     def images(self, manifest: Manifest) -> Images:
@@ -57,7 +55,7 @@ class Matcher:
         keys = exact or self._keys_by_hash.get(manifest.images_key)
         order = np.argsort(keys, stable=True) if keys else np.arange(sum(len(unit.indices) for unit in manifest.units))
         content = sorted(keys) if keys else manifest.images_key or _units(manifest)
-        restricted = manifest.recipe.restrict_classes and (manifest.chance or True)
+        restricted = manifest.setup.restrict_classes and (manifest.chance or True)
         return Images(key_of(content, manifest.framing.size, restricted), order, "" if exact else _units(manifest))
 
     def classifier(
@@ -70,8 +68,8 @@ class Matcher:
     ) -> str:
         """No hash sees all of a model, so evaluations whose scores or labels conflict are kept apart."""
         identity, where = manifest.identity, (images.key, images.pairing)
-        model = self._weights.get(identity["model"], identity["model"])
-        key = key_of(model, *(identity.get(part) for part in ("defense", "trained_with", "framing")))
+        model = self._weights.get(identity.model, identity.model)
+        key = key_of(model, stored(identity.defense), stored(identity.trained_with), identity.framing)
         tolerance = np.inf if "random" in manifest.flags else SAME_SCORES
 
         def conflicts(variant: _Variant) -> bool:
@@ -99,8 +97,5 @@ def _units(manifest: Manifest) -> str:
 
 def _is_named(manifest: Manifest) -> bool:
     """Whether it holds no code of the user's. Its weights then say which it is, in any release of ours or of torch."""
-    defenses = [*listed(manifest.identity.get("defense")), *listed(manifest.identity.get("trained_with"))]
-    model = manifest.recipe.model
-    return (
-        model is not None and not names_file(model) and not any(each.keys() & {"source", "state"} for each in defenses)
-    )
+    has_code = any(each.code or each.state for each in (*manifest.identity.defense, *manifest.identity.trained_with))
+    return manifest.setup.model is not None and not names_file(manifest.setup.model) and not has_code

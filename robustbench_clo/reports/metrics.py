@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit, softmax
 
-from robustbench_clo.referee import are_probabilities
+from robustbench_clo.core.logits import are_probabilities
 
 BINS, LARGEST_LOG_ODDS = 4096, 40
 """Scores are counted in bins of their log odds, so memory does not grow with the images."""
@@ -46,7 +46,7 @@ class Metrics:
         return float(getattr(self, score).sum()) / len(self.labels)
 
 
-class Tally:
+class MetricCounts:
     """For several states of the same images: clean, and attacked at each budget."""
 
     def __init__(self, states: int, outputs: int) -> None:

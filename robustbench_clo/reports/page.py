@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from robustbench_clo.plots import rendered
+from robustbench_clo.core.text import printable
+from robustbench_clo.plotting.plots import rendered
+from robustbench_clo.reports.figure_sets import Curve, FigureSet
 from robustbench_clo.reports.gallery import examples
-from robustbench_clo.reports.subjects import Curve, Subject
 from robustbench_clo.reports.tables import Cell, Table, number
-from robustbench_clo.terminal import printable
 
 MAX_CLASSES = 1000
 
@@ -19,7 +19,7 @@ MAX_CLASSES = 1000
 def as_html(
     tables: Sequence[Table],
     notes: Sequence[str],
-    subjects: Sequence[tuple[Subject, Sequence[tuple[str, Figure]]]],
+    figure_sets: Sequence[tuple[FigureSet, Sequence[tuple[str, Figure]]]],
     gallery: int,
     dataset: Any,
 ) -> bytes:
@@ -33,14 +33,14 @@ def as_html(
     templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
     sections = [
         {
-            "subject": subject,
+            "figure_set": figure_set,
             "figures": [(name, rendered(figure, "svg")) for name, figure in figures],
             "details": [
                 (curve, _classes(curve), list(examples(curve, gallery, dataset)) if gallery else [])
-                for curve in subject.curves
+                for curve in figure_set.curves
             ],
         }
-        for subject, figures in subjects
+        for figure_set, figures in figure_sets
     ]
     return templates.get_template("leaderboard.html").render(tables=tables, notes=notes, sections=sections).encode()
 

@@ -12,16 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr
 
-from robustbench_clo.consistency import STANDARD
-from robustbench_clo.reports.known import Known, best_known
+from robustbench_clo.records.consistency import STANDARD
+from robustbench_clo.reports.best_known import BestKnown, best_known
 from robustbench_clo.reports.results import Result
-from robustbench_clo.task import UNKNOWN_TRAINING
+from robustbench_clo.search.checks import UNKNOWN_TRAINING
 
 SHARES = "clean_acc", "attack_acc", "best_known_acc", "certified_acc", "delta", "beta"
 
 
 @dataclass(frozen=True)
-class Place:
+class BoardRow:
     result: Result
     name: str
     """The classifier's, with a mark where another one has the same."""
@@ -30,7 +30,7 @@ class Place:
     rank: int | None
     reason: str
     """Why it is not ranked."""
-    known: Known
+    known: BestKnown
     less_attacked: bool
     """True if it may lead a row only because more attacks were run on that one."""
     p_next: float | None
@@ -62,7 +62,7 @@ class Place:
             "best_known_queries": self.known.searches.total(),
             "parameters": manifest.parameters,
             "latency_ms": self.latency_ms,
-            "device": manifest.identity.get("device"),
+            "device": manifest.identity.device,
             "flags": " ".join([*row.flags, *["less-attacked"] * self.less_attacked]) or None,
             "unranked_because": self.reason or None,
         }
@@ -75,12 +75,12 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> lis
     return list(groups.values())
 
 
-def rank(results: Sequence[Result]) -> list[Place]:
+def rank(results: Sequence[Result]) -> list[BoardRow]:
     """Board after board, and then the unranked."""
-    names, fields, latencies = _names(results), field_titles(results), _latencies(results)
+    names, tasks, latencies = _names(results), task_titles(results), _latencies(results)
     attempts = grouped(results, lambda result: (result.images, result.pairing, result.classifier))
     known = {result: found for each in attempts for result, found in best_known(each).items()}
-    order = partial(_order, fields, known)
+    order = partial(_order, tasks, known)
     results = sorted(results, key=order)
 
     def placed(
@@ -89,9 +89,9 @@ def rank(results: Sequence[Result]) -> list[Place]:
         rank: int | None = None,
         p_next: float | None = None,
         less_attacked: bool = False,
-    ) -> Place:
+    ) -> BoardRow:
         name, reason = names[result.classifier], reasons.get(result, "")
-        return Place(result, name, board, rank, reason, known[result], less_attacked, p_next, latencies[result])
+        return BoardRow(result, name, board, rank, reason, known[result], less_attacked, p_next, latencies[result])
 
     reasons = {result: reason for result in results if (reason := _weakness(result, known[result]))}
     places = []
@@ -101,8 +101,8 @@ def rank(results: Sequence[Result]) -> list[Place]:
         board = sorted((strongest for strongest, *_ in runs), key=order)
         row = board[0].row
         budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
-        title = f"{fields[board[0].field]}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
-        if before := board[0].head_start:
+        title = f"{tasks[board[0].task]}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
+        if before := board[0].earlier_budgets:
             title += (
                 f", after {', '.join(f'{isqrt(each)}×{isqrt(each)}' if row.side else str(each) for each in before)}"
             )
@@ -113,7 +113,7 @@ def rank(results: Sequence[Result]) -> list[Place]:
     return places + [placed(result) for result in results if result in reasons]
 
 
-def field_titles(results: Sequence[Result]) -> dict[str, str]:
+def task_titles(results: Sequence[Result]) -> dict[str, str]:
     def title(result: Result) -> str:
         row, (height, width) = result.row, result.manifest.framing.size
         return f"{row.dataset}, {row.n:,} images of {height}×{width}{', own classes only' * row.restricted_classes}"
@@ -121,14 +121,14 @@ def field_titles(results: Sequence[Result]) -> dict[str, str]:
     titles: dict[str, str] = {}
     for kind in grouped(results, lambda result: result.row.threat):
         # One data set may go by several names, as cifar10 and cifar10/test.
-        fields = grouped(kind, lambda result: result.field)
-        titles |= _told_apart({field[0].field: min(map(title, field)) for field in fields})
+        tasks = grouped(kind, lambda result: result.task)
+        titles |= _told_apart({task[0].task: min(map(title, task)) for task in tasks})
     return titles
 
 
-def _order(fields: dict[str, str], known: dict[Result, Known], result: Result) -> tuple[Any, ...]:
+def _order(tasks: dict[str, str], known: dict[Result, BestKnown], result: Result) -> tuple[Any, ...]:
     row = result.row
-    setting = -row.n, fields[result.field], row.threat != "pixels", result.pixels, -row.queries, result.head_start
+    setting = -row.n, tasks[result.task], row.threat != "pixels", result.pixels, -row.queries, result.earlier_budgets
     return (
         *setting,
         -known[result].row.n_robust,
@@ -141,10 +141,10 @@ def _order(fields: dict[str, str], known: dict[Result, Known], result: Result) -
 
 
 def _board(result: Result) -> Hashable:
-    return result.field, result.pixels, result.head_start, result.row.attack_version, result.row.queries
+    return result.task, result.pixels, result.earlier_budgets, result.row.attack_version, result.row.queries
 
 
-def _weakness(result: Result, known: Known) -> str:
+def _weakness(result: Result, known: BestKnown) -> str:
     row = result.row
     reasons = {
         "the attack did not search on this model": row.setting != "adaptive",
@@ -158,7 +158,7 @@ def _weakness(result: Result, known: Known) -> str:
     return next((reason for reason, applies in reasons.items() if applies), "")
 
 
-def _less_attacked(board: Sequence[Result], known: dict[Result, Known]) -> NDArray[np.bool_]:
+def _less_attacked(board: Sequence[Result], known: dict[Result, BestKnown]) -> NDArray[np.bool_]:
     """The rows that do no better than a lower one at equal effort, lack one of its searches, and prove no lead."""
     own, found = np.array([result.row.n_robust for result in board]), [known[result] for result in board]
     best, proven = np.array([(each.robust.sum(), each.certified.sum()) for each in found]).T
@@ -174,7 +174,7 @@ def _less_attacked(board: Sequence[Result], known: dict[Result, Known]) -> NDArr
 def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
     """A classifier's lowest on each kind of device, since a busy machine only ever adds to it."""
     found: dict[Result, float | None] = {}
-    for runs in grouped(results, lambda result: (result.classifier, result.manifest.identity.get("device"))):
+    for runs in grouped(results, lambda result: (result.classifier, result.manifest.identity.device)):
         found |= dict.fromkeys(runs, min(filter(None, (run.manifest.latency_ms for run in runs)), default=None))
     return found
 
@@ -193,7 +193,7 @@ def _told_apart(names: dict[str, str]) -> dict[str, str]:
     return {key: name if len(bearers[name]) == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
 
 
-def _mcnemar(first: Result, second: Result, known: dict[Result, Known]) -> float | None:
+def _mcnemar(first: Result, second: Result, known: dict[Result, BestKnown]) -> float | None:
     """The exact test, on the images that only one of the two keeps."""
     if first.pairing != second.pairing:
         return None

@@ -11,21 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from robustbench_clo.consistency import STANDARD, manifest_problems, record_problems
-from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.files import key_of
-from robustbench_clo.protocols import Progress
-from robustbench_clo.records import Manifest, Outcomes, Unit
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.files import key_of
+from robustbench_clo.core.threats import threat_of
+from robustbench_clo.core.types import Progress
+from robustbench_clo.records.consistency import STANDARD, manifest_problems, record_problems
+from robustbench_clo.records.manifest import Manifest, Unit
+from robustbench_clo.records.record import RecordArrays
+from robustbench_clo.records.scores import Row, summarise
+from robustbench_clo.records.store import Store
 from robustbench_clo.reports.matching import Matcher
-from robustbench_clo.reports.metrics import Metrics, Tally
-from robustbench_clo.scores import Row, summarise
-from robustbench_clo.store import Store
-from robustbench_clo.threats import threat_of
+from robustbench_clo.reports.metrics import MetricCounts, Metrics
 
 QUICKLY_READ = 100
 
 
-class Evaluation(NamedTuple):
+class StoredEvaluation(NamedTuple):
     store: Store
     manifest: Manifest
     alias: str = ""
@@ -55,7 +56,7 @@ class Result:
     attacked: Metrics
 
     @cached_property
-    def field(self) -> str:
+    def task(self) -> str:
         """The same for all results on these images under this kind of threat."""
         return key_of(self.images, self.row.threat)
 
@@ -64,33 +65,32 @@ class Result:
         return int(self.row.budget) if self.row.side is None else self.row.side**2
 
     @property
-    def head_start(self) -> tuple[int, ...]:
+    def earlier_budgets(self) -> tuple[int, ...]:
         """The pixels of the smaller budgets in its run, whose searches it goes on from."""
         budgets = self.manifest.budgets[: self.manifest.budgets.index(str(self.row.budget))]
         return tuple(threat_of(budget, self.manifest.framing.size).count for budget in budgets)
 
     @property
     def is_standard(self) -> bool:
-        attack = self.manifest.identity.get("attack")
-        return isinstance(attack, dict) and attack.get("name") == STANDARD and "source" not in attack
+        return self.manifest.identity.attack.name == STANDARD and not self.manifest.identity.attack.code
 
 
 class Impossible(CloBenchError):
     pass
 
 
-def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[Evaluation]:
+def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[StoredEvaluation]:
     """In these folders and below."""
-    found: dict[tuple[Path, str], Evaluation] = {}
+    found: dict[tuple[Path, str], StoredEvaluation] = {}
     for folder in (Path(each).expanduser() for each in folders):
         stores = [Store(path.parent) for path in sorted(folder.rglob("evaluations"))]
         if not (keys := [(store, key) for store in stores for key in store.manifest_keys()]):
             raise CloBenchError(f"{folder} holds no evaluations. Name a folder that `evaluate` was given as --out.")
-        found |= {(store.root.resolve(), key): Evaluation(store, store.read_manifest(key)) for store, key in keys}
+        found |= {(store.root.resolve(), key): StoredEvaluation(store, store.read_manifest(key)) for store, key in keys}
     return list(found.values())
 
 
-def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> tuple[list[Result], list[str]]:
+def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) -> tuple[list[Result], list[str]]:
     """The results, and a note on each evaluation that is left out. One that several folders hold counts once."""
     finished = [each for each in evaluations if each.store.is_finished(each.manifest)]
     keys, results = {each.manifest.key for each in finished}, dict[tuple[str, str], list[Result]]()
@@ -116,28 +116,28 @@ def read_results(evaluations: Sequence[Evaluation], progress: Progress) -> tuple
 
 
 def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> list[Result]:
-    tallies: list[Tally] = []
+    tallies: list[MetricCounts] = []
     columns: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
-    def counted(unit: Unit, outcomes: Outcomes) -> Outcomes:
-        _refuse(record_problems(manifest, unit, outcomes))
-        scores = np.concatenate([outcomes.clean_scores[:1], outcomes.attacked_scores])
+    def counted(unit: Unit, arrays: RecordArrays) -> RecordArrays:
+        _refuse(record_problems(manifest, unit, arrays))
+        scores = np.concatenate([arrays.clean_scores[:1], arrays.attacked_scores])
         if not tallies:
-            tallies.append(Tally(len(scores), scores.shape[2]))
-        tallies[0].add(scores, outcomes.label[0])
-        kept = {"robust": outcomes.robust, "certified": outcomes.certified.astype(bool)}
-        kept |= {"correct": outcomes.clean_correct[0]}
-        kept |= zip(("pixels", "sides"), outcomes.extents(manifest.framing.size[1]), strict=True)
-        for name, values in (kept | {"labels": outcomes.label[0], "top_scores": scores[0].max(1)}).items():
+            tallies.append(MetricCounts(len(scores), scores.shape[2]))
+        tallies[0].add(scores, arrays.label[0])
+        kept = {"robust": arrays.robust, "certified": arrays.certified.astype(bool)}
+        kept |= {"correct": arrays.clean_correct[0]}
+        kept |= zip(("pixels", "sides"), arrays.extents(manifest.framing.size[1]), strict=True)
+        for name, values in (kept | {"labels": arrays.label[0], "top_scores": scores[0].max(1)}).items():
             columns[name].append(values)
-        return outcomes
+        return arrays
 
     _refuse(manifest_problems(manifest))
-    rows = summarise(manifest, map(counted, manifest.units, store.outcomes(manifest), strict=True))
+    rows = summarise(manifest, map(counted, manifest.units, store.arrays(manifest), strict=True))
     clean, *attacked = tallies[0].metrics()
     images = matcher.images(manifest)
     values = {name: np.concatenate(parts, -1)[..., images.order] for name, parts in columns.items()}
-    signature = store.signature(str(manifest.identity["model"]))
+    signature = store.signature(manifest.identity.model)
     classifier = matcher.classifier(manifest, signature, images, values["labels"], values["top_scores"])
     shared = store, manifest, alias, classifier, images.with_classes(values["labels"]), images.pairing
     robust, certified, pixels, sides = (values[name] for name in ("robust", "certified", "pixels", "sides"))

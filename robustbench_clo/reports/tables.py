@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from robustbench_clo.terminal import printable
+from robustbench_clo.core.text import printable
 
 FORMULA = re.compile(r"\s*[=+@-]")
 """What a spreadsheet would run."""

@@ -6,28 +6,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.chains import joined, listed
-from robustbench_clo.curricula.specs import Spec
-from robustbench_clo.engine import choose_device
-from robustbench_clo.errors import CloBenchError, whole_number
-from robustbench_clo.evaluation import attacks_and_budgets
-from robustbench_clo.files import PathLike, key_of
-from robustbench_clo.outputs import OutputFolder
-from robustbench_clo.plots import export
-from robustbench_clo.protocols import Progress
+from robustbench_clo.core.errors import CloBenchError, whole_number
+from robustbench_clo.core.files import key_of
+from robustbench_clo.core.outputs import OutputFolder
+from robustbench_clo.core.types import Budgets, PathLike, Progress, no_progress
+from robustbench_clo.curricula.specs import CurriculumSpec
+from robustbench_clo.evaluation.api import attacks_and_budgets
+from robustbench_clo.plotting.plots import export
+from robustbench_clo.plugins.chains import joined, listed
+from robustbench_clo.records.store import Store
 from robustbench_clo.reports.api import FORMATS, publish
-from robustbench_clo.reports.results import Evaluation
+from robustbench_clo.reports.results import StoredEvaluation
 from robustbench_clo.reports.tables import Table, as_csv, as_markdown
-from robustbench_clo.store import Store
+from robustbench_clo.runtime.devices import choose_device
+from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.studies import summary
 from robustbench_clo.studies.checking import check_against_data, check_names
 from robustbench_clo.studies.definition import Study, read_study, study_of
 from robustbench_clo.studies.effects import Effect, Measurement, doubt_about, effects, measurements
 from robustbench_clo.studies.figures import effects_figure, training_figure
 from robustbench_clo.studies.planning import size_of
-from robustbench_clo.studies.running import Outcome, run_study
-from robustbench_clo.team import current_team
-from robustbench_clo.threats import Budgets
+from robustbench_clo.studies.running import RunResult, run_study
 
 OUTPUTS = (
     "summary.md",
@@ -57,7 +56,7 @@ def study(
     settings: Mapping[str, Any] | None = None,
     dry_run: bool = False,
     device: str | None = None,
-    progress: Progress = lambda stage, share: None,
+    progress: Progress = no_progress,
 ) -> Findings:
     """Run the study in a TOML file, or in a mapping of that form. A second call resumes or reuses it."""
     if isinstance(definition, Mapping):
@@ -85,10 +84,10 @@ def ablate(
     limit: int = 100,
     dry_run: bool = False,
     device: str | None = None,
-    progress: Progress = lambda stage, share: None,
+    progress: Progress = no_progress,
 ) -> Findings:
     """Train and evaluate four arms: with and without the defense, and with and without the curriculum."""
-    if set(listed(defense)) <= {"none"} or Spec.parse(curriculum).name == "none":
+    if set(listed(defense)) <= {"none"} or CurriculumSpec.parse(curriculum).name == "none":
         raise CloBenchError("The four arms need a --defense and a --curriculum. Compare fewer with a study file.")
     for option, value, least in (
         ("seeds", seeds, 1),
@@ -121,7 +120,10 @@ def _run(
     study: Study, name: str, varied: bool, out: PathLike, dry_run: bool, device: str | None, progress: Progress
 ) -> Findings:
     """A name that several `varied` studies may have gets a hash, so that none replaces another's tables."""
-    root, name = Path(out).expanduser(), name + f"-{key_of(study.model_dump(exclude={'seeds'}))[:6]}" * varied
+    root, name = (
+        Path(out).expanduser(),
+        name + f"-{key_of(repr((study.title, study.arm, study.evaluate, study.contrast)))[:6]}" * varied,
+    )
     choose_device(device)
     check_names(study, root)
     if dry_run:
@@ -130,11 +132,11 @@ def _run(
     check_against_data(study, root)
     folder = OutputFolder(root / "studies" / name)
     folder.require_free(folder.names(*OUTPUTS))
-    outcomes = run_study(study, root, device, progress)
-    findings = _findings(study, outcomes)
-    if current_team().leads:
-        _write(study, findings, outcomes, Store(root), folder, progress)
-    current_team().wait()
+    results = run_study(study, root, device, progress)
+    findings = _findings(study, results)
+    if current_workers().leads:
+        _write(study, findings, results, Store(root), folder, progress)
+    current_workers().wait()
     findings.notes.append(f"Tables and figures are in {folder.path}.")
     return findings
 
@@ -142,7 +144,7 @@ def _run(
 def _write(
     study: Study,
     findings: Findings,
-    outcomes: Sequence[Outcome],
+    results: Sequence[RunResult],
     store: Store,
     folder: OutputFolder,
     progress: Progress,
@@ -158,32 +160,32 @@ def _write(
         folder.write("effects.csv", as_csv(list(map(asdict, findings.effects))))
     drawn = {
         "effects": effects_figure(study.title, findings.effects),
-        "training": training_figure(study.title, outcomes),
+        "training": training_figure(study.title, results),
     }
     for subject, figure in drawn.items():
         if figure:
             export(figure, folder, subject)
     evaluations = {}
-    for outcome in outcomes:
-        alias = outcome.run.arm.name + f", seed {outcome.run.seed}" * (len(study.seeds_of(outcome.run.arm)) > 1)
-        for [manifest] in (report.manifests for _, report in outcome.reports):
-            evaluations[manifest.key] = Evaluation(store, manifest, alias)
+    for result in results:
+        alias = result.run.arm.name + f", seed {result.run.seed}" * (len(study.seeds_of(result.run.arm)) > 1)
+        for [manifest] in (report.manifests for _, report in result.reports):
+            evaluations[manifest.key] = StoredEvaluation(store, manifest, alias)
     if evaluations:
         files = [(suffix, partial(folder.write, f"leaderboard{suffix}")) for suffix in FORMATS]
         publish(list(evaluations.values()), files, (folder, "figures/"), 0, None, progress)
 
 
-def _findings(study: Study, outcomes: Sequence[Outcome]) -> Findings:
+def _findings(study: Study, results: Sequence[RunResult]) -> Findings:
     doubts = {
-        arm.name: doubt_about([each.config for each in outcomes if each.config and each.run.arm is arm])
+        arm.name: doubt_about([each.config for each in results if each.config and each.run.arm is arm])
         for arm in study.arm
         if arm.train
     }
-    measured = list(measurements(study, outcomes))
+    measured = list(measurements(study, results))
     found = list(effects(study.contrasts, measured, doubts))
     tables = [
         summary.arms_table(study.title or "Accuracy", measured),
-        summary.compute_table(outcomes, doubts),
+        summary.compute_table(results, doubts),
         summary.effects_table(found),
     ]
     return Findings(

@@ -6,14 +6,26 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    ValidationError,
+    create_model,
+)
 
-from robustbench_clo.errors import CloBenchError, explained, unknown_name
-from robustbench_clo.evaluation import MAX_QUERIES
+from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
+from robustbench_clo.core.options import Option, declared
+from robustbench_clo.core.types import Budgets
+from robustbench_clo.evaluation.options import AttackOptions, ModelOptions
+from robustbench_clo.training.options import TrainingOptions
 
 MAX_RUNS, MAX_SEEDS = 10_000, 100
 AXIS = re.compile(r"\{(\w+)\}")
@@ -21,55 +33,39 @@ LENGTHS = {"steps", "epochs"}
 ARM = "arm:"
 """Before an arm's name, as the source of a transfer."""
 
-Count = Annotated[int, Field(ge=1)]
-
 
 class Strict(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True):
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
+    pass
 
 
-class Training(Strict, frozen=True):
-    curriculum: str | None = None
-    pretrained: bool | None = None
-    recipe: str | None = None
-    steps: Count | None = None
-    epochs: float | None = None
-    optimizer: str | None = None
-    learning_rate: float | None = None
-    batch_size: Count | None = None
-    weight_decay: float | None = None
-    augment: bool | None = None
-    validation: Annotated[float, Field(ge=0, le=0.5)] | None = None
-    precision: Literal["float32", "bfloat16"] | None = None
-    limit: Annotated[int, Field(ge=2)] | None = None
+def _as_table(kind: Any, handler: GetCoreSchemaHandler) -> Any:
+    """Have pydantic read an `Options` dataclass from a table, with each value as the command line would take it."""
+    keys: dict[str, Any] = {}
+    for parameter, option in declared(kind):
+        text = str | option.text if option.text == list[str] else option.text
+        text = text if option.low is None else Annotated[text, Field(ge=option.low, le=option.high)]
+        keys[parameter.name] = (text, ...) if parameter.default is parameter.empty else (text | None, None)
+    table: Any = create_model(kind.__name__, __base__=Strict, **keys)
+    return handler(
+        Annotated[table, AfterValidator(lambda read: kind(**{key: value for key, value in read if value is not None}))]
+    )
 
 
-class Arm(Strict, frozen=True):
+AS_TABLE = GetPydanticSchema(_as_table)
+
+
+@dataclass(kw_only=True)
+class Arm(ModelOptions):
     name: str
-    model: str
-    dataset: str
-    defense: str | list[str] | None = None
-    size: Count | None = None
-    test_size: bool | None = None
-    crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
-    label_map: str | None = None
-    checkpoint: str | None = None
-    train: Training | None = None
+    dataset: str = field()
+    train: Annotated[TrainingOptions | None, Option(text=Annotated[TrainingOptions, AS_TABLE])] = None
 
 
-class Evaluation(Strict, frozen=True):
-    attack: str
-    budget: int | str | list[int | str]
+@dataclass(kw_only=True)
+class EvaluationEntry(AttackOptions):
+    attack: str = field()
+    budget: Annotated[Budgets, Option(text=list[str])] = field()
     name: str | None = None
-    queries: Annotated[int, Field(ge=1, le=MAX_QUERIES)] | None = None
-    limit: Count | None = None
-    target: int | str | None = None
-    source: str | None = None
-    train_data: str | None = None
-    split: str | None = None
-    restrict_classes: bool | None = None
-    skip_certified: bool | None = None
     arms: list[str] | None = None
 
     @property
@@ -89,15 +85,15 @@ class Contrast(Strict, frozen=True):
 class Study(Strict, frozen=True):
     title: str = ""
     seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = 3
-    arm: Annotated[list[Arm], Field(min_length=1)]
-    evaluate: list[Evaluation] = []
+    arm: Annotated[list[Annotated[Arm, AS_TABLE]], Field(min_length=1)]
+    evaluate: list[Annotated[EvaluationEntry, AS_TABLE]] = []
     contrast: list[Contrast] | None = None
 
     def seeds_of(self, arm: Arm) -> range:
         """A model that is only evaluated is the same for every seed."""
         return range(self.seeds if arm.train else 1)
 
-    def evaluations_of(self, arm: Arm) -> list[Evaluation]:
+    def evaluations_of(self, arm: Arm) -> list[EvaluationEntry]:
         return [each for each in self.evaluate if each.arms is None or arm.name in each.arms]
 
     def baseline_of(self, arm: Arm) -> Arm:

@@ -8,12 +8,12 @@ from typing import Literal
 
 from scipy.stats import t
 
-from robustbench_clo.checks import at_chance
-from robustbench_clo.files import key_of
-from robustbench_clo.intervals import Interval
-from robustbench_clo.models.folder import Config
+from robustbench_clo.core.files import key_of
+from robustbench_clo.core.intervals import Interval
+from robustbench_clo.models.folder import ModelConfig
+from robustbench_clo.search.checks import at_chance
 from robustbench_clo.studies.definition import Contrast, Study
-from robustbench_clo.studies.running import Outcome
+from robustbench_clo.studies.running import RunResult
 
 CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
 LEAST_VALIDATION = 50
@@ -62,16 +62,16 @@ def mean_and_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
     return mean, (mean - radius, mean + radius)
 
 
-def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurement]:
-    configs = {(outcome.run.arm.name, outcome.run.seed): outcome.config for outcome in outcomes}
+def measurements(study: Study, results: Sequence[RunResult]) -> Iterator[Measurement]:
+    configs = {(result.run.arm.name, result.run.seed): result.config for result in results}
     compared = {name for contrast in study.contrasts for name in contrast.weights}
-    for outcome in outcomes:
-        arm, seed, config = outcome.run.arm, outcome.run.seed, outcome.config
+    for result in results:
+        arm, seed, config = result.run.arm, result.run.seed, result.config
         if config and config.test_accuracy is not None:
             n = config.images["test"]
             yield Measurement(arm.name, seed, CLEAN, config.test_accuracy, n, images=config.test_key)
-        elif outcome.reports:
-            report = outcome.reports[0][1]
+        elif result.reports:
+            report = result.reports[0][1]
             row, images = report.rows[0], report.manifests[0].images_key
             yield Measurement(arm.name, seed, CLEAN, row.clean_acc, row.n, images=images)
         if (
@@ -85,9 +85,9 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
                 arm.name, seed, REACHED, _reached(config, baseline), n, images=key_of(config.dataset, config.images)
             )
         certified = set()
-        for evaluation, report in outcome.reports:
+        for evaluation, report in result.reports:
             images, identity = report.manifests[0].images_key, report.manifests[0].identity
-            is_source = identity.get("source") == identity["model"]
+            is_source = identity.source == identity.model
             for row in report.rows:
                 metric = f"{evaluation.title} at {row.budget}"
                 yield Measurement(arm.name, seed, metric, row.attack_acc, row.n, row.converged, images, is_source)
@@ -98,17 +98,17 @@ def measurements(study: Study, outcomes: Sequence[Outcome]) -> Iterator[Measurem
                     )
 
 
-def validated(*configs: Config) -> bool:
+def validated(*configs: ModelConfig) -> bool:
     return all(config.history and config.history[-1].validation_accuracy is not None for config in configs)
 
 
-def _reached(config: Config, baseline: Config) -> float | None:
+def _reached(config: ModelConfig, baseline: ModelConfig) -> float | None:
     """Within `NEAR` of where the baseline ends, since an equal arm would otherwise miss it half the time."""
     goal, steps = (baseline.history[-1].validation_accuracy or 0) - NEAR, baseline.history[-1].step
     return next((point.step / steps for point in config.history if (point.validation_accuracy or 0) >= goal), None)
 
 
-def doubt_about(configs: Sequence[Config]) -> str:
+def doubt_about(configs: Sequence[ModelConfig]) -> str:
     """Why an arm with these runs has not converged, if it has not."""
     if not configs[0].history:
         return ""

@@ -7,10 +7,10 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from robustbench_clo.models.folder import Point
-from robustbench_clo.plots import label, styled
+from robustbench_clo.models.folder import HistoryPoint
+from robustbench_clo.plotting.plots import label, styled
 from robustbench_clo.studies.effects import Effect, validated
-from robustbench_clo.studies.running import Outcome
+from robustbench_clo.studies.running import RunResult
 
 EFFECTS, PANELS, CURVES = 120, 8, 10
 """The most that are drawn."""
@@ -36,12 +36,12 @@ def effects_figure(title: str, effects: Sequence[Effect]) -> Figure | None:
 
 
 @styled
-def training_figure(title: str, outcomes: Sequence[Outcome]) -> Figure | None:
+def training_figure(title: str, results: Sequence[RunResult]) -> Figure | None:
     """Each arm's validation accuracy, averaged over seeds, with a panel for each data set."""
-    curves: dict[str, dict[str, list[list[Point]]]] = defaultdict(lambda: defaultdict(list))
-    for outcome in outcomes:
-        if outcome.config and validated(outcome.config):
-            curves[outcome.run.arm.dataset][outcome.run.arm.name].append(outcome.config.history)
+    curves: dict[str, dict[str, list[list[HistoryPoint]]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        if result.config and validated(result.config):
+            curves[result.run.arm.dataset][result.run.arm.name].append(result.config.history)
     if not (shown := list(curves.items())[:PANELS]):
         return None
     columns, rows = min(2, len(shown)), -(-len(shown) // 2)

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.chains import Chain, joined, listed
-from robustbench_clo.curricula.specs import Ordering, Spec
-from robustbench_clo.evaluation import attacks_and_budgets
-from robustbench_clo.files import key_of
+from robustbench_clo.core.files import key_of
+from robustbench_clo.curricula.specs import CurriculumSpec, Ordering
+from robustbench_clo.data.catalog import locate_dataset
+from robustbench_clo.evaluation.api import attacks_and_budgets
 from robustbench_clo.models.folder import is_model_folder
-from robustbench_clo.recipe import locate, locate_dataset
+from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.plugins.chains import Chain, joined, listed
 from robustbench_clo.reports.tables import Cell, Table, number
-from robustbench_clo.studies.definition import Arm, Evaluation, Study
+from robustbench_clo.studies.definition import Arm, EvaluationEntry, Study
+from robustbench_clo.training.options import TrainingOptions
 
 SOME_PIXELS = 224 * 224
 """For an attack's default effort, before the images' size is known."""
@@ -33,19 +35,19 @@ class Run:
         """The options of `train`. A curriculum keeps its order throughout, unless it asks for `checks`."""
         arm = self.arm
         assert arm.train
-        options = arm.train.given() | arm.model_dump(
-            include={"model", "dataset", "size", "label_map"}, exclude_none=True
-        )
+        options = arm.train.given(TrainingOptions) | {
+            name: value for name in ("model", "dataset", "size", "label_map") if (value := getattr(arm, name))
+        }
         curriculum = options.pop("curriculum", "none")
-        if isinstance(Spec.parse(curriculum).options, Ordering) and not re.search(r"checks\s*=", curriculum):
+        if isinstance(CurriculumSpec.parse(curriculum).options, Ordering) and not re.search(r"checks\s*=", curriculum):
             curriculum += ",checks=0"
         return options | {"defense": self.defenses, "curriculum": curriculum, "seed": self.seed}
 
     @property
     def folder(self) -> Path:
         """It follows from the options alone, so that arms and studies that agree share it."""
-        options, curriculum = self.training, Spec.parse(self.training["curriculum"])
-        places = {"model": locate(self.arm.model), "dataset": locate_dataset(self.arm.dataset)}
+        options, curriculum = self.training, CurriculumSpec.parse(self.training["curriculum"])
+        places = {"model": ModelSpec.parse(self.arm.model).location, "dataset": locate_dataset(self.arm.dataset)}
         spelt_out = {"defense": Chain.load_installed(self.defenses).spelt_out, "curriculum": curriculum.stored()}
         words = [re.split(r"[:,]", each)[0] for each in (Path(self.arm.model).name, *self.defenses, curriculum.name)]
         name = re.sub(r"[^\w.-]+", "_", "-".join(word for word in words if word != "none"))[:80]
@@ -83,7 +85,7 @@ def size_of(study: Study, root: Path) -> tuple[Table, str]:
     return Table.of(study.title or "The study", rows), f"{sentence}."
 
 
-def _passes(evaluation: Evaluation) -> int:
+def _passes(evaluation: EvaluationEntry) -> int:
     [attack], budgets = attacks_and_budgets(evaluation.attack, evaluation.budget)
     return (
         (evaluation.limit or 10_000)

@@ -7,82 +7,91 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from robustbench_clo.errors import blamed
-from robustbench_clo.evaluation import Report, evaluate, rows_of
-from robustbench_clo.models import load_model
-from robustbench_clo.models.folder import Config, is_model_folder, read_config
-from robustbench_clo.protocols import Progress
-from robustbench_clo.store import Store
-from robustbench_clo.studies.definition import Evaluation, Study
+from robustbench_clo.core.errors import errors_in
+from robustbench_clo.core.types import Progress
+from robustbench_clo.evaluation.api import evaluate
+from robustbench_clo.evaluation.options import AttackOptions, ModelOptions
+from robustbench_clo.evaluation.report import Report, rows_of
+from robustbench_clo.models.folder import ModelConfig, is_model_folder, read_config
+from robustbench_clo.models.loading import load_model
+from robustbench_clo.records.store import Store
+from robustbench_clo.runtime.workers import Workers, as_workers, current_workers
+from robustbench_clo.studies.definition import EvaluationEntry, Study
 from robustbench_clo.studies.planning import Run, runs_of
-from robustbench_clo.team import Team, as_team, current_team
 from robustbench_clo.training.api import train
 from robustbench_clo.training.data import remembering
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     run: Run
-    config: Config | None
-    reports: list[tuple[Evaluation, Report]] = field(default_factory=list)
+    config: ModelConfig | None
+    reports: list[tuple[EvaluationEntry, Report]] = field(default_factory=list)
 
     @property
     def model(self) -> dict[str, Any]:
         """The options of `evaluate` that name it."""
         arm = self.run.arm
         if self.config is None:
-            options = arm.model_dump(
-                include={"model", "checkpoint", "size", "test_size", "crop", "label_map"}, exclude_none=True
-            )
-            return options | {"defense": self.run.defenses}
+            return arm.given(ModelOptions) | {"defense": self.run.defenses}
+        data = {"dataset": arm.dataset, "label_map": arm.label_map}
         if self.config.own_network:
-            return {"model": arm.model, "checkpoint": self.run.folder, "label_map": arm.label_map}
-        return {"model": self.run.folder, "label_map": arm.label_map}
+            return {"model": arm.model, "checkpoint": self.run.folder} | data
+        return {"model": self.run.folder} | data
 
 
-def run_study(study: Study, root: Path, device: str | None, progress: Progress) -> list[Outcome]:
+def run_study(study: Study, root: Path, device: str | None, progress: Progress) -> list[RunResult]:
     """Workers deal out whole models and evaluations, so their number changes no result."""
-    outcomes: dict[tuple[str, int], Outcome] = {}
-    runs, team, store = runs_of(study, root), current_team(), Store(root)
-    team.require_shared(root)
+    results: dict[tuple[str, int], RunResult] = {}
+    runs, workers, store = runs_of(study, root), current_workers(), Store(root)
+    workers.require_shared(root)
     # Alone, seed after seed. One seed might not keep several workers busy.
-    rounds = [runs] if team.size > 1 else [[run for run in runs if run.seed == seed] for seed in range(study.seeds)]
-    with remembering(), as_team(Team()):
+    rounds = [runs] if workers.size > 1 else [[run for run in runs if run.seed == seed] for seed in range(study.seeds)]
+    with remembering(), as_workers(Workers()):
         for now in rounds:
             models = list({run.folder: run for run in now if run.arm.train}.values())
-            finished = team.gather([is_model_folder(run.folder) for run in models])[0]
-            for _, run in team.share(sorted(zip(finished, models, strict=True), key=itemgetter(0))):
+            finished = workers.gather([is_model_folder(run.folder) for run in models])[0]
+            for _, run in workers.share(sorted(zip(finished, models, strict=True), key=itemgetter(0))):
                 with _named(run, progress) as report:
                     train(**run.training, out=run.folder, device=device, progress=report)
-            team.wait()
+            workers.wait()
             for run in now:
-                outcomes[run.arm.name, run.seed] = Outcome(run, read_config(run.folder) if run.arm.train else None)
+                results[run.arm.name, run.seed] = RunResult(run, read_config(run.folder) if run.arm.train else None)
             jobs, done = [(run, each) for run in now for each in study.evaluations_of(run.arm)], {}
-            for at, (run, evaluation) in team.share(list(enumerate(jobs))):
+            for at, (run, evaluation) in workers.share(list(enumerate(jobs))):
                 with _named(run, progress) as report:
-                    done[at] = _evaluate(evaluation, outcomes, run, device, report).manifests[0].key
-            for (run, evaluation), key in zip(jobs, team.merge(done), strict=True):
-                manifests = [store.read_manifest(key)]
-                found = Report(rows_of(manifests, store), [], store, manifests)
-                outcomes[run.arm.name, run.seed].reports.append((evaluation, found))
-    return list(outcomes.values())
+                    done[at] = _evaluate(evaluation, results, run, device, report)
+            keys = workers.merge({at: each.manifests[0].key for at, each in done.items()})
+            for at, (run, evaluation) in enumerate(jobs):
+                results[run.arm.name, run.seed].reports.append((evaluation, done.get(at) or _stored(keys[at], store)))
+    return list(results.values())
 
 
 def _evaluate(
-    evaluation: Evaluation, outcomes: dict[tuple[str, int], Outcome], run: Run, device: str | None, progress: Progress
+    evaluation: EvaluationEntry,
+    results: dict[tuple[str, int], RunResult],
+    run: Run,
+    device: str | None,
+    progress: Progress,
 ) -> Report:
     """Every run gets the same images and the same attack seed."""
-    options = evaluation.model_dump(exclude={"name", "arms"}, exclude_none=True)
+    options = evaluation.given(AttackOptions)
     if name := evaluation.source_arm:
-        source = outcomes.get((name, run.seed), outcomes[name, 0]).model
+        source = results.get((name, run.seed), results[name, 0]).model
         named = source["model"], source.get("checkpoint"), source.get("size")
         options["source"] = load_model(*named) if named[1] else named[0]
-    model = outcomes[run.arm.name, run.seed].model
-    return evaluate(dataset=run.arm.dataset, **model, **options, out=run.root, device=device, progress=progress)
+    model = results[run.arm.name, run.seed].model
+    return evaluate(**model, **options, out=run.root, device=device, progress=progress)
 
 
 @contextmanager
 def _named(run: Run, progress: Progress) -> Iterator[Progress]:
     name = f"{run.arm.name}, seed {run.seed}" if run.arm.train else run.arm.name
-    with blamed(name):
+    with errors_in(name):
         yield lambda stage, share: progress(f"{name}: {stage}", share)
+
+
+def _stored(key: str, store: Store) -> Report:
+    """The report of an evaluation that another worker ran."""
+    manifests = [store.read_manifest(key)]
+    return Report(rows_of(manifests, store), [], store, manifests)

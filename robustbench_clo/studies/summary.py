@@ -6,7 +6,7 @@ from statistics import fmean
 
 from robustbench_clo.reports.tables import Cell, Table, number
 from robustbench_clo.studies.effects import Effect, Measurement, mean_and_interval
-from robustbench_clo.studies.running import Outcome
+from robustbench_clo.studies.running import RunResult
 
 LEGEND = (
     "Percent or points: means over seeds, with 95% t intervals. Attacks' columns hold the accuracy that is left. "
@@ -33,10 +33,10 @@ def arms_table(title: str, measured: Sequence[Measurement]) -> Table:
     return Table.of(title, rows)
 
 
-def compute_table(outcomes: Sequence[Outcome], doubts: dict[str, str]) -> Table:
-    arms: dict[str, list[Outcome]] = defaultdict(list)
-    for outcome in outcomes:
-        arms[outcome.run.arm.name].append(outcome)
+def compute_table(results: Sequence[RunResult], doubts: dict[str, str]) -> Table:
+    arms: dict[str, list[RunResult]] = defaultdict(list)
+    for result in results:
+        arms[result.run.arm.name].append(result)
     rows = []
     for arm, runs in arms.items():
         configs = [run.config for run in runs if run.config]

@@ -7,9 +7,8 @@ from typing import Literal
 import torch
 
 from robustbench_clo.curricula import Curriculum
-from robustbench_clo.curricula.specs import NoOptions, Ordering, Spec
-from robustbench_clo.models.folder import Check
-from robustbench_clo.training.data import Labelled
+from robustbench_clo.curricula.specs import CurriculumSpec, NoOptions, Ordering
+from robustbench_clo.models.folder import FitnessCheck
 from robustbench_clo.training.loop import Diverged, Trainer
 
 PROBE_IMAGES, PROBES_PER_TRIAL = 256, 4
@@ -19,19 +18,21 @@ UNFIT = 1e6
 
 
 class Controller:
-    def __init__(self, spec: Spec, trainer: Trainer, sampler_of: Callable[[Spec], Curriculum]) -> None:
+    def __init__(
+        self, spec: CurriculumSpec, trainer: Trainer, sampler_of: Callable[[CurriculumSpec], Curriculum]
+    ) -> None:
         self._trainer, self._sampler_of = trainer, sampler_of
-        self._candidates = [spec, *spec.backups(), Spec("none", NoOptions())]
+        self._candidates = [spec, *spec.backups(), CurriculumSpec("none", NoOptions())]
         self._options = spec.options if isinstance(spec.options, Ordering) else Ordering(checks=0)
         steps, checks = trainer.settings.steps, self._options.checks
         self._due = {steps * check // checks for check in range(checks)}
         self._span = self._options.span or max(self._options.window, min(MAX_SPAN, steps // 40))
 
-    def sampler(self, checks: Sequence[Check]) -> Curriculum:
+    def sampler(self, checks: Sequence[FitnessCheck]) -> Curriculum:
         """What these verdicts leave: each one against a measure moves on to the next."""
         return self._sampler_of(self._candidates[_rejected(checks)])
 
-    def check(self, step: int, earlier: Sequence[Check]) -> list[Check]:
+    def check(self, step: int, earlier: Sequence[FitnessCheck]) -> list[FitnessCheck]:
         """At a due step, try the remaining measures in turn. Every trial is rolled back."""
         remaining = self._candidates[_rejected(earlier) : -1]
         if step not in self._due or not remaining:
@@ -48,16 +49,18 @@ class Controller:
             verdict: Literal["continue", "rerun", "terminate"] = "terminate" if spec is remaining[-1] else "rerun"
             if probe <= 1 + self._options.tolerance:
                 verdict = "continue"
-            checks.append(Check(step=step, measure=spec.name, omega=probe, omega_training=training, verdict=verdict))
+            checks.append(
+                FitnessCheck(step=step, measure=spec.name, omega=probe, omega_training=training, verdict=verdict)
+            )
             if verdict == "continue":
                 break
         return checks
 
-    def _trial(self, first: int, spec: Spec) -> tuple[float, float]:
+    def _trial(self, first: int, spec: CurriculumSpec) -> tuple[float, float]:
         """The mean loss on fixed probe images, and that on the batches, which easy images would flatter."""
         trainer, sampler, before = self._trainer, self._sampler_of(spec), self._trainer.state()
         rows = torch.randperm(len(trainer.data), generator=torch.Generator().manual_seed(0))[:PROBE_IMAGES]
-        probe = Labelled(trainer.data.images[rows], trainer.data.labels[rows])
+        probe = trainer.data[rows]
         steps = range(first, min(first + self._span, trainer.settings.steps))
         probed = steps[:: -max(1, len(steps) // PROBES_PER_TRIAL)]
         on_probe, on_batches = [], []
@@ -71,5 +74,5 @@ class Controller:
         return fmean(on_probe), fmean(on_batches)
 
 
-def _rejected(checks: Sequence[Check]) -> int:
+def _rejected(checks: Sequence[FitnessCheck]) -> int:
     return sum(check.verdict != "continue" for check in checks)

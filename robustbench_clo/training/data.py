@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustbench_clo.classes import interleave
-from robustbench_clo.data.catalog import catalog_name, open_source
+from robustbench_clo.core.classes import interleave
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.files import digest_of
+from robustbench_clo.data.catalog import catalog_name, open_image_set, open_split
 from robustbench_clo.data.framing import Framing
+from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
-from robustbench_clo.data.seen import recording, unseen_rows
+from robustbench_clo.data.seen import unseen_rows, with_fingerprints
 from robustbench_clo.data.selection import select
-from robustbench_clo.data.source import HELD_OUT_SPLITS, MissingSplit, Source
-from robustbench_clo.errors import CloBenchError
-from robustbench_clo.files import digest_of
+from robustbench_clo.models.folder import ImageCounts
 
 MAX_BYTES = 8 * 2**30
 MAX_CLASSES = 100_000
@@ -34,6 +35,9 @@ class Labelled:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> Labelled:
+        return Labelled(self.images[rows], self.labels[rows])
 
     @property
     def digests(self) -> tuple[str, str]:
@@ -53,11 +57,11 @@ class Splits:
         return int(self.training.labels.bincount().max()) / len(self.training)
 
     @property
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> ImageCounts:
         return {"training": len(self.training), "validation": len(self.validation), "test": len(self.test or ())}
 
 
-Indices = Callable[[Source, set[int]], dict[int, int]]
+Indices = Callable[[ImageSet, set[int]], dict[int, int]]
 """The network's output for each of these labels of a source."""
 
 
@@ -90,73 +94,67 @@ def remembered(key: str, read: Callable[[], Splits]) -> Splits:
     return last[key]
 
 
-def open_splits(dataset: Any, limit: int | None) -> tuple[Source, str | None, Source | None]:
+def open_splits(dataset: Any, limit: int | None) -> tuple[ImageSet, str | None, ImageSet | None]:
     """The training images, the split that `evaluate` should open, and the held-out split if there is a labelled one."""
-    if (training := _split(dataset, "train", limit)) is None:
-        whole = open_source(dataset)
-        if named := next(filter(None, (_split(dataset, name) for name in HELD_OUT_SPLITS)), None):
+    if (training := open_split(dataset, "train", limit)) is None:
+        whole = open_image_set(dataset)
+        if named := next(filter(None, (open_split(dataset, name) for name in HELD_OUT_SPLITS)), None):
             raise CloBenchError(f"The data set has {named.name} but no train split. Test images are not trained on.")
         if len(odd := [name for name in whole.class_names or () if SPLIT_LIKE.fullmatch(name)]) > 1:
             raise CloBenchError(f"{odd[0]} and {odd[1]} would be taken for classes. Name the splits train and test.")
         return whole, None, None
     for name in (None,) if catalog_name(dataset) else HELD_OUT_SPLITS:
-        held_out = _split(dataset, name)
+        held_out = open_split(dataset, name)
         if held_out and (name or held_out.size != training.size):  # a known set's only split may be its default
             return training, name, held_out
     return training, "train", None
 
 
-def _split(dataset: Any, name: str | None, limit: int | None = None) -> Source | None:
-    with suppress(MissingSplit):
-        return open_source(dataset, name, limit)
-    return None
-
-
-def classes_of(source: Source) -> Classes:
+def classes_of(image_set: ImageSet) -> Classes:
     """Those of a new network. A test split numbers them otherwise if one of them has no folder there."""
-    labels = {source.label(row) for row in range(source.size)}
+    labels = {image_set.label(row) for row in range(image_set.size)}
     if len(labels) < 2 or max(labels) >= MAX_CLASSES:
         raise CloBenchError(
-            f"Training needs 2 to {MAX_CLASSES:,} classes, numbered from 0. Check the labels of {source.name}."
+            f"Training needs 2 to {MAX_CLASSES:,} classes, numbered from 0. Check the labels of {image_set.name}."
         )
-    names = list(source.class_names or map(str, range(max(labels) + 1)))
+    names = list(image_set.class_names or map(str, range(max(labels) + 1)))
 
-    def in_test(test: Source, labels: set[int]) -> dict[int, int]:
+    def in_test(test: ImageSet, labels: set[int]) -> dict[int, int]:
         if test.class_names and not test.numbered and (new := set(test.class_names) - set(names)):
             raise CloBenchError(f"{test.name} has the class {min(new)!r}, and the training split does not.")
         return map_labels(test, labels, Vocabulary(names, len(names)), None)
 
-    return Classes(names, lambda source, labels: {label: label for label in labels}, in_test)
+    return Classes(names, lambda image_set, labels: {label: label for label in labels}, in_test)
 
 
-def set_apart(source: Source, rows: Sequence[int], share: float, most: int) -> tuple[list[int], list[int]]:
+def set_apart(image_set: ImageSet, rows: Sequence[int], share: float, most: int) -> tuple[list[int], list[int]]:
     """Training and validation rows. The choice is the same for every seed, and each class keeps a training image."""
-    labels = torch.tensor([source.label(row) for row in rows])
+    labels = torch.tensor([image_set.label(row) for row in rows])
     order = interleave(torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)), labels)
     count = min(most, round(share * len(rows)), len(rows) - len(labels.unique()))
     apart = set(order[len(rows) - count :].tolist())
     return [row for at, row in enumerate(rows) if at not in apart], [rows[at] for at in sorted(apart)]
 
 
-def read(source: Source, rows: Sequence[int], framing: Framing, report: Callable[[float], None]) -> Labelled:
+def read(image_set: ImageSet, rows: Sequence[int], framing: Framing, report: Callable[[float], None]) -> Labelled:
     if 3 * framing.pixels * len(rows) > MAX_BYTES:
         raise CloBenchError(
             f"{len(rows):,} images of {framing.size[0]}×{framing.size[1]} are held in memory, and the limit is "
             f"{MAX_BYTES // 2**30} GB. Lower --size or --limit."
         )
     images = torch.empty(len(rows), *framing.size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
-    for at, (_, image) in enumerate(framing.read(source, rows) if rows else ()):
+    for at, (_, image) in enumerate(framing.read(image_set, rows) if rows else ()):
         images[at] = image
         if at % 256 == 0:
             report(at / len(rows))
     if rows:
-        framing.require_repeatable(source, rows[:REREAD], images)
-    return Labelled(images, torch.tensor([source.label(row) for row in rows], dtype=torch.long))
+        framing.require_repeatable(image_set, rows[:REREAD], images)
+    return Labelled(images, torch.tensor([image_set.label(row) for row in rows], dtype=torch.long))
 
 
 def read_splits(
-    source: Source,
-    test_source: Source | None,
+    image_set: ImageSet,
+    test_set: ImageSet | None,
     limit: int | None,
     validation: float | None,
     framing: Framing,
@@ -167,24 +165,22 @@ def read_splits(
 ) -> Splits:
     """Images that the model was `trained_on` before are left out of validation and test."""
 
-    def unseen(source: Source, rows: Sequence[int]) -> Sequence[int]:
-        return unseen_rows(source, rows, trained_on) if trained_on and rows else rows
+    def unseen(image_set: ImageSet, rows: Sequence[int]) -> Sequence[int]:
+        return unseen_rows(image_set, rows, trained_on) if trained_on and rows else rows
 
-    def labelled(source: Source, rows: Sequence[int], indices: Indices) -> Labelled:
-        mapping = indices(source, set(map(source.label, rows)))
-        found = read(source, rows, framing, report)
+    def labelled(image_set: ImageSet, rows: Sequence[int], indices: Indices) -> Labelled:
+        mapping = indices(image_set, set(map(image_set.label, rows)))
+        found = read(image_set, rows, framing, report)
         images = found.images if channels_last else found.images.contiguous()
         return Labelled(images, torch.tensor([mapping[label] for label in found.labels.tolist()]).long())
 
-    rows, seen = select(source, limit, 0), dict[int, int]()
+    rows, seen = select(image_set, limit, 0), dict[int, int]()
     # Without a test split, the validation images are also the ones that `evaluate` scores.
-    most = MAX_VALIDATION if validation is None and test_source else len(rows)
-    kept, apart = set_apart(source, rows, 0.1 if validation is None else validation, most)
+    most = MAX_VALIDATION if validation is None and test_set else len(rows)
+    kept, apart = set_apart(image_set, rows, 0.1 if validation is None else validation, most)
     return Splits(
-        labelled(recording(source, seen), kept, classes.in_training),
-        labelled(source, unseen(source, apart), classes.in_training),
-        labelled(test_source, unseen(test_source, select(test_source, limit, 0)), classes.in_test)
-        if test_source
-        else None,
+        labelled(with_fingerprints(image_set, seen), kept, classes.in_training),
+        labelled(image_set, unseen(image_set, apart), classes.in_training),
+        labelled(test_set, unseen(test_set, select(test_set, limit, 0)), classes.in_test) if test_set else None,
         frozenset(seen.values()),
     )

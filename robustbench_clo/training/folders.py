@@ -7,14 +7,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.files import LOCK, remove_drafts, write_whole
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.files import LOCK, remove_drafts, write_whole
+from robustbench_clo.core.types import Progress
 from robustbench_clo.models.folder import (
     CHECKPOINTS,
     CONFIG,
     TRAINED_ON,
     WEIGHTS,
-    Config,
+    ModelConfig,
     is_model_folder,
     is_unfinished,
     load_weights,
@@ -23,10 +24,9 @@ from robustbench_clo.models.folder import (
     save_weights,
 )
 from robustbench_clo.models.wrappers import Described
-from robustbench_clo.plots import history_figure
-from robustbench_clo.protocols import Progress
-from robustbench_clo.team import current_team
-from robustbench_clo.training.course import Log
+from robustbench_clo.plotting.plots import history_figure
+from robustbench_clo.runtime.workers import current_workers
+from robustbench_clo.training.schedule import RunLog
 
 PLOT = "history.png"
 
@@ -34,9 +34,9 @@ PLOT = "history.png"
 @contextmanager
 def claimed(folder: Path, progress: Progress) -> Iterator[None]:
     """Fails before any work if the folder cannot be written, and waits if another run has it."""
-    team = current_team()
+    workers = current_workers()
     with ExitStack() as held:
-        if team.leads:
+        if workers.leads:
             with explained(f"The model cannot be written to {folder}", "Choose another --out."):
                 _refuse_anothers(folder)
                 folder.mkdir(parents=True, exist_ok=True)
@@ -47,9 +47,9 @@ def claimed(folder: Path, progress: Progress) -> Iterator[None]:
                     progress(f"Waiting for another run in {folder}", 1)
                     held.enter_context(lock.acquire())
                 remove_drafts(folder)
-        team.require_shared(folder)
+        workers.require_shared(folder)
         yield
-    if team.leads:
+    if workers.leads:
         with suppress(OSError):  # the model is finished, so two who got past the lock would write the same
             (folder / LOCK).unlink()
 
@@ -73,7 +73,7 @@ def _has_our_log(path: Path) -> bool | None:
     return None
 
 
-def reuse(folder: Path, log: Log, model: Described) -> Config:
+def reuse(folder: Path, log: RunLog, model: Described) -> ModelConfig:
     config = read_config(folder)
     fix = f"Choose another --out, or move its {CONFIG}, {WEIGHTS}, {TRAINED_ON} and {PLOT} away to train again."
     if not log.is_run_of(config):
@@ -83,7 +83,7 @@ def reuse(folder: Path, log: Log, model: Described) -> Config:
     return config
 
 
-def finish(folder: Path, model: Described, config: Config) -> None:
+def finish(folder: Path, model: Described, config: ModelConfig) -> None:
     with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
         if is_new := not is_model_folder(folder):
             if config.history:

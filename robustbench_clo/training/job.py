@@ -10,26 +10,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustbench_clo.chains import Chain
+from robustbench_clo.core.errors import explained
+from robustbench_clo.core.files import key_of, seed_of
+from robustbench_clo.core.randomness import seeded
 from robustbench_clo.curricula import Curriculum
-from robustbench_clo.curricula.specs import Spec
-from robustbench_clo.engine import exact_fp32
-from robustbench_clo.errors import explained
-from robustbench_clo.files import key_of, seed_of
+from robustbench_clo.curricula.specs import CurriculumSpec
+from robustbench_clo.data.catalog import locate_dataset
 from robustbench_clo.models.defended import Defended
-from robustbench_clo.models.folder import Config, is_model_folder, is_unfinished
-from robustbench_clo.models.modes import borrowed, is_plain
-from robustbench_clo.models.wrappers import lost_fingerprints, resizing
-from robustbench_clo.protocols import Fitted, Hardening, Progress
-from robustbench_clo.randomness import seeded
-from robustbench_clo.team import current_team
-from robustbench_clo.training import course, folders
+from robustbench_clo.models.folder import ModelConfig, is_model_folder, is_unfinished
+from robustbench_clo.models.modes import frozen, is_plain
+from robustbench_clo.models.wrappers import Described, lost_fingerprints, resizing
+from robustbench_clo.plugins.chains import Chain
+from robustbench_clo.plugins.protocols import Fitted, Hardening
+from robustbench_clo.runtime.devices import exact_fp32
+from robustbench_clo.runtime.workers import current_workers
+from robustbench_clo.training import folders, schedule
 from robustbench_clo.training.controller import Controller
 from robustbench_clo.training.data import Labelled, Splits
-from robustbench_clo.training.given import Given
 from robustbench_clo.training.loop import Trainer
-from robustbench_clo.training.model import Design
+from robustbench_clo.training.new_network import NewNetwork
+from robustbench_clo.training.options import TrainOptions
 from robustbench_clo.training.precision import choose_dtype
+from robustbench_clo.training.pretrained_start import PretrainedStart
+from robustbench_clo.training.schedule import RunLog
 from robustbench_clo.training.scoring import score
 from robustbench_clo.training.settings import Settings, choose_settings
 from robustbench_clo.training.stored_images import count_stored_images
@@ -37,68 +40,121 @@ from robustbench_clo.training.stored_images import count_stored_images
 REPLAYED_IMAGES = 64
 
 
+IDENTIFYING = {"architecture", "small_stem", "class_names", "curriculum", "seed", "settings"}
+"""The fields of a config that every run's key includes."""
+
+
 @dataclass(frozen=True)
 class Job:
-    design: Given | Design
+    options: TrainOptions
+    start: PretrainedStart | NewNetwork
     defenses: Chain
-    curriculum: Spec
-    recipe: str
+    curriculum: CurriculumSpec
     chosen: dict[str, Any]
     """The settings that the user gave."""
-    fits_only: bool
-    """True if the network stays as it is."""
-    seed: int
-    precision: str | None
     device: torch.device
-    progress: Progress
+
+    @property
+    def seed(self) -> int:
+        return self.options.seed or 0
+
+    @property
+    def recipe(self) -> str:
+        return self.options.recipe or "default"
+
+    @property
+    def fits_only(self) -> bool:
+        """Whether the network stays as it is, and only defenses around it are fitted."""
+        all_fitted = 0 < len(self.defenses) == len(self.defenses.of(Fitted))
+        return (
+            isinstance(self.start, PretrainedStart) and all_fitted and not (self.options.steps or self.options.epochs)
+        )
 
     def adversaries(self) -> list[nn.Module]:
-        size, classes = self.design.framing.size, len(self.design.classes.names)
+        size, classes = self.start.framing.size, len(self.start.classes.names)
         with seeded(seed_of(self.seed, "adversaries"), self.device), torch.inference_mode(False):
             return [link.instance.adversary(size, classes) for link in self.defenses.of(Hardening)]
 
-    def run(self, splits: Splits, adversaries: Sequence[nn.Module], folder: Path, origin: dict[str, Any]) -> None:
-        """`origin` is the config's entries on where the images came from."""
-        design, training, team = self.design, splits.training, current_team()
+    def run(self, splits: Splits, adversaries: Sequence[nn.Module], folder: Path, split: str | None) -> None:
+        """Train a model or reuse the folder's, test it and save it. `split` is the one that `evaluate` should open."""
+        start, training, workers = self.start, splits.training, current_workers()
         with seeded(seed_of(self.seed, "weights"), self.device), torch.inference_mode(False), torch.enable_grad():
-            model = design.start(training.images)
-            classifier = resizing(model, None if isinstance(model, Defended) else design.framing.upscale)
+            model = start.build(training.images)
+            classifier = resizing(model, None if isinstance(model, Defended) else start.framing.upscale)
             settings = self._settings(classifier.to(self.device), len(training))
-            run = self._described(settings)
-            # The device, its precision and the number of workers are left out, so that a run can move.
-            key = key_of(run, design.size, self.precision, *training.digests, *design.digests, *self.defenses.revisions)
-            log = course.Log(key=key, start_loss=self._start_loss(classifier, training))
-            team.require_same(log.key)
-            if team.gather(is_model_folder(folder))[0]:
-                run = folders.reuse(folder, log, model).model_dump()
+            config = self._config(model, settings, splits, split)
+            log = RunLog(key=self._key(config, training), start_loss=self._start_loss(classifier, training))
+            workers.require_same(log.key)
+            if workers.gather(is_model_folder(folder))[0]:
+                # The data may have moved since, or gained other test images.
+                moved = config.model_dump(include={"dataset", "split", "images", "majority"})
+                config = folders.reuse(folder, log, model).model_copy(update=moved)
             else:
-                dtype = choose_dtype(self.precision, classifier, design.framing.size, self.device)
+                dtype = choose_dtype(self.options.precision, classifier, start.framing.size, self.device)
                 if self.fits_only:
-                    course.resume(folder, log, None)  # refuses the folder of another run
+                    schedule.resume(folder, log, None)  # refuses the folder of another run
                 else:
                     trainer = Trainer(classifier, training, settings, self.seed, self.device, dtype, adversaries)
-                    log = self._train(trainer, course.resume(folder, log, trainer), splits.validation, folder)
+                    log = self._train(trainer, schedule.resume(folder, log, trainer), splits.validation, folder)
                 log.seconds += self._fit(classifier, training)
-                if team.leads and not is_unfinished(folder):
-                    course.save(log, {}, folder)  # or weights without a config would pass for another program's
-                run["settings"] |= {"precision": str(dtype).removeprefix("torch."), "device": self.device.type}
-                run["settings"] |= {"workers": team.size}
-                run |= log.model_dump(include={"key", "start_loss", "history", "checks", "seconds"})
-                run["stored_images"] = count_stored_images(model, training.images) if team.leads else 0
-                run["lost_fingerprints"] = lost_fingerprints(design.network) if isinstance(design, Given) else []
-                run["preprocessing"], model.trained_on = model.preprocessing, model.trained_on | splits.fingerprints
-            # Also for a finished folder, since the data may have moved or gained other test images.
-            run |= origin | {"images": splits.counts, "majority": splits.majority}
-            test_key = key_of(splits.test.digests if splits.test else None)
-            if team.leads and run.get("test_key") != test_key:
-                self.progress("Testing", 0)
-                with explained("The trained model failed on the test images"):
-                    accuracy = score(classifier.eval(), splits.test, self.device)[1] if splits.test else None
-                run |= {"test_accuracy": accuracy, "test_key": test_key}
-        team.wait()
-        if team.leads:
-            folders.finish(folder, model, Config(**run))
-        team.wait()
+                if workers.leads and not is_unfinished(folder):
+                    schedule.save(log, {}, folder)  # or weights without a config would pass for another program's
+                config.settings.update(
+                    {
+                        "precision": str(dtype).removeprefix("torch."),
+                        "device": self.device.type,
+                        "workers": workers.size,
+                    }
+                )
+                config = config.model_copy(
+                    update={name: value for name, value in log if name in ModelConfig.model_fields}
+                )
+                config.stored_images = count_stored_images(model, training.images) if workers.leads else 0
+                model.trained_on |= splits.fingerprints
+            if workers.leads:
+                self._test(classifier, splits.test, config)
+        workers.wait()
+        if workers.leads:
+            folders.finish(folder, model, config)
+        workers.wait()
+
+    def _config(self, model: Described, settings: Settings, splits: Splits, split: str | None) -> ModelConfig:
+        """As far as it is known before training."""
+        start, is_kept = self.start, isinstance(self.start, PretrainedStart)
+        used: Any = {"steps": 0} if self.fits_only else settings.model_dump(mode="json")
+        return ModelConfig(
+            architecture=start.architecture,
+            small_stem=start.small_stem,
+            class_names=start.classes.names,
+            label_map=start.label_map,
+            preprocessing=model.preprocessing,
+            own_network=start.own_network,
+            defense=start.defense,
+            network_size=start.size if start.defense or is_kept else None,
+            curriculum=self.curriculum.stored(),
+            seed=self.seed,
+            settings=used | {"recipe": self.recipe, "pretrained": start.pretrained},
+            dataset=locate_dataset(self.options.dataset),
+            split=split,
+            images=splits.counts,
+            majority=splits.majority,
+            key="",
+            lost_fingerprints=lost_fingerprints(start.network) if isinstance(start, PretrainedStart) else [],
+        )
+
+    def _key(self, config: ModelConfig, training: Labelled) -> str:
+        """The device, its precision and the number of workers are left out, so that a run can move."""
+        fields = IDENTIFYING | ({"defense", "network_size"} if config.network_size else set())
+        fields |= {"own_network", "label_map"} if isinstance(self.start, PretrainedStart) else set()
+        digests = *training.digests, *self.start.digests, *self.defenses.revisions
+        return key_of(config.model_dump(include=fields), self.start.size, self.options.precision, *digests)
+
+    def _test(self, classifier: nn.Module, test: Labelled | None, config: ModelConfig) -> None:
+        if (test_key := key_of(test.digests if test else None)) != config.test_key:
+            self.options.progress("Testing", 0)
+            with explained("The trained model failed on the test images"):
+                config.test_accuracy = score(classifier.eval(), test, self.device)[1] if test else None
+            config.test_key = test_key
 
     def _start_loss(self, classifier: nn.Module, training: Labelled) -> float | None:
         """No hash sees all that others' code depends on. None for our own code, and for a random model."""
@@ -106,8 +162,8 @@ class Job:
             return None
         rows, losses = torch.arange(0, len(training), -(-len(training) // REPLAYED_IMAGES)), set()
         for seed in (0, 1):
-            with borrowed(classifier, self.device), seeded(seed, self.device), explained("Training failed"):
-                losses.add(score(classifier, Labelled(training.images[rows], training.labels[rows]), self.device)[0])
+            with frozen(classifier, self.device), seeded(seed, self.device), explained("Training failed"):
+                losses.add(score(classifier, training[rows], self.device)[0])
         return losses.pop() if len(losses) == 1 else None
 
     def _settings(self, classifier: nn.Module, images: int) -> Settings:
@@ -115,48 +171,39 @@ class Job:
             self.recipe,
             self.chosen,
             images=images,
-            pixels=self.design.framing.network_pixels,
+            pixels=self.start.framing.network_pixels,
             batch_norm=any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in classifier.modules()),
-            pretrained=self.design.pretrained,
+            pretrained=self.start.pretrained,
             shuffled=self.curriculum.name == "none",
         )
 
-    def _described(self, settings: Settings) -> dict[str, Any]:
-        used = {"steps": 0} if self.fits_only else settings.model_dump(mode="json")
-        return self.design.described() | {
-            "class_names": self.design.classes.names,
-            "curriculum": self.curriculum.stored(),
-            "seed": self.seed,
-            "settings": used | {"recipe": self.recipe, "pretrained": self.design.pretrained},
-        }
-
-    def _train(self, trainer: Trainer, log: course.Log, validation: Labelled, folder: Path) -> course.Log:
+    def _train(self, trainer: Trainer, log: RunLog, validation: Labelled, folder: Path) -> RunLog:
         data, sizes = trainer.data, (trainer.settings.batch_size, trainer.settings.steps)
 
         @cache
-        def sampler_of(spec: Spec) -> Curriculum:
+        def sampler_of(spec: CurriculumSpec) -> Curriculum:
             # The trainer takes the leader's batches, so the others need not measure any image.
-            spec = spec if current_team().leads else Spec.parse(None)
-            report = partial(self.progress, "Measuring images")
+            spec = spec if current_workers().leads else CurriculumSpec.parse(None)
+            report = partial(self.options.progress, "Measuring images")
             return spec.sampler(data.images, data.labels, *sizes, self.seed, str(self.device), report)
 
         started = time.perf_counter()
         sampler_of(self.curriculum)
         log.seconds += time.perf_counter() - started
         controller = Controller(self.curriculum, trainer, sampler_of)
-        course.run(log, trainer, controller, validation, folder, partial(self.progress, "Training"))
+        schedule.run(log, trainer, controller, validation, folder, partial(self.options.progress, "Training"))
         return log
 
     def _fit(self, classifier: nn.Module, training: Labelled) -> float:
         """The leader fits the defenses that ask for it, from the network outwards. Returns the seconds that it took."""
-        started, team = time.perf_counter(), current_team()
-        for link in reversed(self.defenses.of(Fitted)) if team.leads else ():
+        started, workers = time.perf_counter(), current_workers()
+        for link in reversed(self.defenses.of(Fitted)) if workers.leads else ():
             with (
-                borrowed(classifier, self.device),
+                frozen(classifier, self.device),
                 seeded(seed_of(self.seed, "fit"), self.device),
                 exact_fp32(self.device),
                 explained(f"{link.name} could not be fitted"),
             ):
-                report = partial(self.progress, f"Fitting {link.name}")
+                report = partial(self.options.progress, f"Fitting {link.name}")
                 link.instance.fit_to(classifier, training.images, training.labels, report)
         return time.perf_counter() - started

@@ -5,30 +5,30 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import Engine, batch_size_for, batches, exact_fp32, within_memory
-from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.files import seed_of
-from robustbench_clo.graphs import Recording
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.files import seed_of
+from robustbench_clo.core.randomness import seeded
 from robustbench_clo.models.modes import is_plain
-from robustbench_clo.protocols import InParts
-from robustbench_clo.randomness import seeded
-from robustbench_clo.team import Team, current_team
-from robustbench_clo.training import snapshots
+from robustbench_clo.plugins.protocols import InParts
+from robustbench_clo.runtime.cuda_graphs import CudaGraph
+from robustbench_clo.runtime.devices import batch_size_for, exact_fp32
+from robustbench_clo.runtime.engine import Engine, batches, within_memory
+from robustbench_clo.runtime.workers import Workers, current_workers
+from robustbench_clo.training import distributed, snapshots
+from robustbench_clo.training.adversary import adversary_view
 from robustbench_clo.training.augmenting import augmented
 from robustbench_clo.training.data import Labelled
-from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, score, sparsity
+from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, sparsity
 from robustbench_clo.training.settings import Settings
-from robustbench_clo.training.sparring import sparring_with
 
 ADVERSARY_RATE = 1e-3
-RUNAWAY = 1000
+DIVERGED_LOSS = 1000
 """Times the loss of guessing."""
 
 
@@ -64,73 +64,61 @@ class Trainer:
             {"params": self._kernels, "weight_decay": settings.weight_decay},
             {"params": others, "weight_decay": 0},
         ]
-        self._optimizer: torch.optim.Optimizer
-        if settings.optimizer == "sgd":
-            self._optimizer = torch.optim.SGD(
-                groups, momentum=settings.momentum, nesterov=settings.nesterov, foreach=True
-            )
-        else:
-            self._optimizer = {"adam": torch.optim.AdamW, "adagrad": torch.optim.Adagrad}[settings.optimizer](
-                groups, foreach=True
-            )
+        sgd = partial(torch.optim.SGD, momentum=settings.momentum, nesterov=settings.nesterov)
+        optimizers: dict[str, Any] = {"sgd": sgd, "adam": torch.optim.AdamW, "adagrad": torch.optim.Adagrad}
+        self._optimizer: torch.optim.Optimizer = optimizers[settings.optimizer](groups, foreach=True)
         self._adversaries_optimizer = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
         self._learners = {
             "": (self.model, self._optimizer),
             "adversary-": (self._adversaries, self._adversaries_optimizer),
         }
-        self._team = Team()
-        self._recording: Recording[tuple[Tensor, int]] | None = None
+        self._workers = Workers()
+        self._cuda_graph: CudaGraph[tuple[Tensor, int]] | None = None
         self.batch_size = settings.batch_size
         """Of the pieces in which a step runs. There is one, unless memory has run out."""
-        if current_team().size > 1:
-            self._join(current_team())
+        if current_workers().size > 1:
+            self._distribute(current_workers())
         elif device.type == "cuda" and is_plain(model):
-            self._record()
+            self._capture_graph()
 
-    def _record(self) -> None:
+    def _capture_graph(self) -> None:
         before, count = self.state(), self.batch_size
         images = to_unit(self.data.images[:count]).to(self._device, memory_format=self._layout)
         # A step that cannot be recorded runs as it is, and then shows any fault of its own.
         with suppress(CloBenchError), self._running(training=True), seeded(0, self._device):
             labels = self.data.labels[:count].to(self._device)
-            self._recording = Recording(partial(self._backward, whole_batch=count), images, labels)
-        if not self._recording:
+            self._cuda_graph = CudaGraph(partial(self._backward, whole_batch=count), images, labels)
+        if not self._cuda_graph:
             gc.collect()  # the failed pass holds memory, and ties the gradients to the recording's stream
         self.restore(before)
 
-    def _join(self, team: Team) -> None:
-        if self.settings.batch_size < 2 * team.size:
-            raise CloBenchError(
-                f"A batch of {self.settings.batch_size} is too small for {team.size} workers. "
-                "Each needs two images: raise --batch-size, or start fewer."
-            )
+    def _distribute(self, workers: Workers) -> None:
+        distributed.require_batch_for(workers, self.settings.batch_size)
         # Workers cannot repeat half a step together, so each finds out now how many images fit.
         # The second step has the optimiser's state, and the spare memory stands for the gradients in transit.
         before, spare = self.state(), [torch.empty_like(parameter) for parameter in self.model.parameters()]
         with suppress(Diverged):
             for _ in range(2):
-                self.step(0, torch.arange(-(-self.settings.batch_size // team.size)))
+                self.step(0, torch.arange(-(-self.settings.batch_size // workers.size)))
         del spare
         self.restore(before)
-        # Some networks skip layers, so DDP must look for unused parameters. It complains if it finds none.
-        self._outputs.register_parameter("unused", nn.Parameter(torch.zeros(1, device=self._device)))
-        group = team.group_for(self._device)
         with self._running(training=True):
-            self._outputs = DistributedDataParallel(self._outputs, process_group=group, find_unused_parameters=True)
-        self._team = team
+            self._outputs = distributed.synchronised(workers, self._outputs, self._device)
+        self._workers = workers
 
     def step(self, step: int, rows: Tensor) -> tuple[float, float]:
         """One update on the leader's rows; their loss and accuracy. All that is random follows from the step."""
-        team, rows = self._team, self._team.leaders(rows.clone())
+        workers, rows = self._workers, self._workers.broadcast(rows.clone())
         with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
             images = self.data.images[rows].to(self._device)
             images = augmented(images, rows) if self.settings.augment else images
-            images, labels = images[team.rank :: team.size], self.data.labels[rows[team.rank :: team.size]]
-            with nullcontext() if team.leads else seeded(seed_of(self._seed, step, team.rank), self._device):
+            own = distributed.own_share(workers)
+            images, labels = images[own], self.data.labels[rows[own]]
+            with nullcontext() if workers.leads else seeded(seed_of(self._seed, step, workers.rank), self._device):
                 labels = labels.to(self._device)
                 sums, classes = self._learn(self._attacked(to_unit(images), labels), labels, len(rows))
-        smoothed, loss, accuracy = (team.total(sums.cpu()) / len(rows)).tolist()
-        if not smoothed < RUNAWAY * math.log(classes):
+        smoothed, loss, accuracy = (workers.total(sums.cpu()) / len(rows)).tolist()
+        if not smoothed < DIVERGED_LOSS * math.log(classes):
             raise Diverged(
                 f"Training diverged at step {step}: the loss is {smoothed:.3g}. "
                 f"Lower --learning-rate from {self.settings.learning_rate:g}, or try --optimizer adam."
@@ -142,18 +130,17 @@ class Trainer:
         return loss, accuracy
 
     def _learn(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
-        if self._recording:
-            return self._recording(images, labels)
+        if self._cuda_graph:
+            return self._cuda_graph(images, labels)
         backward = partial(self._backward, images, labels, whole_batch)
-        return within_memory(backward, self) if self._team.size == 1 else backward()
+        return within_memory(backward, self) if self._workers.size == 1 else backward()
 
     def _backward(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
         """Leaves the batch's gradients. Returns sums of smoothed loss, loss and hits, and the number of classes."""
         self._optimizer.zero_grad()
         sums, pieces = torch.zeros(3, dtype=torch.float64, device=self._device), batches(len(images), self.batch_size)
         for piece in pieces:
-            waits = self._team.size > 1 and piece is not pieces[-1]
-            with cast(Any, self._outputs).no_sync() if waits else nullcontext():
+            with distributed.accumulating(self._outputs, is_last=piece is pieces[-1]):
                 with self._autocast():
                     parts, logits = self._outputs(images[piece])
                 if not parts.requires_grad:
@@ -163,7 +150,7 @@ class Trainer:
                     )
                 count, loss = len(logits), loss_of(parts, labels[piece], self.settings.label_smoothing)
                 # The workers' gradients are averaged, and their shares may differ in size.
-                (loss * (count * self._team.size / whole_batch)).backward()
+                (loss * (count * self._workers.size / whole_batch)).backward()
             sums[:2] += count * torch.stack([loss.detach(), loss_of(parts.detach(), labels[piece])])
             sums[2] += hits_of(logits, labels[piece])
         return sums, logits.shape[1]
@@ -176,32 +163,20 @@ class Trainer:
         def attack() -> Tensor:
             self._adversaries_optimizer.zero_grad()
             attacked = images
-            with sparring_with(self._engine) as sparring:
+            with adversary_view(self._engine) as view:
                 for adversary in self._adversaries:
-                    attacked = adversary(sparring, attacked, labels).detach().contiguous(memory_format=self._layout)
+                    attacked = adversary(view, attacked, labels).detach().contiguous(memory_format=self._layout)
             return attacked
 
-        self._adopt_statistics()
+        distributed.adopt_statistics(self._workers, self.model)
         attacked = within_memory(attack, self._engine)
-        for parameter in self._adversaries.parameters() if self._team.size > 1 else ():
-            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = own.copy_(self._team.total(own.contiguous()) / self._team.size)
+        distributed.average_gradients(self._workers, self._adversaries)
         self._adversaries_optimizer.step()
         return attacked
 
-    def _adopt_statistics(self) -> None:
-        """Batch norm's are those of the leader, which are also the ones that are stored."""
-        for buffer in self.model.buffers() if self._team.size > 1 else ():
-            buffer.copy_(self._team.leaders(buffer.contiguous()))
-
     def score(self, data: Labelled) -> tuple[float, float]:
-        """Each worker scores a share of the images, and all get the same figures."""
-        team, sums = self._team, torch.zeros(2, dtype=torch.float64)
-        self._adopt_statistics()
-        if own := Labelled(data.images[team.rank :: team.size], data.labels[team.rank :: team.size]):
-            with self._running(training=False):
-                sums += len(own) * torch.tensor(score(self.model, own, self._device), dtype=sums.dtype)
-        loss, accuracy = float(team.total(sums)[0]) / len(data), round(float(sums[1])) / len(data)
+        with self._running(training=False):
+            loss, accuracy = distributed.shared_score(self._workers, self.model, data, self._device)
         if not math.isfinite(loss):
             raise Diverged(
                 f"Training diverged: the model returns NaN. Lower --learning-rate from {self.settings.learning_rate:g}."

@@ -1,22 +1,17 @@
 """The precision that a network is trained in."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from robustbench_clo.errors import CloBenchError, explained
-from robustbench_clo.models.modes import tried_out
-from robustbench_clo.partitions import Size
-from robustbench_clo.tuning import has_bfloat16
+from robustbench_clo.core.errors import explained
+from robustbench_clo.core.hooks import hooked
+from robustbench_clo.core.types import Size
+from robustbench_clo.models.modes import dry_run
+from robustbench_clo.runtime.devices import has_bfloat16
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
-
-
-def check_precision(precision: str | None) -> None:
-    if precision not in (None, "float32", "bfloat16"):
-        raise CloBenchError(f"--precision {precision} is unknown. Give float32 or bfloat16.")
 
 
 def choose_dtype(precision: str | None, classifier: nn.Module, size: Size, device: torch.device) -> torch.dtype:
@@ -38,10 +33,7 @@ def _strides_past_a_map(classifier: nn.Module, size: Size) -> bool:
         narrow.append(inputs[0].shape[-1] < layer.stride[-1])
 
     strided = [layer for layer in classifier.modules() if isinstance(layer, CONVOLUTIONS) and layer.stride[-1] > 1]
-    with ExitStack() as hooks, tried_out(classifier) as device:
-        for layer in strided:
-            hooks.enter_context(layer.register_forward_pre_hook(watch))
+    with hooked(strided, before=watch), dry_run(classifier) as device, explained("Training failed"):
         if strided:
-            with explained("Training failed"):
-                classifier(torch.zeros(1, 3, *size, device=device))
+            classifier(torch.zeros(1, 3, *size, device=device))
     return any(narrow)

@@ -1,6 +1,5 @@
 """A network's loss, accuracy and sparsity."""
 
-from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
@@ -9,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustbench_clo.edits import to_unit
-from robustbench_clo.engine import batch_size_for, exact_fp32, within_memory
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.hooks import hooked, run_until
 from robustbench_clo.models.defended import core_of
-from robustbench_clo.models.modes import input_of
-from robustbench_clo.protocols import InParts
+from robustbench_clo.plugins.protocols import InParts
+from robustbench_clo.runtime.devices import batch_size_for, exact_fp32
+from robustbench_clo.runtime.engine import within_memory
 from robustbench_clo.training.data import Labelled
 
 ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Hardswish", "Mish")
@@ -32,7 +32,9 @@ class Outputs(nn.Module):
         if layer is None:
             logits = model(images).float()
             return logits[:, None], logits
-        parts = layer.parts(images if layer is core_of(model) else input_of(layer, model, images)).float()
+        parts = layer.parts(
+            images if layer is core_of(model) else run_until(layer, partial(model, images), "input")
+        ).float()
         return parts, layer.join(parts.detach())
 
 
@@ -57,15 +59,15 @@ def sparsity(model: nn.Module, data: Labelled, device: torch.device) -> dict[str
     """Of each activation layer, on fixed images."""
     shares: dict[str, list[float]] = {}
 
-    def watch(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        shares.setdefault(name, []).append(float((output <= 0).float().mean()))
+    activations = (item for item in model.named_modules() if type(item[1]).__name__ in ACTIVATIONS)
+    names = {layer: name.rpartition("network.")[2] for name, layer in activations}
+
+    def watch(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        shares.setdefault(names[layer], []).append(float((output <= 0).float().mean()))
 
     rows = torch.arange(0, len(data), -(-len(data) // SPARSITY_IMAGES))
-    with ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            if type(layer).__name__ in ACTIVATIONS:
-                hooks.enter_context(layer.register_forward_hook(partial(watch, name.rpartition("network.")[2])))
-        score(model, Labelled(data.images[rows], data.labels[rows]), device)
+    with hooked(names, after=watch):
+        score(model, data[rows], device)
     return {name: round(sum(values) / len(values), 4) for name, values in shares.items()}
 
 

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from robustbench_clo.errors import CloBenchError, unknown_name
+from robustbench_clo.core.errors import CloBenchError, unknown_name
+from robustbench_clo.training.options import TrainingOptions
 
 EPOCHS = 10
 RATES = {"sgd": 0.15, "adam": 1e-3, "adagrad": 0.01}
@@ -56,11 +57,15 @@ RECIPES: dict[str, dict[str, Any]] = {
 HARDNESS_VANILLA: dict[str, Any] = {"learning_rate": 0.035, "decay": (1 / 1.8, 600)}
 
 
-def check_choices(recipe: str, given: dict[str, Any]) -> dict[str, Any]:
+def check_choices(options: TrainingOptions) -> dict[str, Any]:
     """The options that the user has set, refused now if they are out of range."""
-    if recipe not in RECIPES:
+    if (recipe := options.recipe) is not None and recipe not in RECIPES:
         raise unknown_name("recipe", recipe, RECIPES, f"Choose from: {', '.join(RECIPES)}.")
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {
+        name: value
+        for name, value in options.given(TrainingOptions).items()
+        if name in (*Settings.model_fields, "epochs")
+    }
     if "steps" in given and "epochs" in given:
         raise CloBenchError("Give --steps or --epochs, not both.")
     if not 0 < given.get("epochs", 1) <= 10**5:

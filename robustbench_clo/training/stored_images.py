@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robustbench_clo.edits import to_bytes
-from robustbench_clo.files import digest_of
+from robustbench_clo.core.edits import to_bytes
+from robustbench_clo.core.files import digest_of
 
 
 def count_stored_images(model: nn.Module, images: Tensor) -> int:

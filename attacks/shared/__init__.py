@@ -1,0 +1,1 @@
+"""Parts that several attacks use. None of them is a plugin."""

@@ -1,0 +1,49 @@
+"""What our searches minimise."""
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.core.edits import Edits
+from robustbench_clo.search.arena import Arena
+
+SOFTNESS = 0.05
+"""The temperature, as a share of the clean logits' spread, so that a model's scale does not matter."""
+RIVALS, AIMS_AFTER = 9, 600
+
+
+class SoftMargin:
+    """The margin over a soft maximum of the rivals, so that progress toward any near class counts."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self.clean_logits, self.best_logits = arena.clean_logits, arena.best_logits
+        spread = arena.clean_logits.amax(1) - arena.clean_logits.median(1).values
+        self._temperature = (SOFTNESS * spread).clamp(min=1e-6)
+        self._excluded = torch.zeros_like(arena.clean_logits)
+
+    def __call__(self, rows: Tensor, logits: Tensor) -> Tensor:
+        return self.against_all(rows, logits + self._excluded[rows])
+
+    def against_all(self, rows: Tensor, logits: Tensor) -> Tensor:
+        """Whichever rivals were chosen."""
+        target = self._arena.target
+        own = self._arena.labels[rows, None] if target is None else torch.full((len(rows), 1), target)
+        temperature, others = self._temperature[rows], logits.scatter(1, own, -torch.inf)
+        margin = logits.gather(1, own)[:, 0] - temperature * (others / temperature[:, None]).logsumexp(1)
+        return margin if target is None else -margin
+
+    def logits(self, rows: Tensor, edits: Edits, to_beat: Tensor) -> Tensor:
+        """Try the edits. Their losses need be exact only where they are below those `to_beat`."""
+        return self._arena.logits(rows, edits)
+
+    def choose_rivals(self, rows: Tensor) -> None:
+        """In a long search, some rows aim at one near class alone, since the nearest is not always the easiest."""
+        arena = self._arena
+        if arena.target is None:
+            scores = arena.clean_logits[rows].scatter(1, arena.labels[rows, None], -torch.inf)
+            nearest = scores.topk(min(RIVALS, scores.shape[1] - 1)).indices
+            draws = torch.rand(2, len(rows), 1, generator=arena.generator)
+            rivals = nearest.gather(1, (nearest.shape[1] * draws[0] ** 1.5).long())
+            share = 0.5 * (arena.passes[rows, None] / AIMS_AFTER - 1).clamp(0, 1)
+            only = torch.full_like(scores, -torch.inf).scatter(1, rivals, 0)
+            self._excluded[rows] = torch.where(draws[1] < share, only, 0)

@@ -1,0 +1,1 @@
+"""Parts that several defenses use. None of them is a plugin."""

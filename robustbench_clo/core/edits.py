@@ -1,0 +1,79 @@
+"""Sparse edits: the only thing that passes from an attack to the verifier."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+UNUSED = -1
+CORNERS = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
+"""The eight corners of the RGB cube. Corner i has the bits of i as its channels."""
+
+
+@dataclass(frozen=True)
+class Edits:
+    """A batch of edits. Where a row names a position twice, the later colour wins."""
+
+    positions: Tensor
+    """[edits, slots] of `y * width + x`, or `UNUSED`."""
+    colors: Tensor
+    """[edits, slots, 3] of RGB in [0, 1]."""
+
+    @classmethod
+    def empty(cls, count: int, slots: int = 0) -> Edits:
+        return cls(torch.full((count, slots), UNUSED), torch.zeros(count, slots, 3))
+
+    @classmethod
+    def between(cls, clean: Tensor, images: Tensor, slots: int) -> tuple[Tensor, Edits]:
+        """Which images differ from their clean ones in at most `slots` pixels at 8 bits, and the edits of those."""
+        changed = (to_bytes(images) != to_bytes(clean)).any(1).flatten(1)
+        sparse = (changed.sum(1) <= slots).nonzero()[:, 0]
+        used, positions = changed[sparse].byte().topk(slots)
+        colors = images.detach().flatten(2).mT[sparse[:, None], positions]
+        return sparse, cls(positions.masked_fill(used == 0, UNUSED), colors)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, rows: Tensor | slice | tuple[slice, slice]) -> Edits:
+        return Edits(self.positions[rows], self.colors[rows])
+
+    def __setitem__(self, rows: Tensor, edits: Edits) -> None:
+        """Overwrite rows with edits that use no more slots than these have."""
+        slots = self.positions.shape[1]
+        spare = max(0, slots - edits.positions.shape[1])
+        positions, colors = F.pad(edits.positions, (0, spare), value=UNUSED), F.pad(edits.colors, (0, 0, 0, spare))
+        if positions.shape[1] > slots:
+            used_first = (positions == UNUSED).byte().argsort(dim=1, stable=True)[:, :slots]
+            positions, colors = positions.gather(1, used_first), colors.take_along_dim(used_first[..., None], 1)
+        self.positions[rows], self.colors[rows] = positions, colors
+
+    def followed_by(self, later: Edits) -> Edits:
+        """Each row's slots, then those of the same row of `later`."""
+        return Edits(torch.cat([self.positions, later.positions], 1), torch.cat([self.colors, later.colors], 1))
+
+    def canonical(self) -> Edits:
+        """The same edits as an 8-bit file would hold them, each position once. Slots keep their order."""
+        colors = to_unit(to_bytes(self.colors))
+        if (self.positions[:, :-1] < self.positions[:, 1:]).all():  # as in a patch, which is slow to sort
+            return Edits(self.positions.clone(), colors)
+        ranked, order = self.positions.sort(dim=1, stable=True)
+        ranked[:, :-1].masked_fill_(ranked[:, :-1] == ranked[:, 1:], UNUSED)
+        return Edits(self.positions.scatter(1, order, ranked), colors)
+
+    def paint(self, images: Tensor, rows: Tensor) -> Tensor:
+        """Copies of `images[rows]` with these canonical edits applied, channels last."""
+        canvas = images.permute(0, 2, 3, 1).index_select(0, rows.to(images.device))
+        edit, slot = (self.positions != UNUSED).nonzero(as_tuple=True)
+        where = edit * canvas.shape[1] * canvas.shape[2] + self.positions[edit, slot]
+        canvas.view(-1, 3)[where.to(images.device)] = self.colors[edit, slot].to(images.device)
+        return canvas.permute(0, 3, 1, 2)
+
+
+def to_bytes(values: Tensor) -> Tensor:
+    return (values.detach().float().clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def to_unit(values: Tensor) -> Tensor:
+    return values.float() / 255

@@ -1,0 +1,1 @@
+"""`evaluate` and `verify`: from a model and a data set to stored records, and back."""

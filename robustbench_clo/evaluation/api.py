@@ -1,0 +1,178 @@
+"""`evaluate`: checks the options, has each attack run, and turns the records into a report."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.options import takes
+from robustbench_clo.core.threats import DEFAULT_BUDGETS, Kind, Threat, kind_of, parse_budgets, threats_of
+from robustbench_clo.core.types import Budgets, PathLike
+from robustbench_clo.data import selection
+from robustbench_clo.data.catalog import SAMPLE, locate_dataset, refuse_inside
+from robustbench_clo.data.labels import read_label_map
+from robustbench_clo.evaluation.notes import notes_on
+from robustbench_clo.evaluation.opening import open_task
+from robustbench_clo.evaluation.options import MAX_QUERIES, EvaluateOptions
+from robustbench_clo.evaluation.patch_store import PatchStore
+from robustbench_clo.evaluation.planning import Planner
+from robustbench_clo.evaluation.report import Report, rows_of
+from robustbench_clo.evaluation.runner import Runner
+from robustbench_clo.evaluation.sweep import Sweep
+from robustbench_clo.evaluation.task import Task
+from robustbench_clo.evaluation.transfer import with_source
+from robustbench_clo.models.folder import is_model_folder
+from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.plotting.examples import ExampleWriter
+from robustbench_clo.plugins.chains import locate_defenses
+from robustbench_clo.plugins.registry import Plugin
+from robustbench_clo.records.setup import Setup
+from robustbench_clo.records.store import Store
+from robustbench_clo.runtime.devices import choose_device
+from robustbench_clo.runtime.workers import current_workers
+from robustbench_clo.search.protocols import Attack, Trainable, Traits, load_attack
+
+DEFAULT_ATTACKS: dict[Kind, str] = {"pixels": "npixel", "patch": "patch"}
+SAMPLE_QUERIES = 40
+"""On the 20-photo sample, so that a first run takes minutes."""
+
+
+@takes(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> Report:
+    """Attack a classifier, and measure how much accuracy it keeps.
+
+    Returns:
+        A report with one row for each attack and budget, and one for the worst case of several attacks.
+
+    Example:
+        >>> report = evaluate("resnet50", attack="npixel", budget=[1, 4])
+        >>> [row.attack_acc for row in report.rows]
+    """
+    attacks, budgets = attacks_and_budgets(options.attack, options.budget)
+    trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
+    if options.train_data is not None and not trains:
+        raise CloBenchError("--train-data is for attacks that train a universal patch, such as patch-universal.")
+    model = ModelSpec.parse(options.model).absolute()
+    (setup, dataset), progress = _setup_of(options, model), options.progress
+    if options.save_examples is not None:
+        refuse_inside(Path(options.save_examples), dataset, "--save-examples")
+    store, workers = Store(options.out), current_workers()
+    if options.out is None and workers.size > 1:
+        raise CloBenchError("Several workers need one folder for their records. Give `out`.")
+    workers.require_shared(store.root)
+    progress("Loading", 0)
+    with (
+        open_task(setup, choose_device(options.device), model, dataset, options.defense) as own,
+        with_source(own, setup, options.source) as task,
+    ):
+        threats = threats_of(budgets, task.framing.size)
+        sweeps, patch_store = [_sweep(plugin, threats, options, task) for plugin in attacks], None
+        if trains:
+            progress("Reading training images", 0)
+            patch_store = PatchStore(
+                task, dataset if options.train_data is None else options.train_data, setup.seed, store
+            )
+        folders = _example_folders(options.save_examples if workers.leads else None, attacks)
+        writers = [
+            ExampleWriter(each, task.labels, budgets, task.vocabulary.name_of) if each else None for each in folders
+        ]
+        planner = Planner(task, setup, store, options.tuned, progress)
+        planner.avoid_stale_records(list(zip(attacks, sweeps, strict=True)), patch_store)
+        runner, manifests = Runner(task, planner, store, patch_store, progress), []
+        for plugin, sweep, writer in zip(attacks, sweeps, writers, strict=True):
+            manifests.append(runner.run(plugin, sweep))
+            if writer:
+                runner.save_examples(manifests[-1], writer)
+    rows = rows_of(manifests, store)
+    return Report(rows, notes_on(task, rows), store, manifests)
+
+
+def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
+    """The setup, and the data set. A trained model defaults to its own data set, held-out split and label map."""
+    checkpoint, dataset, split, label_map = options.checkpoint, options.dataset, options.split, options.label_map
+    trained = ModelSpec.parse(checkpoint) if is_model_folder(checkpoint) else model
+    if checkpoint and (model.format == "folder" or trained.format == "object"):
+        raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
+    if options.test_size and options.size:
+        raise CloBenchError("Give --size or --test-size, not both.")
+    if config := trained.config:
+        if dataset is None and (dataset := config.dataset) is None:
+            raise CloBenchError(
+                f"{trained.name} was trained on a Python object. Name the images to score with --dataset."
+            )
+        split = split or (config.split if config.dataset and locate_dataset(dataset) == config.dataset else None)
+        label_map = config.label_map if label_map is None else label_map
+    dataset = SAMPLE if dataset is None else dataset
+    return Setup(
+        model=model.location,
+        checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
+        defense=locate_defenses(options.defense),
+        dataset=locate_dataset(dataset),
+        split=split,
+        label_map=None if label_map is None else read_label_map(label_map),
+        seed=options.seed or 0,
+        keep_trained_on=(options.split or "").casefold() == "train",
+        selection=selection.VERSION,
+        **{name: getattr(options, name) for name in ("size", "test_size", "crop", "restrict_classes", "limit")},
+    ), dataset
+
+
+def _sweep(plugin: Plugin[Attack], threats: Sequence[Threat], options: EvaluateOptions, task: Task) -> Sweep:
+    queries, target = (
+        options.queries or _default_queries(plugin.instance, task),
+        _target_of(plugin, options.target, task),
+    )
+    return Sweep(plugin.instance, threats, queries, options.seed or 0, target, skip_certified=options.skip_certified)
+
+
+def attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:
+    """Either one, where it is not given, follows from the other's threat."""
+    budgets = None if budget is None else parse_budgets(budget)
+    if attack is None:
+        attack = DEFAULT_ATTACKS[kind_of(budgets[0]) if budgets else "pixels"]
+    specs = attack if isinstance(attack, Sequence) and not isinstance(attack, str) else [attack]
+    attacks = [load_attack(spec) for spec in specs]
+    if not attacks:
+        raise CloBenchError("Give at least one attack.")
+    if budgets is None:
+        on_pixels = all("pixels" in Traits.of(plugin.instance).threats for plugin in attacks)
+        budgets = parse_budgets(DEFAULT_BUDGETS["pixels" if on_pixels else "patch"])
+    kind = kind_of(budgets[0])
+    for plugin in attacks:
+        if kind not in Traits.of(plugin.instance).threats:
+            other: Kind = "pixels" if kind == "patch" else "patch"
+            raise CloBenchError(
+                f"{plugin.name} takes no {kind.removesuffix('s')} budget, and a run has one threat. "
+                f"Give it --budget {DEFAULT_BUDGETS[other]}, or choose an attack such as {DEFAULT_ATTACKS[kind]}."
+            )
+    return attacks, budgets
+
+
+def _target_of(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | None:
+    preset = Traits.of(plugin.instance).target
+    aims = {task.vocabulary.index_of(wanted) for wanted in (target, preset) if wanted is not None}
+    if len(aims) > 1:
+        raise CloBenchError(f"{plugin.name} aims at {preset} and --target at {target}. Give one of them.")
+    if not aims <= set(task.classes):
+        raise CloBenchError(
+            f"Target {(preset if target is None else target)!r} is none of the classes that --restrict-classes leaves."
+        )
+    return aims.pop() if aims else None
+
+
+def _default_queries(attack: Attack, task: Task) -> int:
+    queries = attack.default_queries(task.framing.pixels)
+    if not 1 <= queries <= MAX_QUERIES:
+        raise CloBenchError(
+            f"An attack's default effort is {queries} passes. Give --queries from 1 to {MAX_QUERIES:,}."
+        )
+    return min(queries, SAMPLE_QUERIES) if task.image_set.is_demo and not Traits.of(attack).effort else queries
+
+
+def _example_folders(folder: PathLike | None, attacks: Sequence[Plugin[Attack]]) -> Sequence[Path | None]:
+    if folder is None or len(attacks) == 1:
+        return [None if folder is None else Path(folder)] * len(attacks)
+    names = [re.sub(r"[^\w=-]+", "_", plugin.name) for plugin in attacks]
+    # Two instances of one class have one name, and the second's examples would replace the first's.
+    return [Path(folder) / (f"{name}_{at + 1}" if name in names[:at] else name) for at, name in enumerate(names)]

@@ -1,0 +1,61 @@
+"""Runs stored edits through the model again, for `verify` and before records are reused."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import batched
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.threats import parse_budgets, threat_of
+from robustbench_clo.data.batch import Batch
+from robustbench_clo.evaluation.task import Task
+from robustbench_clo.records.record import Record, edits_of
+from robustbench_clo.search.verifier import certificates, verifier_for
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    logits: float
+    """How far a replayed logit may lie from the stored one, as a share of the largest."""
+    same_label: bool
+    """Rounding may turn a near tie. That is no sign of a changed model, but it is no verified success either."""
+
+
+TO_VERIFY, TO_REUSE = Tolerance(1e-3, same_label=True), Tolerance(2e-4, same_label=False)
+
+
+def disagreements(
+    task: Task, batch: Batch, records: Sequence[Record], vote_seeds: Sequence[int], tolerance: Tolerance
+) -> Iterator[str]:
+    """Where the model does not give one unit's stored scores or certificates."""
+    verifier = verifier_for(task.original, batch.images, batch.labels, None, vote_seeds)
+    rows = torch.arange(len(batch.labels))
+    for of_budget in batched(records, len(rows), strict=False):
+        try:
+            with explained("An edit cannot be read"):
+                (budget,) = parse_budgets(of_budget[0].budget)
+                threat = threat_of(budget, task.framing.size)
+                attacked = verifier.replay(rows, edits_of(of_budget), threat)
+        except CloBenchError as error:
+            yield f"Images {of_budget[0].index} to {of_budget[-1].index}: {error}"
+            continue
+        claimed = any(record.certified for record in of_budget)
+        proofs = certificates(task.certifier if claimed else None, task.original, verifier, [threat])
+        for row, record in enumerate(of_budget):
+            if record.certified and not (proofs and proofs[threat][row]):
+                yield f"Image {record.index}, budget {record.budget}: the model does not give the stored certificate."
+            elif not _agree(record.clean_scores, verifier.clean_logits[row], tolerance):
+                yield f"Image {record.index}: the model's clean scores differ from the stored ones."
+            elif not _agree(record.attacked_scores, attacked[row], tolerance):
+                yield f"Image {record.index}, budget {record.budget}: the edit does not give the stored scores."
+
+
+def _agree(stored: Any, replayed: Tensor, tolerance: Tolerance) -> bool:
+    scores = replayed.numpy()
+    if np.shape(stored) != scores.shape or (tolerance.same_label and stored.argmax() != scores.argmax()):
+        return False
+    return bool(np.abs(stored - scores).max() <= tolerance.logits * np.abs(scores).max())

@@ -1,0 +1,182 @@
+"""One work unit: an attack on a batch of images, through the budgets from small to large."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.core.edits import UNUSED, to_bytes
+from robustbench_clo.core.errors import CloBenchError, NoGradients
+from robustbench_clo.core.files import seed_of
+from robustbench_clo.core.randomness import seeded
+from robustbench_clo.core.threats import Kind, Threat
+from robustbench_clo.data.batch import Batch
+from robustbench_clo.evaluation.task import Task
+from robustbench_clo.records.record import Record
+from robustbench_clo.runtime.devices import exact_fp32
+from robustbench_clo.runtime.engine import Engine
+from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.protocols import Attack, load_attack
+from robustbench_clo.search.verifier import (
+    TrialVote,
+    UnmaskedVerifier,
+    Verifier,
+    certificates,
+    verifier_for,
+    vote_seeds,
+)
+
+SCORE_BASED: dict[Kind, str] = {"pixels": "npixel:gradients=false", "patch": "patch:gradients=false"}
+"""These take over from an attack that needs gradients which the model does not give."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    attack: Attack
+    threats: Sequence[Threat]
+    queries: int
+    seed: int
+    target: int | None
+    trained: Mapping[Threat, Tensor] = field(default_factory=dict)
+    skip_certified: bool = False
+
+    def adapts(self, task: Task) -> bool:
+        """Whether the attack searches on the very classifier that is scored."""
+        return self.attack.searches and task.source is None
+
+    def vote_seeds(self, task: Task) -> list[int]:
+        return vote_seeds(self.seed, task.view.flags)
+
+    def run(self, batch: Batch, task: Task, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
+        """The batch's records, budget by budget. `report` hears the share of the work that is done."""
+        started = time.perf_counter()
+        verifier = verifier_for(task.original, batch.images, batch.labels, self.target, self.vote_seeds(task))
+        with seeded(seed_of(self.seed, batch.indices[0]), tuned.device):
+            search_verifier = self._search_verifier(batch, task, verifier)
+        by_budget: list[list[Record]] = []
+
+        def report_budget(share: float) -> None:
+            report((len(by_budget) + share) / len(self.threats))
+
+        arena, proofs = None, certificates(task.certifier, task.original, verifier, self.threats)
+        for threat in self.threats:
+            # Not seeded by the model, so that two models meet the same random edits.
+            seed = seed_of(self.seed, batch.indices[0], threat.shape)
+            generator, previous = torch.Generator().manual_seed(seed), arena if self.adapts(task) else None
+            arena = Arena(
+                search_verifier,
+                tuned,
+                threat,
+                self.queries,
+                generator,
+                previous,
+                report_budget,
+                self.trained.get(threat),
+            )
+            if self.skip_certified and proofs:
+                arena.counter.attacked &= ~proofs[threat]
+            with seeded(seed_of(seed), tuned.device), exact_fp32(tuned.device):  # also in backward passes
+                self._attack(arena)
+            # Judged afresh, so that nothing an attack did to its arena can reach the records.
+            scores = verifier.replay(torch.arange(len(batch.labels)), arena.best, threat)
+            now = time.perf_counter()
+            inherited = [record.broken for record in by_budget[-1]] if previous else [False] * len(scores)
+            by_budget.append(
+                _records(batch, arena, verifier, scores, inherited, search_verifier is verifier, now - started)
+            )
+            started = now
+        if self.adapts(task):
+            self._share_successes(by_budget)
+        if proofs:
+            by_budget = [
+                _with_proofs(records, proofs[threat]) for records, threat in zip(by_budget, self.threats, strict=True)
+            ]
+        return [record for records in by_budget for record in records]
+
+    def _search_verifier(self, batch: Batch, task: Task, verifier: Verifier) -> Verifier:
+        """The verifier itself, unless the attacker sees other scores or must not learn its verdicts."""
+        engine, transfer = task.attacked.engine, task.source is not None
+        if transfer or engine.eot_samples > 1:
+            return TrialVote(engine, batch.images, batch.labels, self.target, transfer)
+        if engine.module is task.original.module:
+            return verifier
+        return UnmaskedVerifier(engine, batch.images, verifier)
+
+    def _attack(self, arena: Arena) -> None:
+        try:
+            if len(arena.open()):
+                self.attack.run(arena)
+        except NoGradients:
+            with arena.stage("fallback", arena.queries):
+                load_attack(SCORE_BASED[arena.threat.kind]).instance.run(arena)
+
+    def _share_successes(self, by_budget: list[list[Record]]) -> None:
+        """A success counts for every budget that its edit fits, also one smaller than that which found it."""
+        for row, records in enumerate(zip(*by_budget, strict=True)):
+            successes = [(number, record) for number, record in enumerate(records) if record.broken]
+            for number, threat in enumerate(self.threats):
+                fitting = (each for each in successes if threat.fits(torch.tensor([each[1].positions])))
+                if records[number].robust and (first := next(fitting, None)):
+                    found_with, success = first
+                    by_budget[number][row] = replace(
+                        records[number],
+                        attacked_scores=success.attacked_scores,
+                        positions=success.positions,
+                        colors=success.colors,
+                        found_at=self.queries if found_with > number else 0,
+                    )
+
+
+def _with_proofs(records: Sequence[Record], proven: Tensor) -> list[Record]:
+    for record, certified in zip(records, proven, strict=True):
+        if certified and not record.robust:
+            raise CloBenchError(
+                f"Image {record.index} is certified at budget {record.budget}, yet it gets another label. "
+                "The certificate is wrong, so the run stops. Please report this to the defense's authors."
+            )
+    return [replace(record, certified=certified) for record, certified in zip(records, proven.tolist(), strict=True)]
+
+
+def _records(
+    batch: Batch,
+    arena: Arena,
+    verifier: Verifier,
+    scores: Tensor,
+    inherited: Sequence[bool],
+    same_scale: bool,
+    seconds: float,
+) -> list[Record]:
+    best, clean = arena.best, verifier.clean_logits
+    positions, colors = best.positions.numpy(), to_bytes(best.colors).numpy()
+    broken = (clean.argmax(1) == batch.labels) & (scores.argmax(1) != batch.labels)
+    shares = (arena.passes + 1) / (arena.passes + 1).sum()
+    late_gains = arena.counter.midway_margin - arena.best_margin
+    # An image may fall only to the verifier, after the last pass.
+    found_at = torch.where(
+        (arena.counter.found_at > 0) | torch.tensor(inherited), arena.counter.found_at, arena.passes.clamp(min=1)
+    )
+    if not same_scale:
+        # The search saw logits, and the records may hold probabilities or votes.
+        late_gains *= (
+            (verifier.margins(torch.arange(len(scores)), scores) / arena.best_margin).nan_to_num(0, 0, 0).abs()
+        )
+    return [
+        Record(
+            index=index,
+            image=batch.names[row],
+            label=int(batch.labels[row]),
+            budget=str(arena.threat),
+            clean_scores=clean[row].numpy(),
+            attacked_scores=scores[row].numpy(),
+            positions=positions[row][positions[row] != UNUSED].tolist(),
+            colors=colors[row][positions[row] != UNUSED].ravel().tolist(),
+            passes=int(arena.passes[row]),
+            found_at=int(found_at[row]) if broken[row] else None,
+            late_gain=max(0.0, float(late_gains[row])),
+            seconds=seconds * float(shares[row]),
+            stage=arena.counter.found_in[row] if broken[row] else "",
+        )
+        for row, index in enumerate(batch.indices)
+    ]

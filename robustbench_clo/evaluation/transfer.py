@@ -1,0 +1,81 @@
+"""The source of a transfer: the model on which edits are crafted, before another one is scored on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.randomness import seeded
+from robustbench_clo.evaluation.opening import restricted
+from robustbench_clo.evaluation.task import Task, TransferSource
+from robustbench_clo.models.loading import load_model, name_of
+from robustbench_clo.models.modes import frozen
+from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.models.wrappers import Described, resizing
+from robustbench_clo.records.setup import Setup
+from robustbench_clo.runtime.engine import Engine
+from robustbench_clo.search.checks import at_chance, examine
+
+UNDEFENDED = "undefended"
+"""As a source: the scored model without its defense."""
+IMAGES_CHECKED = 32
+
+
+@contextmanager
+def with_source(task: Task, setup: Setup, source: Any) -> Iterator[Task]:
+    if source is None:
+        yield task
+        return
+    model = ModelSpec.parse(source).absolute()
+    spec = model.location
+    if spec and spec != UNDEFENDED and get_close_matches(spec.lower(), [UNDEFENDED], cutoff=0.8):
+        raise CloBenchError(f"Unknown source {spec!r}. Did you mean {UNDEFENDED}?")
+    if spec == UNDEFENDED and not task.defense and task.trained_with:
+        raise CloBenchError(
+            "This model was trained inside its defense, and has no undefended form. Name another --source."
+        )
+    if spec == UNDEFENDED and not task.defense:
+        raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
+    network = task.network if spec == UNDEFENDED else load_model(model, size=setup.size)
+    batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
+    images, outputs = to_unit(batch.images).to(task.original.device), task.vocabulary.outputs
+    with frozen(network, task.original.device), seeded(0, task.original.device):
+        engine = _engine(network, task, setup, images[:1])
+        _check_classes(engine.logits(images[:1]).shape[1], network, task)
+        view = examine(engine, images[:1])
+        view = replace(view, engine=restricted(view.engine, task.classes, outputs))
+        correct = int(torch.eq(view.engine.logits(images).argmax(1), batch.labels).sum())
+        if at_chance(correct, len(images), 1 / len(task.classes)):
+            view = replace(view, flags=(*view.flags, "chance"))
+        name = task.model_name if spec == UNDEFENDED else name_of(network, model)
+        yield replace(task, source=TransferSource(name, spec, view))
+
+
+def _engine(network: nn.Module, task: Task, setup: Setup, image: Tensor) -> Engine:
+    """The source takes the scored model's images, at the size that it would get if it were scored itself."""
+
+    def at(size: tuple[int, int] | None) -> Engine:
+        return replace(task.original, module=resizing(network, None if size == task.framing.size else size))
+
+    if network is task.network or setup.size:
+        return at(task.framing.upscale)
+    if isinstance(network, Described):
+        return at(tuple(network.preprocessing["input_size"][1:]))
+    with suppress(CloBenchError):
+        at(None).logits(image)
+        return at(None)
+    return at(task.framing.upscale)
+
+
+def _check_classes(outputs: int, network: nn.Module, task: Task) -> None:
+    if outputs != task.vocabulary.outputs:
+        raise CloBenchError(f"--source has {outputs} classes and --model {task.vocabulary.outputs}. They must agree.")
+    own, scored = (getattr(each, "class_names", None) for each in (network, task.network))
+    if own and scored and any(own[index] != scored[index] for index in range(outputs)):
+        raise CloBenchError("--source names other classes than --model, or orders them otherwise.")

@@ -1,0 +1,179 @@
+"""Chooses how attacks run the model. Each step is kept only if it is still faithful.
+
+Only compiling is timed, so that a command gives the same records however busy the machine is.
+"""
+
+import copy
+import logging
+import timeit
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from robustbench_clo.core.edits import CORNERS, Edits
+from robustbench_clo.core.hooks import hooked
+from robustbench_clo.core.logits import margin
+from robustbench_clo.core.randomness import seeded
+from robustbench_clo.models.defense_hooks import branches
+from robustbench_clo.runtime.cuda_graphs import CudaGraphs
+from robustbench_clo.runtime.devices import has_bfloat16
+from robustbench_clo.runtime.engine import Engine, gives_gradients
+
+MAX_ERROR = 0.25
+"""Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
+COMPILE_AFTER_SECONDS, MIN_GAIN = 1800, 1.1
+"""Compiling takes up to a minute, which only long runs on a GPU earn back."""
+
+log = logging.getLogger(__name__)
+
+
+class Plan(BaseModel, frozen=True):
+    batch_size: int
+    fold: bool = False
+    channels_last: bool = False
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    cast: bool = False
+    """Whether weights are rounded once, and not by autocast in every pass."""
+    compile: bool = False
+    graphs: bool = False
+    margin_error: float = 0.0
+
+    def runs_on(self, device: torch.device) -> bool:
+        """A run may be resumed on another processor than it was planned for."""
+        return self.precision in ("float32", _native_precision(device))
+
+    def __str__(self) -> str:
+        steps = {"folded batch norm": self.fold, "channels last": self.channels_last, "compiled": self.compile}
+        steps |= {"CUDA graphs": self.graphs}
+        return ", ".join([self.precision, *(step for step in steps if steps[step]), f"batch {self.batch_size}"])
+
+
+def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
+    module = original.module
+    if plan.fold or plan.channels_last or plan.cast:
+        module = copy.deepcopy(module).requires_grad_(False)
+    if plan.fold:
+        _fold_batch_norm(Engine(module, original.device, 1), images[:1])
+    if plan.channels_last:
+        for parameter in module.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    dtype = getattr(torch, plan.precision)
+    for layer in module.modules() if plan.cast else ():
+        if type(layer) in (nn.Conv2d, nn.Linear):
+            layer.to(dtype)
+    return replace(
+        original,
+        module=module,
+        batch_size=plan.batch_size,
+        channels_last=plan.channels_last,
+        dtype=dtype,
+        compiled=_compile(module) if plan.compile else None,
+        cuda_graphs=CudaGraphs() if plan.graphs else None,
+        margin_error=plan.margin_error,
+    )
+
+
+def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
+    """Measure the options on `images`, for a run of at most `passes`."""
+    count, on_gpu = original.batch_size, original.device.type == "cuda"
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.arange(count) % len(images)
+    positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
+    edits = Edits(positions, CORNERS[torch.randint(8, (count, 1), generator=generator)])
+    with seeded(0, original.device):
+        clean = original.logits(images[:count])[rows]
+    classes = clean.argmax(1)
+
+    def margins_of(engine: Engine) -> Tensor:
+        with seeded(0, engine.device):  # a random model is compared on equal noise
+            return margin(engine.logits(images, rows, edits), classes)
+
+    def seconds_of(engine: Engine) -> float:
+        return min(timeit.repeat(lambda: margins_of(engine), number=1, repeat=3))
+
+    plan, best, true_margins = Plan(batch_size=count), original, margins_of(original)
+    effect = (true_margins - margin(clean, classes)).square().mean().sqrt()
+    rounding = 1e-4 * clean.abs().max()
+
+    def options() -> Iterator[dict[str, Any]]:
+        precision = _native_precision(original.device)
+        if precision:
+            yield {"fold": True, "channels_last": True, "precision": precision, "cast": True}  # most take them all
+        if plan.precision == "float32":
+            yield {"fold": True, "channels_last": True}
+            if not plan.fold:
+                yield {"channels_last": True}
+                yield {"fold": True}
+            if precision:
+                yield {"precision": precision}
+        if on_gpu and original.eot_samples == 1:
+            yield {"graphs": True}
+        if on_gpu and not branches(original.module) and passes * seconds_of(best) / count > COMPILE_AFTER_SECONDS:
+            yield {"compile": True}
+
+    for option in options():
+        trial = plan.model_copy(update=option)
+        try:
+            errors = margins_of(engine := build_engine(original, trial, images)) - true_margins
+        except Exception as error:  # a user's model may refuse any of these steps, and must still run
+            log.debug("Not using %s: %s", option, error)
+            continue
+        allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
+        faithful = bool(errors.square().mean().sqrt() <= allowed)
+        if faithful and "precision" in option and original.gradients:
+            with seeded(0, original.device):
+                faithful = gives_gradients(engine, images[:2]) or not gives_gradients(original, images[:2])
+        if faithful and (not trial.compile or seconds_of(engine) * MIN_GAIN <= seconds_of(best)):
+            slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
+            plan, best = trial.model_copy(update={"margin_error": slack}), engine
+    return plan
+
+
+def _compile(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    # In pieces, a model that branches on its data would be compiled again and again.
+    compiled = torch.compile(module, fullgraph=True, options={"freezing": True})
+
+    def run(images: Tensor) -> Any:
+        # Batches shrink as images break, so the graph that is timed must serve every size.
+        torch._dynamo.maybe_mark_dynamic(images, 0)
+        return compiled(images)
+
+    return run
+
+
+def _native_precision(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return "float16"  # as fast as bfloat16, with three more bits
+    return "bfloat16" if has_bfloat16(device) else None
+
+
+def _fold_batch_norm(engine: Engine, image: Tensor) -> None:
+    """Fold each batch norm into the convolution that feeds it.
+
+    Pairs are found by watching one pass, which also works for models that cannot be traced.
+    """
+    sources: dict[int, tuple[nn.Module, Tensor]] = {}
+    pairs: list[tuple[Any, Any]] = []
+    calls: list[nn.Module] = []
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls.append(module)
+        if isinstance(module, nn.Conv2d):
+            sources[id(output)] = module, output  # holding the output keeps its id unique
+        elif id(inputs[0]) in sources:
+            pairs.append((sources[id(inputs[0])][0], module))
+
+    names = {module: name for name, module in engine.module.named_modules()}
+    foldable = ("Conv2d", "Conv2dSame", "BatchNorm2d", "BatchNormAct2d")
+    with hooked((module for module in names if type(module).__name__ in foldable), after=watch):
+        engine.logits(image)
+    for conv, norm in pairs:
+        if calls.count(conv) == calls.count(norm) == 1 and norm.track_running_stats:
+            engine.module.set_submodule(names[conv], fuse_conv_bn_eval(conv, norm))
+            engine.module.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))

@@ -1,0 +1,1 @@
+"""Finds attacks and defenses by name or file, and gives them their options."""

@@ -1,0 +1,1 @@
+"""The stored format of results, and the scores that are computed from it."""

@@ -1,0 +1,163 @@
+"""MoveScheduler records into the rows of a table."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from robustbench_clo.core.intervals import Interval, wilson
+from robustbench_clo.core.threats import Kind, Patch, threat_of
+from robustbench_clo.records.manifest import Manifest
+from robustbench_clo.records.record import RecordArrays
+from robustbench_clo.search.checks import at_chance
+
+STILL_ARRIVING = 0.01
+"""A search has not converged if more than this share of the correct images broke late, or were about to."""
+SUSPECT_SHARE, SUSPECT_COUNT = 0.05, 3
+"""Scores beat gradients if they break this many more of the correct images."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One attack at one budget. Shares are fractions, with 95% Wilson intervals."""
+
+    model: str
+    defense: str | None
+    dataset: str
+    attack: str
+    budget: int | str
+    """A number of pixels, or a patch as `5%` or `5x5`."""
+    n: int
+    n_correct: int
+    n_robust: int
+    clean_acc: float
+    clean_acc_ci: Interval
+    attack_acc: float
+    attack_acc_ci: Interval
+    delta: float
+    delta_ci: Interval
+    beta: float | None
+    beta_ci: Interval | None
+    certified_acc: float | None
+    certified_acc_ci: Interval | None
+    target: int | None
+    target_success: float | None
+    target_success_ci: Interval | None
+    restricted_classes: bool
+    queries: int
+    converged: bool
+    passes: int
+    seconds: float
+    threat: Kind
+    side: int | None
+    attack_version: str | None
+    setting: Literal["adaptive", "non-adaptive"]
+    source: str | None
+    flags: tuple[str, ...]
+    patch_file: str | None = None
+
+
+def summarise(manifest: Manifest, units: Iterable[RecordArrays]) -> list[Row]:
+    totals: dict[str, Any] = defaultdict(int)
+    for unit in units:
+        for name, values in _counted(manifest, unit).items():
+            totals[name] += values.sum(1)
+    return [
+        _row(manifest, budget, {name: values[at].item() for name, values in totals.items()})
+        for at, budget in enumerate(manifest.budgets)
+    ]
+
+
+def _counted(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
+    certified, attacked = unit.certified.astype(bool), unit.label != manifest.target
+    in_doubt, aimed = unit.robust & ~certified, attacked & (manifest.target is not None)
+    return {
+        "n": np.ones_like(unit.label),
+        "correct": unit.clean_correct,
+        "robust": unit.robust,
+        "arriving": _arriving(unit, in_doubt, manifest.queries),
+        # Before a tenth of the default effort, a lull means nothing.
+        "hardly_tried": in_doubt & attacked & (10 * unit.passes < manifest.default_queries),
+        "provable": ~np.isin(unit.certified, np.array([None])),
+        "certified": certified,
+        "aimed": aimed,
+        "hit": aimed & (unit.attacked_scores.argmax(2) == manifest.target),
+        "passes": unit.passes,
+        "seconds": unit.seconds,
+        "by_scores": np.isin(unit.stage, manifest.score_stages),
+    }
+
+
+def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int) -> bool:
+    followed_gradients = manifest.searches and "no-gradients" not in manifest.flags
+    return followed_gradients and by_scores_only >= max(SUSPECT_COUNT, SUSPECT_SHARE * correct)
+
+
+def _arriving(unit: RecordArrays, in_doubt: Any, queries: int) -> Any:
+    """The images that broke in the second half of the effort, or are on course to break.
+
+    The second half is one doubling of the effort, and ten times the effort is about three more.
+    """
+    runner_up, top = np.moveaxis(np.partition(unit.attacked_scores, -2)[..., -2:], 2, 0)
+    on_course = in_doubt & (top - runner_up < 3 * unit.late_gain)
+    return np.where(np.isnan(unit.found_at), on_course, 2 * unit.found_at > queries)
+
+
+def _converges(manifest: Manifest) -> bool:
+    if manifest.converges is None:
+        return manifest.attack.partition(":")[0] in ("npixel", "patch", "standard")
+    return manifest.converges
+
+
+def robust_shares(n: int, correct: int, robust: int) -> dict[str, Any]:
+    """The fields of a row that follow from its number of robust images."""
+    return {
+        "n_robust": robust,
+        "attack_acc": robust / n,
+        "attack_acc_ci": wilson(robust, n),
+        "delta": (correct - robust) / n,
+        "delta_ci": wilson(correct - robust, n),
+        "beta": robust / correct if correct else None,
+        "beta_ci": wilson(robust, correct) if correct else None,
+    }
+
+
+def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
+    n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
+    fair_try = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
+    settled = robust == count["certified"] or (fair_try and count["arriving"] <= STILL_ARRIVING * correct)
+    threat = threat_of(budget, manifest.framing.size)
+    found = {
+        "scores-beat-gradients": scores_beat_gradients(manifest, count["by_scores"], correct),
+        "chance": at_chance(correct, n, manifest.chance),
+    }
+    return Row(
+        model=manifest.model,
+        defense=" + ".join(filter(None, (manifest.defense, manifest.trained_with))) or None,
+        dataset=manifest.dataset,
+        attack=manifest.attack,
+        budget=budget if isinstance(threat, Patch) else threat.count,
+        n=n,
+        n_correct=correct,
+        clean_acc=correct / n,
+        clean_acc_ci=wilson(correct, n),
+        **robust_shares(n, correct, robust),
+        certified_acc=count["certified"] / n if count["provable"] else None,
+        certified_acc_ci=wilson(count["certified"], n) if count["provable"] else None,
+        target=manifest.target,
+        target_success=count["hit"] / aimed if aimed else None,
+        target_success_ci=wilson(count["hit"], aimed) if aimed else None,
+        restricted_classes=manifest.setup.restrict_classes,
+        queries=manifest.queries,
+        converged=not manifest.searches or settled,
+        passes=count["passes"],
+        seconds=count["seconds"],
+        threat=threat.kind,
+        side=threat.side if isinstance(threat, Patch) else None,
+        attack_version=manifest.identity.attack.version,
+        setting="adaptive" if manifest.searches else "non-adaptive",
+        source=manifest.source,
+        flags=(*manifest.flags, *(flag for flag in found if found[flag])),
+    )

@@ -1,0 +1,147 @@
+"""The results folder. Files appear whole or not at all, under a hash of what they depend on."""
+
+import json
+import os
+import re
+import shutil
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from robustbench_clo.core.edits import to_bytes, to_unit
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.files import LOCK, key_of, write_whole
+from robustbench_clo.data.images import as_png, picture_of, pixels_of
+from robustbench_clo.records.manifest import Manifest, Unit
+from robustbench_clo.records.record import FORMAT_VERSION, REQUIRED, Record, RecordArrays, from_table, to_table
+
+HASH = re.compile(r"[0-9a-f]+")
+
+
+def same_logits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return first.shape == second.shape and bool(np.abs(first - second).max() <= 1e-4 * np.abs(first).max())
+
+
+class Store:
+    def __init__(self, root: str | os.PathLike[str] | None) -> None:
+        """Without a root, a temporary folder that lasts as long as the store."""
+        self.root = Path(mkdtemp() if root is None else root).expanduser()
+        if root is None:
+            weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
+
+    def model_key(self, content: str, signature: Tensor) -> str:
+        """A key for a model with this content hash and these logits on fixed images.
+
+        Content misses what lives outside weights and layer sources, such as a constant that a factory imports.
+        Logits catch that, but vary in their last bits, so they are compared with stored ones and not hashed.
+        """
+        key = content
+        with self._writing():
+            (self.root / "models").mkdir(parents=True, exist_ok=True)
+            with FileLock(self.root / "models" / LOCK):  # or two runs could claim one key for different models
+                while (stored := self.signature(key)) is not None:
+                    if same_logits(stored, signature.numpy()):
+                        return key
+                    key = key_of(key)
+                self._write(self._path("models", key, "json"), json.dumps(signature.tolist()).encode())
+        return key
+
+    def signature(self, key: str) -> NDArray[np.float64] | None:
+        if not (path := self._path("models", key, "json")).exists():
+            return None
+        with explained(f"{path} is damaged", "Delete that file and run again: the records are kept."):
+            return np.array(json.loads(path.read_bytes()), np.float64)
+
+    def manifest_keys(self) -> list[str]:
+        return sorted(path.stem for path in self.root.glob("evaluations/*.json") if HASH.fullmatch(path.stem))
+
+    def read_manifest(self, key: str) -> Manifest:
+        path = self._manifest_path(key)
+        with explained(f"{path} is damaged", "Delete it and run the evaluation again: its records are kept."):
+            content = json.loads(path.read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise CloBenchError(f"{path} was written by a newer release. Upgrade robustbench-clo.")
+            return Manifest.model_validate(content)
+
+    def write_manifest(self, key: str, manifest: Manifest) -> None:
+        self._write(self._manifest_path(key), manifest.model_dump_json().encode())
+
+    def read_table(self, key: str, columns: Sequence[str] | None = None) -> pa.Table | None:
+        """None if the unit is unfinished or its file is damaged."""
+        path = self._records_path(key)
+        with suppress(OSError, pa.ArrowException), pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(columns, use_threads=False) if set(file.schema_arrow.names) >= REQUIRED else None
+        return None
+
+    def read_records(self, key: str) -> list[Record] | None:
+        return None if (table := self.read_table(key)) is None else from_table(table)
+
+    def records(self, manifest: Manifest) -> Iterator[Record]:
+        for unit in manifest.units:
+            yield from self.unit_records(unit)
+
+    def unit_records(self, unit: Unit) -> list[Record]:
+        return from_table(self._finished(unit, None))
+
+    def arrays(self, manifest: Manifest) -> Iterator[RecordArrays]:
+        for unit in manifest.units:
+            yield RecordArrays.of(self._finished(unit, RecordArrays.COLUMNS), len(manifest.budgets))
+
+    def _finished(self, unit: Unit, columns: Sequence[str] | None) -> pa.Table:
+        if (table := self.read_table(unit.key, columns)) is None:
+            raise CloBenchError(f"{self._records_path(unit.key)} is missing or damaged. Run the evaluation again.")
+        return table
+
+    def is_finished(self, manifest: Manifest) -> bool:
+        return all(map(self.holds, manifest.units))
+
+    def holds(self, unit: Unit) -> bool:
+        return self._records_path(unit.key).exists()
+
+    def write_records(self, key: str, records: Sequence[Record]) -> None:
+        buffer = pa.BufferOutputStream()
+        pq.write_table(to_table(records), buffer, compression="zstd", write_page_checksum=True)
+        self._write(self._records_path(key), buffer.getvalue().to_pybytes())
+
+    def patch_path(self, key: str) -> Path:
+        return self.root / "patches" / f"{key}.png"
+
+    def read_patch(self, key: str) -> Tensor | None:
+        """An RGBA picture in [0, 1]; None if it is not trained yet or its file is damaged."""
+        try:
+            with Image.open(self.patch_path(key)) as picture:
+                return to_unit(pixels_of(picture.convert("RGBA")))
+        except OSError, SyntaxError:
+            return None
+
+    def write_patch(self, key: str, picture: Tensor) -> None:
+        self._write(self.patch_path(key), as_png(picture_of(to_bytes(picture).cpu())))
+
+    def _manifest_path(self, key: str) -> Path:
+        return self.root / "evaluations" / f"{key}.json"
+
+    def _records_path(self, key: str) -> Path:
+        return self._path("records", key, "parquet")
+
+    def _path(self, folder: str, key: str, suffix: str) -> Path:
+        if not HASH.fullmatch(key):
+            raise CloBenchError(f"A manifest in {self.root} names {key!r}, which is no hash.")
+        return self.root / folder / f"{key}.{suffix}"
+
+    def _write(self, path: Path, content: bytes) -> None:
+        with self._writing():
+            write_whole(path, content)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return explained(f"Results cannot be written to {self.root}", "Free some space, or choose another --out.")

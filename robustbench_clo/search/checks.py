@@ -1,0 +1,112 @@
+"""Finds what would make a model look robust without being so, and sets up the attacker's view against it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.intervals import wilson
+from robustbench_clo.core.logits import are_probabilities, finite
+from robustbench_clo.core.randomness import generator_states, seeded
+from robustbench_clo.models.defense_hooks import SearchScores, for_search
+from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.models.modes import is_plain
+from robustbench_clo.runtime.engine import Engine, gives_gradients
+from robustbench_clo.search.unmasking import Log, read_inner_logits, with_bpda
+
+Flag = Literal["probabilities", "saturated", "labels-only", "hidden-gradients", "no-gradients", "random", "chance"]
+
+ROUNDING = 2e-4
+"""Of the largest score."""
+REPEATS = 5
+"""Runs of one image, to notice a generator of the model's own."""
+MIN_EOT_SAMPLES, MAX_EOT_SAMPLES = 2, 8
+QUIET = 0.005
+"""Of the logits' range. Draws are averaged until the noise is this small."""
+
+
+@dataclass(frozen=True)
+class AttackerView:
+    """A classifier as the attacker runs it, in fp32. It makes the original's decisions."""
+
+    engine: Engine
+    flags: tuple[Flag, ...]
+
+
+def at_chance(correct: int, n: int, chance: float) -> bool:
+    return n >= 10 and correct / n < max(0.5, 1.2 * chance) and wilson(correct, n)[0] <= chance
+
+
+def examine(original: Engine, image: Tensor) -> AttackerView:
+    images = torch.cat([image.cpu(), fixed_images(image.shape[2:])]).to(original.device)
+    with seeded(0, original.device):
+        engine, (scores, random) = original, _sample(original, images)
+        if (smooth := for_search(original.module)) is not original.module:
+            engine = replace(original, module=smooth)
+            scores, varies = _sample(engine, images)
+            random |= varies
+        engine, flags = (engine, []) if isinstance(smooth, SearchScores) else _restore_logits(engine, images, scores)
+        if not gives_gradients(engine, images[:2]):
+            engine, restored = _restore_gradients(engine, images[:2], read_logits=not flags)
+            flags.append("hidden-gradients" if restored else "no-gradients")
+        if random:
+            flags.append("random")
+            engine = replace(engine, fills=False)
+            engine = replace(engine, eot_samples=_eot_samples(engine, images))
+    return AttackerView(engine, tuple(flags))
+
+
+def _sample(engine: Engine, images: Tensor) -> tuple[Tensor, bool]:
+    """The images' scores, and whether the model is random."""
+    state = generator_states(engine.device)
+    scores = finite(engine.logits(images))
+    alone = [engine.logits(images[:1]) for _ in range(1 if is_plain(engine.module) else REPEATS)]
+    random = state != generator_states(engine.device) or any(_differ(alone[0], again) for again in alone)
+    if not random and _differ(alone[0], scores[:1]):
+        raise CloBenchError(
+            "The model gives other scores for the same image in another batch, so a success could be luck. "
+            "Turn off any statistics taken across the batch."
+        )
+    return scores, random
+
+
+def _restore_logits(engine: Engine, images: Tensor, scores: Tensor) -> tuple[Engine, list[Flag]]:
+    ranked = scores.sort(1).values
+    one_hot = bool((ranked == ranked[0]).all() and ranked[0, 0] == ranked[0, -2] < ranked[0, -1])
+    if are_probabilities(scores).all():
+        if (inner := read_inner_logits(engine, images, otherwise=Log())) is not None:
+            return replace(engine, module=inner), ["probabilities"]
+        engine = replace(engine, module=nn.Sequential(engine.module, Log()))
+        if not one_hot:
+            return engine, ["probabilities"]
+    elif (inner := read_inner_logits(engine, images, nn.Identity(), only_if_bent=True)) is not None:
+        return replace(engine, module=inner), ["saturated"]
+    if one_hot and not gives_gradients(engine, images[:2]):
+        return replace(engine, labels_only=True), ["labels-only"]
+    return engine, []
+
+
+def _differ(scores: Tensor, others: Tensor) -> bool:
+    return bool((finite(scores) - finite(others)).abs().max() > ROUNDING * scores.abs().max())
+
+
+def _restore_gradients(engine: Engine, images: Tensor, read_logits: bool) -> tuple[Engine, bool]:
+    if read_logits and (inner := read_inner_logits(engine, images, nn.Identity())) is not None:
+        engine = replace(engine, module=inner)
+        if gives_gradients(engine, images):
+            return engine, True
+    if (bridged := with_bpda(engine, images)) is not None:
+        return replace(engine, module=bridged), True
+    return replace(engine, gradients=False), False
+
+
+def _eot_samples(engine: Engine, images: Tensor) -> int:
+    logits = torch.stack([engine.logits(images) for _ in range(MAX_EOT_SAMPLES)])
+    noise = float(logits.std(0).mean() / (logits.amax(2) - logits.amin(2)).mean().clamp(min=1e-12))
+    return min(MAX_EOT_SAMPLES, max(MIN_EOT_SAMPLES, math.ceil((noise / QUIET) ** 2)))
+
+
+UNKNOWN_TRAINING = "training-images-unknown"

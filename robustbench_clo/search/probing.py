@@ -1,0 +1,164 @@
+"""Estimates the effect of many distant pixels in one partial pass.
+
+A full-size pixel change is far outside the range of the input gradient. Halfway through a network it has become a
+small, still local change of the features, where the gradient does predict the loss. So we run the first half
+exactly and linearise the second.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.core.edits import Edits
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.hooks import hooked, run_until
+from robustbench_clo.core.logits import Loss
+from robustbench_clo.core.randomness import fresh_seed, seeded
+from robustbench_clo.models.defense_hooks import caches_slices, rearranges
+from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.runtime.engine import Engine
+
+MAX_REACH = 0.75
+"""Times the square root of the image's side. Deeper layers predict better, but blur neighbouring probes."""
+PROBE_ERRORS = CloBenchError, IndexError, RuntimeError
+"""The model fails with the layer's output replaced, it skips the layer, or the layer's shape varies."""
+
+
+@dataclass(frozen=True)
+class ProbeLayer:
+    """A layer through which everything flows, and whose output is still a map of the image."""
+
+    engine: Engine
+    layer: nn.Module
+    map_size: torch.Size
+    reach: float
+    """How far one pixel's influence has spread there: a root mean square distance in pixels."""
+
+    def effects(self, images: Tensor, rows: Tensor, edits: Sequence[Edits], loss: Loss) -> Tensor:
+        """The maps of `Arena.probe` for one batch. The first edits are the base. A batch that fails is halved."""
+        painted = (each.paint(images, rows) for each in edits)
+        effects = self._effects(next(painted), painted, partial(loss, rows))
+        if effects is not None or len(rows) == 1:
+            return torch.zeros(1, len(edits) - 1, *self.map_size) if effects is None else effects
+        halves = slice(len(rows) // 2), slice(len(rows) // 2, None)
+        return torch.cat([self.effects(images, rows[half], [each[half] for each in edits], loss) for half in halves])
+
+    def _effects(self, images: Tensor, variants: Iterable[Tensor], loss: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Maps [images, variants, height, width] of what each place adds to the loss.
+
+        None where that fails: the model may branch around the layer, or the gradients may not fit in memory.
+        """
+        with suppress(*PROBE_ERRORS):
+            seed = fresh_seed()  # on equal noise, a random model's features differ by the probes alone
+            with seeded(seed, self.engine.device):
+                features, gradient = self._linearise(images, loss)
+            maps = [_spatial_sum((self._features(each, seed) - features).float() * gradient) for each in variants]
+            if maps[0].shape == (len(images), *self.map_size):
+                return torch.stack(maps, 1).nan_to_num(0, 0, 0).cpu()
+        return None
+
+    @torch.enable_grad()
+    def _linearise(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        leaves = []
+
+        def cut(output: Tensor) -> Tensor:
+            leaves.append(output.detach().requires_grad_())
+            return leaves[0].clone()  # the next layer may work in place
+
+        total = loss(self._run(images, cut).cpu()).sum()
+        with explained("The layer has no gradient"):
+            return leaves[0].detach(), torch.autograd.grad(total, leaves)[0]
+
+    @torch.no_grad()
+    def _features(self, images: Tensor, seed: int) -> Tensor:
+        with seeded(seed, self.engine.device):
+            return run_until(self.layer, partial(self.engine.forward, images), "output")
+
+    def _run(self, images: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        with self.layer.register_forward_hook(lambda layer, inputs, output: change(output)):
+            return self.engine.forward(images)
+
+    def works_on(self, image: Tensor) -> bool:
+        """Holding this layer's output must hide a very different image, and its gradient must see one."""
+        with suppress(*PROBE_ERRORS), torch.no_grad():
+            features, held = self._features(image.clone(), 0), []
+            for shown in (image.clone(), 1 - image):
+                with seeded(0, self.engine.device):
+                    held.append(self._run(shown, lambda output: features.clone()))
+            if torch.allclose(held[0], held[1], rtol=0, atol=1e-4 * float(held[0].abs().max())):
+                effects = self._effects(image.clone(), [1 - image], lambda logits: logits.var(1))
+                return effects is not None and bool(effects.any())
+        return False
+
+
+_PROBE_LAYERS: WeakKeyDictionary[Engine, ProbeLayer | None] = WeakKeyDictionary()
+
+
+def probe_layer_of(engine: Engine, size: torch.Size) -> ProbeLayer | None:
+    """The deepest layer that can be tapped, or None if the model cannot be probed."""
+    if engine not in _PROBE_LAYERS and caches_slices(engine.module):
+        _PROBE_LAYERS[engine] = None  # a survey runs all slices, and costs more than trying its leads one by one
+    if engine not in _PROBE_LAYERS:
+        # The identity makes the image itself the last candidate: its tap is the plain input gradient.
+        eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None, cuda_graphs=None)
+        # A made-up image, so that the choice does not depend on which unit runs first.
+        image = fixed_images(size)[:1].to(engine.device)
+        candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
+        local = (layer for layer in reversed(candidates) if layer.reach <= MAX_REACH * math.sqrt(min(size)))
+        with seeded(0, engine.device):  # a resumed run looks for the tap in another unit, whose draws must not shift
+            _PROBE_LAYERS[engine] = next((layer for layer in local if layer.works_on(image)), None)
+    return _PROBE_LAYERS[engine]
+
+
+def _candidates(engine: Engine, image: Tensor) -> list[ProbeLayer]:
+    """Every layer that runs once and puts out a map, with the spread of a small change there."""
+    spot = image.shape[2] * 4 // 9, image.shape[3] * 5 // 9
+    clean, before = _maps(engine, image.clone())
+    most, after, side = 0.0, before, 1
+    # A filter may remove a lone pixel, and then only a block shows how far changes spread.
+    for block in (1, min(5, 2 * (min(image.shape[2:]) // 8) + 1)):
+        changed = image.clone()
+        down, across = (slice(at - block // 2, at + block // 2 + 1) for at in spot)
+        changed[0, :, down, across] = image[0, :, *spot].mean() < 0.5
+        logits, maps = _maps(engine, changed)
+        if (effect := float((logits - clean).norm()) / block**3) >= most:
+            most, after, side = effect, maps, block
+    probes = []
+    for layer, output in before.items():
+        if layer in after and after[layer].shape == output.shape:
+            change = _spatial_sum((after[layer] - output).square())[0].cpu()
+            dy, dx = (
+                (torch.arange(cells) + 0.5) * side / cells - 0.5 - at
+                for cells, side, at in zip(change.shape, image.shape[2:], spot, strict=True)
+            )
+            if min(change.shape) > 1:
+                spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum() - (side**2 - 1) / 6
+                probes.append(ProbeLayer(engine, layer, change.shape, float(spread.clamp(min=0).sqrt())))
+    return probes
+
+
+def _maps(engine: Engine, image: Tensor) -> tuple[Tensor, dict[nn.Module, Tensor]]:
+    outputs: dict[nn.Module, Tensor | None] = {}
+
+    def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
+        is_map = isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == 1
+        outputs[layer] = output.detach().to(torch.float32, copy=True) if is_map and layer not in outputs else None
+
+    with hooked(engine.module.modules(), after=watch), torch.no_grad(), seeded(0, engine.device):
+        logits = engine.forward(image)
+    return logits, {layer: output for layer, output in outputs.items() if output is not None}
+
+
+def _spatial_sum(values: Tensor) -> Tensor:
+    """Sum over channels, for maps with channels first or last and for a transformer's square grid of tokens."""
+    if values.ndim == 3:
+        side = math.isqrt(values.shape[1])
+        return values[:, -side * side :].sum(2).reshape(-1, side, side)
+    return values.sum(3 if values.shape[1] == values.shape[2] != values.shape[3] else 1)

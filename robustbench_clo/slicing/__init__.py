@@ -1,0 +1,1 @@
+"""Cuts images into slices, ranks them, and certifies their vote."""

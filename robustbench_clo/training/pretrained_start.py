@@ -1,0 +1,158 @@
+"""A run that starts from a trained model, which keeps its classes, its preprocessing and its own defenses."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.files import key_of
+from robustbench_clo.core.types import Size, StoredLabelMap
+from robustbench_clo.data.framing import Framing, choose_framing
+from robustbench_clo.data.image_set import ImageSet
+from robustbench_clo.data.labels import Vocabulary, map_labels
+from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
+from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
+from robustbench_clo.models.loading import load_model, name_of
+from robustbench_clo.models.modes import takes_channels_last
+from robustbench_clo.models.pretrained import Headless, has_weights
+from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.models.wrappers import Described, resizing, training_images
+from robustbench_clo.plugins.chains import Chain, Stored, listed, stored
+from robustbench_clo.plugins.state import state_digest
+from robustbench_clo.runtime.engine import Engine
+from robustbench_clo.runtime.workers import current_workers
+from robustbench_clo.training.data import Classes
+from robustbench_clo.training.new_network import CROP, NewNetwork, new_network_for
+
+
+@dataclass(frozen=True)
+class PretrainedStart:
+    network: nn.Module
+    defenses: Chain
+    """The new ones."""
+    framing: Framing
+    classes: Classes
+    size: Size
+    """Of the input for which the network is built."""
+    architecture: str
+    small_stem: bool
+    own_network: bool
+    """True if only the user's code can build it."""
+    digests: tuple[str, ...]
+    label_map: StoredLabelMap
+    channels_last: bool
+    pretrained: bool = True
+
+    @property
+    def trained_on(self) -> frozenset[int]:
+        return training_images(self.network)
+
+    def build(self, images: Tensor) -> Described:
+        network = self.network
+        if isinstance(network, Described) and not self.own_network and not self.defenses:
+            return network.train()
+        crop = network.preprocessing if isinstance(network, Described) else self.framing.crop or CROP
+        inner = network if self.own_network else core_of(network)
+        defended = defend(self.defenses, inner, self.framing.size, self.framing.upscale)
+        preprocessing = crop | {"input_size": [3, *self.framing.size]}
+        model = Defended(defended, self.defense, self.architecture, preprocessing, self.classes.names)
+        model.trained_on = self.trained_on
+        return model.train()
+
+    @property
+    def defense(self) -> Stored:
+        earlier = self.network.defense if isinstance(self.network, Described) and not self.own_network else None
+        return stored(listed(self.defenses.spelt_out) + listed(earlier))
+
+
+def start_of(
+    model: ModelSpec,
+    pretrained: bool,
+    size: int | None,
+    image_set: ImageSet,
+    defenses: Chain,
+    label_map: StoredLabelMap,
+) -> PretrainedStart | NewNetwork:
+    """What a run starts from: a trained model with its head, or else a network with a new head."""
+    kept = _kept_model(model, pretrained, size, image_set, defenses, label_map)
+    return kept or new_network_for(model.name, pretrained, size, image_set, defenses)
+
+
+def _kept_model(
+    model: ModelSpec,
+    pretrained: bool,
+    size: int | None,
+    image_set: ImageSet,
+    defenses: Chain,
+    label_map: StoredLabelMap,
+) -> PretrainedStart | None:
+    """None if the run builds its own network. timm's weights keep their head for a defense, if it suits the data."""
+    from_timm = model.is_architecture
+    published = from_timm and (pretrained or "." in model.name) and has_weights(model.name)
+    if from_timm and not (published and (label_map or defenses.needs_training)):
+        if label_map:
+            raise CloBenchError("--label-map is for a trained --model. A new network takes the data set's classes.")
+        return None
+    config = model.config
+    if config and config.own_network:
+        raise CloBenchError(
+            f"{model.name} was trained around {config.architecture}, and holds no code. Train that model with all the "
+            "defenses at once, or in Python give `load_model(model, folder)`."
+        )
+    label_map = label_map or (config.label_map if config else None)
+    try:
+        network = load_model(model, size=size)
+    except Headless:
+        if label_map or not from_timm:
+            raise
+        return None
+    if model.format == "object":
+        with explained("The model cannot be copied, and training would change it"):
+            network = copy.deepcopy(network)
+    declared = getattr(network, "class_names", None)
+    if from_timm and not label_map and not _knows(declared, image_set):
+        return None
+
+    if config and size:
+        raise CloBenchError(f"{model.name} is built for one input size. Leave out --size.")
+    framing = choose_framing(image_set, network.preprocessing if isinstance(network, Described) else None, size)
+    if size:
+        refuse_upscaled_cut(defenses, framing)
+    if config and config.defense and (framing.upscale or defenses.slices):
+        height, width = config.preprocessing["input_size"][1:]
+        raise CloBenchError(f"The defense inside {model.name} needs whole images of {height}×{width}.")
+    whole = resizing(network, framing.upscale).cpu().eval()
+    engine, images = Engine(whole, torch.device("cpu"), 2), fixed_images(framing.size)
+    outputs = engine.logits(images[:1]).shape[1]
+    state = current_workers().gather(state_digest(network, lambda: engine.logits(images[1:])))[0]
+    frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
+
+    def indices(image_set: ImageSet, labels: set[int]) -> dict[int, int]:
+        return map_labels(image_set, labels, Vocabulary.of(network, outputs), label_map)
+
+    vocabulary = Vocabulary.of(network, outputs)
+    map_labels(image_set, set(map(image_set.label, range(image_set.size))), vocabulary, label_map)
+    names = [str(declared[index]) if declared else vocabulary.name_of(index) for index in range(outputs)]
+    own_network = not (config or from_timm)
+    return PretrainedStart(
+        network,
+        defenses,
+        framing,
+        Classes(names, indices, indices),
+        (config.network_size if config else None) or framing.upscale or framing.size,
+        config.architecture if config else name_of(network, model),
+        bool(config and config.small_stem),
+        own_network,
+        (weights_digest(network), code_digest(network, model.location), key_of(state, frozen)),
+        label_map,
+        takes_channels_last(copy.deepcopy(whole).to(memory_format=torch.channels_last), framing.size),
+    )
+
+
+def _knows(declared: list[str] | None, image_set: ImageSet) -> bool:
+    if not declared or not image_set.class_names:
+        return False
+    vocabulary = Vocabulary(declared, len(declared))
+    return all(vocabulary.find(name) is not None for name in image_set.class_names)

@@ -1,0 +1,243 @@
+import json
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import ttest_1samp
+from toys import noise, write_parquet
+from typer.testing import CliRunner
+
+import robustbench_clo as clo
+from robustbench_clo.cli import app
+from robustbench_clo.models.folder import HistoryPoint, ModelConfig, read_config
+from robustbench_clo.studies import api, running
+from robustbench_clo.studies.definition import Contrast, read_study, study_of
+from robustbench_clo.studies.effects import Measurement, doubt_about, effects
+from robustbench_clo.studies.summary import sentences
+from robustbench_clo.training import schedule
+
+ROOT = Path(__file__).parents[2]
+GRID = """
+seeds = 2
+[grid]
+measure = ["l1", "entropy"]
+rate = 0.01
+[defaults]
+model = "mlp"
+dataset = "data"
+train = { steps = 3, batch_size = 8, learning_rate = "{rate}" }
+[[arm]]
+name = "plain"
+[[arm]]
+name = "by {measure}"
+train.curriculum = "{measure}"
+[[evaluate]]
+attack = "npixel"
+budget = 1
+queries = 2
+limit = 6
+source = "arm:plain"
+"""
+
+
+@pytest.fixture(autouse=True)
+def _data(monkeypatch):
+    monkeypatch.setattr("robustbench_clo.training.folders.history_figure", lambda *_: b"")
+    for split, count in (("train", 60), ("test", 12)):
+        write_parquet(Path(f"data/{split}.parquet"), noise(count, 8, count), [0, 1, 2] * (count // 3), "abc", group=99)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["ablate", *arguments])
+
+
+def test_the_four_arms_are_trained_alike_and_their_effects_follow_from_the_measurements():
+    options = (
+        "--model mlp --dataset data --seeds 2 --steps 4 --batch-size 8 --defense volumizer:2 --limit 6 --queries 3"
+    )
+    result = run(*options.split(), "--out", "out")
+    assert (result.exit_code, "no verdict" in result.stdout, "training, s" in result.stdout) == (0, True, True)
+    configs = [read_config(folder) for folder in Path("out/trained").glob("mlp*")]
+    arms = {(bool(each.defense), each.curriculum["name"], each.seed) for each in configs}
+    assert arms == {(defense, order, seed) for defense in (False, True) for order in ("none", "mi") for seed in (0, 1)}
+    assert {(each.history[-1].step, each.settings["batch_size"], len(each.checks)) for each in configs} == {(4, 8, 0)}
+    folder = next(Path("out/studies").glob("ablation-*"))
+    measured, found = pd.read_csv(folder / "measurements.csv"), pd.read_csv(folder / "effects.csv")
+    for metric in ("clean accuracy", "standard:quick at 1"):
+        neither, ordered, cut, both = (
+            measured[(measured.arm == arm) & (measured.metric == metric)].value.to_numpy() for arm in api.ARMS
+        )
+        expected = [
+            (ordered - neither + both - cut) / 2,
+            (cut - neither + both - ordered) / 2,
+            both - cut - ordered + neither,
+        ]
+        assert np.allclose(found[found.metric == metric]["mean"], np.mean(expected, 1))
+    assert pd.read_csv(folder / "leaderboard.csv").groupby("board").size().tolist() == [8]
+    assert (folder / "figures/1-training.pdf").exists()
+
+
+def test_a_study_shows_its_size_resumes_and_shares_finished_work(monkeypatch):
+    monkeypatch.setattr(api, "publish", lambda *arguments: None)
+    Path("grid.toml").write_bytes(GRID.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (
+        "6 models to train, of which 0 are finished. 6 evaluations, with at most 72 passes"
+        in run("grid.toml", "--dry-run").stdout
+    )
+    assert not Path("runs").exists()
+
+    def interrupt(stage, share):
+        if stage == "by entropy, seed 0: Training":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        clo.study("grid.toml", progress=interrupt)
+    assert "of which 2 are finished" in run("grid.toml", "--dry-run").stdout
+    whole = json.loads(run("grid.toml", "--json").stdout)
+    assert {each["contrast"] for each in whole["effects"]} == {"by l1 − plain", "by entropy − plain"}
+    records = {path: path.stat().st_mtime_ns for path in Path("runs/records").iterdir()}
+    Path("grid.toml").write_text("contrast = []" + GRID)
+    clo.study("grid.toml")
+    assert {file.stem for file in Path("runs/studies/grid").glob("[!.]*")} == {"summary", "measurements", "training"}
+    monkeypatch.setattr(schedule, "run", lambda *arguments: pytest.fail("trained again"))
+    Path("other.toml").write_text(GRID.replace("by {measure}", "renamed {measure}"))
+    part = json.loads(run("other.toml", "--set", "measure=l1", "--json").stdout)
+    assert [each["mean"] for each in part["effects"]] == [
+        each["mean"] for each in whole["effects"][: len(part["effects"])]
+    ]
+    assert records == {path: path.stat().st_mtime_ns for path in Path("runs/records").iterdir()}
+
+
+def test_arms_that_are_only_evaluated_run_once(monkeypatch):
+    monkeypatch.setattr(api, "publish", lambda *arguments: None)
+    Path("mine.py").write_text("from toys import linear\ndef build():\n    return linear(8, 3)")
+    definition = {
+        "seeds": 2,
+        "grid": {"filter": ["none", "median"]},
+        "defaults": {"model": "mine.py:build", "dataset": "data"},
+        "arm": [{"name": "{filter}", "defense": "{filter}"}, {"name": "fitted", "defense": "jujutsu", "train": {}}],
+        "evaluate": [
+            {"attack": "npixel", "budget": 1, "queries": 2, "source": "arm:fitted", "arms": ["median", "fitted"]}
+        ],
+    }
+    findings = clo.study(definition)
+    attacked = [(each.arm, each.seed) for each in findings.measurements if "npixel" in each.metric]
+    assert (attacked, findings.effects) == ([("median", 0), ("fitted", 0), ("fitted", 1)], [])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds", "seed", "seed: there is no such key"),
+        ("steps = 3", "steps = 0", "arm.1.train.steps"),
+        ("steps = 3", "steps = 3, epochs = 1", "not both"),
+        ('"entropy"', '"entrpy"', "Did you mean entropy"),
+        ("by {measure}", "by", "2 arms are named"),
+        ('"{rate}"', '"{rat}"', "Did you mean rate"),
+        ("rate = 0.01", "rate = []", "--set rate="),
+        ("[[evaluate]]", "[evaluate]", "double brackets"),
+        ("arm:plain", "arm:plan", "Did you mean plain"),
+        ('"npixel"', '"patch"', "takes no pixel budget"),
+        ('"mlp"', '"mpl"', "Unknown model"),
+        ('"data"', '"date"', "Unknown dataset"),
+        ('"arm:plain"', '"resnett18"', "Unknown model"),
+        ("limit = 6", 'target = "z"', "not one class"),
+        ("limit = 6", 'split = "tset"', "tset"),
+        ("train.curriculum", 'defense = "prosis3d"\ntrain.curriculum', "convolution"),
+        ("[grid]", "[grid", "cannot be read"),
+        ('name = "plain"', 'name = "plain"\ntrain = false', "Train it"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(old, new, message, monkeypatch):
+    monkeypatch.setattr(running, "train", lambda **options: pytest.fail("trained"))
+    Path("grid.toml").write_text(GRID.replace(old, new))
+    result = run("grid.toml")
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+def test_a_huge_grid_is_refused_at_once_and_options_do_not_mix():
+    started = time.perf_counter()
+    with pytest.raises(clo.CloBenchError, match="limit is 10,000"):
+        study_of({"grid": {axis: list(range(99)) for axis in "abcde"}, "arm": [{"name": "{a}{b}{c}{d}{e}"}]}, {})
+    assert time.perf_counter() - started < 5
+    assert "is for the four arms" in run("grid.toml", "--steps", "3").stderr
+    assert "or a study file" in run("--model", "mlp").stderr
+
+
+def effect_of(first, second, doubts=None, images="same", is_source=False):
+    measured = [Measurement("a", seed, "score", value, 1000, images="same") for seed, value in enumerate(first)]
+    measured += [
+        Measurement("b", seed, "score", value, 1000, images=images, is_source=is_source)
+        for seed, value in enumerate(second)
+    ]
+    return next(effects([Contrast(name="gain", weights={"a": 1, "b": -1})], measured, doubts or {}))
+
+
+def test_intervals_are_scipys_and_verdicts_need_seeds_convergence_and_equal_images():
+    first, second = [0.52, 0.71, 0.63], [0.5, 0.68, 0.605]
+    effect = effect_of(first, second)
+    assert (effect.low, effect.high) == pytest.approx(ttest_1samp(np.subtract(first, second), 0).confidence_interval())
+    assert (effect.verdict, effect_of(second, first).verdict) == ("higher", "lower")
+    assert list(sentences([effect])) == ["Distinguishable from noise: gain on score (+2.5 points)."]
+    assert effect_of(first, second[::-1]).verdict == effect_of([0.501] * 3, [0.5] * 3).verdict == "within noise"
+    doubtful = (
+        effect_of([0.9], [0.1]),
+        effect_of(first, second, {"b": "rising"}),
+        effect_of(first, second, images="other"),
+        effect_of(first, second, is_source=True),
+    )
+    assert {each.verdict for each in doubtful} == {"no verdict"}
+
+
+def test_a_contrast_spans_data_sets_only_as_differences_within_each():
+    values = {"a": [0.52, 0.53, 0.54], "b": [0.5] * 3, "c": [0.84, 0.84, 0.83], "d": [0.8] * 3}
+    measured = [
+        Measurement(arm, seed, "score", value, 1000, images=str(arm in "ab"))
+        for arm in values
+        for seed, value in enumerate(values[arm])
+    ]
+    weights = (0.5, -0.5, 0.5, -0.5), (0.5, 0.5, -0.5, -0.5)
+    within, across = effects(
+        [Contrast(name="", weights=dict(zip(values, each, strict=True))) for each in weights], measured, {}
+    )
+    assert (within.mean, within.verdict, across.verdict) == (pytest.approx(0.1 / 3), "higher", "no verdict")
+
+
+@pytest.mark.parametrize(
+    ("curve", "steps", "doubt"),
+    [
+        (lambda share: min(share, 0.7), 100, ""),
+        (lambda share: 0.8 * share, 100, "+8.0"),
+        (lambda share: 0.1, 100, "guessing"),
+        (lambda share: 0.9 - 0.3 * (share == 1), 100, "-30.0"),
+        (lambda share: 0.9, 20, "epoch"),
+    ],
+)
+def test_convergence(curve, steps, doubt):
+    history = [
+        HistoryPoint.model_construct(step=steps * at // 20, validation_accuracy=curve(at / 20)) for at in range(1, 21)
+    ]
+    sizes = {"images": {"training": 500, "validation": 500}, "settings": {"batch_size": 10}}
+    found = doubt_about([ModelConfig.model_construct(history=history, majority=0.1, **sizes)])
+    assert (doubt in found, bool(found)) == (True, bool(doubt))
+
+
+def test_a_transfer_from_one_of_the_arms_compared_gets_no_verdict():
+    Path("grid.toml").write_text(GRID)
+    findings = clo.study("grid.toml", "runs")
+    transfers = [each for each in findings.measurements if "from plain" in each.metric]
+    assert {each.arm for each in transfers if each.is_source} == {"plain"} < {each.arm for each in transfers}
+
+
+def test_the_documented_study_is_sound():
+    Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", (ROOT / "docs/studies.md").read_text(), re.S)[1])
+    assert "15 models to train" in run("study.toml", "--dry-run").stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("results/*.toml")), ids=lambda path: path.stem)
+def test_the_committed_studies_can_be_read(path):
+    needed = re.findall(r"^(data|resnet20) = \[\]", path.read_text(), re.MULTILINE)
+    assert read_study(path, dict.fromkeys(needed, "given")).arm
