@@ -26,7 +26,7 @@ from robustbench_clo.attacks.standard import PASSES
 from robustbench_clo.studies.definition import read_study
 from robustbench_clo.studies.planning import runs_of
 
-STUDY = Path(__file__).parents[1] / "results" / "baselines.toml"
+STUDIES = [Path(__file__).parents[1] / "results" / f"{name}.toml" for name in ("baselines", "certified")]
 LEVELS = {"standard:quick": PASSES["quick"], "standard": PASSES["normal"]}
 LONGEST_RUN = 10_000
 """More passes are split among copies of each image, which fill the batches."""
@@ -93,8 +93,8 @@ def classifier(args: argparse.Namespace, name: str) -> dict[str, Any]:
         )
         clo.train("tiny-cnn", args.data / "cifar10", folder, device=args.device, **training)
         return {"model": folder}
-    study = read_study(STUDY, {"data": str(args.data), "resnet20": args.cifar_model})
-    run = next(run for run in runs_of(study, args.runs) if run.arm.name == name)
+    studies = (read_study(each, {"data": str(args.data), "resnet20": args.cifar_model}) for each in STUDIES)
+    run = next(run for study in studies for run in runs_of(study, args.runs) if run.arm.name == name)
     if not run.arm.train:
         return {"model": run.arm.model, "defense": run.defenses}
     if clo.train(**run.training, out=run.folder, device=args.device).own_network:

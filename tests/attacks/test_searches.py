@@ -60,7 +60,7 @@ def test_mild_colours_are_found_where_corners_are_removed(limit, budget):
 
 def test_a_pixel_budget_is_also_searched_as_a_patch():
     arena, seen = arena_for(thresholded(lambda images: images.mean((1, 2, 3)), 1), GREY, ZEROS, 10, 2000), set()
-    arena._on_passes = lambda arena: seen.add((arena.counter.stage_name, arena.threat.kind, arena.threat.count))
+    arena.counter._report = lambda share: seen.add((arena.counter.stage_name, arena.threat.kind, arena.threat.count))
     Standard().run(arena)
     assert {("npixel", "pixels", 10), ("patch", "patch", 9)} <= seen
     assert arena.threat.count == 10

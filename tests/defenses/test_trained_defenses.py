@@ -354,7 +354,7 @@ def test_a_label_map_is_stored_and_a_changed_module_is_not_reused():
     options = {"steps": 1, "limit": 30, "label_map": turned, "size": 40}
     config = clo.train(network, "shapes", "model", **options)
     report = clo.evaluate(network, checkpoint="model", limit=30, budget=1, queries=1)
-    assert (report.manifests[0].recipe.label_map, report.rows[0].clean_acc) == (turned, config.test_accuracy)
+    assert (report.manifests[0].setup.label_map, report.rows[0].clean_acc) == (turned, config.test_accuracy)
     with pytest.raises(clo.CloBenchError, match="would upscale"):
         clo.evaluate(network, checkpoint="model", size=40)
     network.offset = 5

@@ -102,7 +102,7 @@ def test_25_kills_of_a_training_lose_no_checkpoint_and_change_no_weight(tmp_path
     for out in killed_runs(train, tmp_path, 25):
         if not (out / "config.json").exists():
             logs = [safetensors.safe_open(file, "pt").metadata()["log"] for file in out.glob("checkpoint*")]
-            step = max((schedule.Log.model_validate_json(log).step for log in logs), default=0)
+            step = max((schedule.RunLog.model_validate_json(log).step for log in logs), default=0)
             assert step >= reached.get(out, 0)
             reached[out] = step
     assert max(reached.values()) > 0

@@ -71,6 +71,6 @@ def test_a_small_edit_found_at_a_large_budget_counts_for_smaller_ones():
 
 
 def test_a_token_effort_never_counts_as_converged():
-    never = Function(lambda x: torch.tensor([2.0, 0]).repeat(len(x), 1))
+    never = Function(lambda x: torch.tensor([2.0, 1, 0]).repeat(len(x), 1))  # two scores would look one-hot
     rows = [clo.evaluate(never, (BLACK, [0] * 4), budget=2, queries=queries).rows[0] for queries in (5, 500)]
     assert [row.converged for row in rows] == [False, True]

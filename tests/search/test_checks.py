@@ -15,6 +15,7 @@ from robustbench_clo.core.edits import Edits
 from robustbench_clo.records.store import Store
 from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.search.checks import examine
+from robustbench_clo.search.protocols import load_attack
 
 BLACK = torch.zeros(40, 3, 4, 4)
 
@@ -152,7 +153,7 @@ def test_a_score_based_attack_beating_gradients_is_flagged(cnn, data):
 def test_a_cascade_whose_score_stage_does_the_work_is_flagged(cnn, data):
     def late(arena):
         with arena.stage("blind", 50):
-            clo.registry.load_attack("sparse-rs").instance.run(arena)
+            load_attack("sparse-rs").instance.run(arena)
 
     cascade = Scripted(late)
     cascade.score_stages = ("blind",)

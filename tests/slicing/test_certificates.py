@@ -51,8 +51,8 @@ def test_the_certificate_equals_brute_force(partition, threat, label, data):
     holds = True
     for touched in reachable(partition, threat) | (votes == UNSURE):
         kept = votes[~touched].bincount(minlength=4)
-        for votes in itertools.combinations_with_replacement(range(4), int(touched.sum())):
-            holds = holds and (kept + torch.tensor(votes).bincount(minlength=4)).argmax() == label
+        for changed in itertools.combinations_with_replacement(range(4), int(touched.sum())):
+            holds = holds and (kept + torch.tensor(changed).bincount(minlength=4)).argmax() == label
     assert certified(votes[None], torch.tensor([label]), partition, threat).item() == holds
 
 

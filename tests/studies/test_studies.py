@@ -132,7 +132,7 @@ def test_arms_that_are_only_evaluated_run_once(monkeypatch):
     ("old", "new", "message"),
     [
         ("seeds", "seed", "seed: there is no such key"),
-        ("steps = 3", "steps = 0", "arm.1.train.steps"),
+        ("steps = 3", "steps = 0", "Arm 'plain': --steps 0"),
         ("steps = 3", "steps = 3, epochs = 1", "not both"),
         ('"entropy"', '"entrpy"', "Did you mean entropy"),
         ("by {measure}", "by", "2 arms are named"),

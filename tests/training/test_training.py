@@ -313,7 +313,7 @@ def test_fine_tuning_starts_from_the_weights_and_upscales_inside_a_defense(defen
 @pytest.mark.parametrize(("name", "cells"), [("resnet18", 16), ("efficientnet_b0", 4), ("vit_tiny_patch16_224", 65)])
 def test_the_stem_suits_small_images(name, cells):
     start = new_network_for(name, False, None, open_image_set("shapes"), Chain())
-    features = start.start(noise(2, 32)).network.forward_features(torch.zeros(2, 3, 32, 32))
+    features = start.build(noise(2, 32)).network.forward_features(torch.zeros(2, 3, 32, 32))
     assert (start.size, features[0, 0].numel() if features.ndim == 4 else features.shape[1]) == ((32, 32), cells)
 
 
