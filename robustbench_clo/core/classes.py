@@ -1,4 +1,4 @@
-"""Orders that treat all classes alike."""
+"""Orders a data set so that its classes are evenly mixed."""
 
 import torch
 from torch import Tensor

@@ -13,20 +13,33 @@ CORNERS = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
 
 @dataclass(frozen=True)
 class Edits:
-    """A batch of edits. Where a row names a position twice, the later colour wins."""
+    """A batch of sparse edits, each of which sets some pixels of one image to new colours.
+
+    Each edit is one row, and has a fixed number of slots for pixels. If a row names a position twice, the later colour
+    is used.
+
+    Args:
+        positions: Integers [edits, slots] of `y * width + x`, or -1 for an unused slot.
+        colors: Floats [edits, slots, 3] of RGB in [0, 1].
+
+    Example:
+        >>> import torch
+        >>> edits = Edits(torch.tensor([[2 * 32 + 5]]), torch.ones(1, 1, 3))  # one white pixel at y=2, x=5
+        >>> edits.paint(torch.zeros(1, 3, 32, 32), rows=torch.tensor([0]))[0, :, 2, 5]
+        tensor([1., 1., 1.])
+    """
 
     positions: Tensor
-    """[edits, slots] of `y * width + x`, or `UNUSED`."""
     colors: Tensor
-    """[edits, slots, 3] of RGB in [0, 1]."""
 
     @classmethod
     def empty(cls, count: int, slots: int = 0) -> Edits:
+        """Make `count` edits that change nothing."""
         return cls(torch.full((count, slots), UNUSED), torch.zeros(count, slots, 3))
 
     @classmethod
     def between(cls, clean: Tensor, images: Tensor, slots: int) -> tuple[Tensor, Edits]:
-        """Which images differ from their clean ones in at most `slots` pixels at 8 bits, and the edits of those."""
+        """Find the images that differ from `clean` in at most `slots` pixels at 8 bits, and return their edits too."""
         changed = (to_bytes(images) != to_bytes(clean)).any(1).flatten(1)
         sparse = (changed.sum(1) <= slots).nonzero()[:, 0]
         used, positions = changed[sparse].byte().topk(slots)
@@ -50,20 +63,20 @@ class Edits:
         self.positions[rows], self.colors[rows] = positions, colors
 
     def followed_by(self, later: Edits) -> Edits:
-        """Each row's slots, then those of the same row of `later`."""
+        """Append to each edit the slots of the same row of `later`."""
         return Edits(torch.cat([self.positions, later.positions], 1), torch.cat([self.colors, later.colors], 1))
 
     def canonical(self) -> Edits:
-        """The same edits as an 8-bit file would hold them, each position once. Slots keep their order."""
+        """Round the colours to 8 bits, and keep only the last slot of each position. Slots keep their order."""
         colors = to_unit(to_bytes(self.colors))
-        if (self.positions[:, :-1] < self.positions[:, 1:]).all():  # as in a patch, which is slow to sort
+        if (self.positions[:, :-1] < self.positions[:, 1:]).all():  # a patch is in order, and is slow to sort
             return Edits(self.positions.clone(), colors)
         ranked, order = self.positions.sort(dim=1, stable=True)
         ranked[:, :-1].masked_fill_(ranked[:, :-1] == ranked[:, 1:], UNUSED)
         return Edits(self.positions.scatter(1, order, ranked), colors)
 
     def paint(self, images: Tensor, rows: Tensor) -> Tensor:
-        """Copies of `images[rows]` with these canonical edits applied, channels last."""
+        """Apply these canonical edits to copies of `images[rows]`, which are laid out channels last in memory."""
         canvas = images.permute(0, 2, 3, 1).index_select(0, rows.to(images.device))
         edit, slot = (self.positions != UNUSED).nonzero(as_tuple=True)
         where = edit * canvas.shape[1] * canvas.shape[2] + self.positions[edit, slot]
@@ -72,8 +85,10 @@ class Edits:
 
 
 def to_bytes(values: Tensor) -> Tensor:
+    """Round floats in [0, 1] to uint8."""
     return (values.detach().float().clamp(0, 1) * 255).round().to(torch.uint8)
 
 
 def to_unit(values: Tensor) -> Tensor:
+    """Scale uint8 values to floats in [0, 1]."""
     return values.float() / 255

@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see, and helpers that word them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,16 @@ SHAPE_ERRORS = RuntimeError, ValueError, AssertionError, IndexError, ZeroDivisio
 
 
 class CloBenchError(ValueError):
-    """Something the user can fix. The message names the cause and the fix."""
+    """A problem that the user can fix. The message names the cause and the fix.
+
+    Example:
+        >>> import robustbench_clo as clo
+        >>> try:
+        ...     clo.Prosis(output="4d")
+        ... except clo.CloBenchError as error:
+        ...     print(error)
+        PROSIS takes output 2d or 3d and order star or chain, not '4d' and 'star'.
+    """
 
 
 class NoGradients(CloBenchError):
@@ -26,6 +35,7 @@ class WorkerLost(CloBenchError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> CloBenchError:
+    """Make the error for a name that is not among those `known`, and suggest similar ones."""
     near = get_close_matches(name, list(known), n=3)
     suggestion = f" Did you mean {' or '.join(near)}?" if near else ""
     return CloBenchError(f"Unknown {kind} {name!r}.{suggestion} {hint or f'See `clo-bench list {kind}s`.'}")
@@ -33,7 +43,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str], hint: str = "") -> 
 
 @contextmanager
 def explained(what_failed: str, fix: str = "") -> Iterator[None]:
-    """Report a failure in foreign code (a user's file, a decoder, a download) as one message."""
+    """Report a failure in code that is not ours (a user's file, a decoder, a download) as one `CloBenchError`."""
     try:
         yield
     except CloBenchError:
@@ -44,7 +54,7 @@ def explained(what_failed: str, fix: str = "") -> Iterator[None]:
 
 @contextmanager
 def errors_in(part: str) -> Iterator[None]:
-    """Say which of several parts a user's mistake lies in."""
+    """Prefix the message of any `CloBenchError` in the block with the name of the part that it concerns."""
     try:
         yield
     except CloBenchError as error:
@@ -52,11 +62,13 @@ def errors_in(part: str) -> Iterator[None]:
 
 
 def failure(what_failed: str, error: Exception, fix: str) -> CloBenchError:
+    """Make an error that says what failed, quotes the cause on one line, and gives the fix."""
     cause = " ".join(str(error).split())[:400].rstrip(".")
     return CloBenchError(f"{what_failed}: {type(error).__name__}: {cause}. {fix}".strip())
 
 
 def whole_number(name: str, value: int | None, low: int, high: int = 2**63) -> int | None:
+    """Check that the option `name` is None or an integer from `low` to `high`, and return it."""
     if value is not None and not (isinstance(value, Integral) and low <= value <= high):
         allowed = f"from {low} to {high:,}" if high < 2**63 else f"of at least {low}"
         raise CloBenchError(f"--{name} {value!r} is out of range: give a whole number {allowed}.")

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and the cache of results that can be made again."""
+"""Hashes for keys and seeds, atomic writes, and a disk cache of tensors that can be computed again."""
 
 import hashlib
 import io
@@ -20,21 +20,23 @@ LOCK = ".clo-bench.lock"
 
 
 def key_of(*parts: object) -> str:
-    """A hash of values that JSON can hold, or of pydantic models."""
-    return hashlib.sha256(
-        json.dumps(parts, sort_keys=True, default=methodcaller("model_dump", mode="json")).encode()
-    ).hexdigest()[:24]
+    """Hash values that JSON can hold, or pydantic models, to a short hexadecimal key."""
+    text = json.dumps(parts, sort_keys=True, default=methodcaller("model_dump", mode="json"))
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def seed_of(*parts: object) -> int:
+    """Derive a random seed from the same kinds of values as `key_of` takes."""
     return int(key_of(*parts)[:15], 16)
 
 
 def digest_of(values: Tensor) -> str:
+    """Hash a tensor's content and shape."""
     return key_of(hashlib.sha256(values.cpu().contiguous().numpy().data).hexdigest(), list(values.shape))
 
 
 def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
+    """Write a file atomically. With `durable`, its content is on the disk before the file appears."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -49,18 +51,19 @@ def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a killed process left. Nothing else may be writing there."""
+    """Remove the temporary files that a killed `write_whole` left. No other process may be writing to the folder."""
     for draft in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
         draft.unlink()
 
 
 def write_report(path: Path, content: bytes) -> None:
+    """Write a file atomically, and report a failure as a `CloBenchError`."""
     with explained(f"{path} cannot be written", "Free some space, or choose another place."):
         write_whole(path, content)
 
 
 def cached(key: str, compute: Callable[[], Tensor]) -> Tensor:
-    """Kept beside torch's own downloads. A cache that cannot be read or written only costs time."""
+    """Load the tensor stored under `key` in torch's hub folder, or compute and store it. Disk errors are ignored."""
     path = Path(torch.hub.get_dir(), "robustbench-clo", f"{key}.npy")
     with suppress(OSError, ValueError, EOFError):
         return torch.from_numpy(np.load(path, allow_pickle=False))

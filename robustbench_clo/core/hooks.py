@@ -1,4 +1,4 @@
-"""Watches or changes what the layers of a network get and give during a pass."""
+"""Watches or changes the inputs and outputs of a network's layers during a forward pass."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +10,7 @@ type Hook = Callable[..., Any]
 
 
 class _PassEnded(BaseException):
-    """It is no Exception, so that a model which catches errors cannot mistake it for one."""
+    """Ends a pass early. It is not an `Exception`, so that a model which catches errors lets it through."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Margins of a classifier's scores, and checks of them."""
+"""Computes margins from a classifier's scores, and checks and converts those scores."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,30 +11,36 @@ from robustbench_clo.core.errors import CloBenchError
 
 
 def margin(logits: Tensor, classes: Tensor) -> Tensor:
-    """Each row's logit for its class, less the best other."""
+    """Return each row's logit for its class minus the largest other logit. It is negative if another class wins."""
     column = classes[:, None].to(logits.device)
     return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
 
 
 def with_top_class(scores: Tensor, winners: Tensor) -> Tensor:
-    """The scores with these classes in the lead. Where they were behind, the lead is slight, and keeps a slope."""
+    """Raise each row's score for its class in `winners` above all the others.
+
+    A class that was behind ends up only slightly ahead, by a margin that still has a gradient.
+    """
     column = winners[:, None]
-    rival = scores.scatter(1, column, -torch.inf).amax(1, keepdim=True)
-    least = 0.01 + 1e-6 * rival.detach().abs()
-    return scores.scatter(1, column, rival + least + F.softplus(scores.gather(1, column) - rival, beta=4))
+    best_other = scores.scatter(1, column, -torch.inf).amax(1, keepdim=True)
+    min_margin = 0.01 + 1e-6 * best_other.detach().abs()
+    return scores.scatter(
+        1, column, best_other + min_margin + F.softplus(scores.gather(1, column) - best_other, beta=4)
+    )
 
 
 def are_probabilities(scores: Any) -> Any:
-    """For a tensor or an array."""
+    """Tell which rows of a tensor or an array are non-negative and sum to one."""
     return (scores >= 0).all(-1) & (abs(scores.sum(-1) - 1) < 1e-3)
 
 
 def as_logits(scores: Tensor) -> Tensor:
-    """Probabilities saturate, and would leave a search no slope."""
+    """Take the logarithm of rows that are probabilities, which saturate and so give a search nothing to follow."""
     return torch.where(are_probabilities(scores)[..., None], scores.clamp(min=1e-30).log(), scores)
 
 
 def finite(logits: Tensor) -> Tensor:
+    """Return the logits, or raise an error if any is NaN or infinite."""
     if not logits.isfinite().all():
         raise CloBenchError(
             "The model returned NaN or infinite scores, which count as neither right nor wrong. "
@@ -44,4 +50,4 @@ def finite(logits: Tensor) -> Tensor:
 
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From rows and their logits to one value each."""
+"""Takes the indices of some images and their logits, and returns one loss for each image."""

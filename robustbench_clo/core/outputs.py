@@ -1,4 +1,4 @@
-"""Folders for figures and examples, in which we replace or remove only what we can prove that we wrote."""
+"""Output folders for figures and examples, in which the user's own files are never replaced or removed."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -10,10 +10,12 @@ from robustbench_clo.core.files import key_of, write_whole
 from robustbench_clo.core.types import PathLike
 
 LEDGER = ".clo-bench-files"
-"""A line for each file written: a hash of its name and content. A file that the user has edited is the user's."""
+"""This file lists a hash of the name and content of each file written, so an edited file counts as the user's."""
 
 
 class OutputFolder:
+    """A folder that records the files written to it. `option` is the flag that error messages tell users to change."""
+
     def __init__(self, path: PathLike, option: str = "--out") -> None:
         self.path, self._option = Path(path).expanduser(), option
         self._written: set[str] = set()
@@ -21,6 +23,7 @@ class OutputFolder:
             self._written.update((self.path / LEDGER).read_text(errors="replace").split())
 
     def require_free(self, names: Iterable[str]) -> None:
+        """Raise an error if writing any of these names would overwrite a file of the user's."""
         for name in names:
             if (self.path / name).exists(follow_symlinks=False) and not self._is_ours(name):
                 raise CloBenchError(
@@ -29,9 +32,11 @@ class OutputFolder:
                 )
 
     def names(self, *patterns: str) -> list[str]:
+        """List the files that match any of the glob patterns, relative to the folder."""
         return sorted({file.relative_to(self.path).as_posix() for each in patterns for file in self.path.glob(each)})
 
     def remove_ours(self, chosen: Callable[[str], object], *patterns: str) -> None:
+        """Remove the files that we wrote, if they match a glob pattern and `chosen` accepts their name."""
         with self._writing():
             for name in filter(chosen, self.names(*patterns)):
                 if self._is_ours(name):
@@ -42,7 +47,8 @@ class OutputFolder:
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             if (entry := _entry(name, content)) not in self._written:
-                with (self.path / LEDGER).open("a") as ledger:  # first, so that a kill leaves no file unrecorded
+                # The entry is written first, so that a killed process leaves no file unrecorded.
+                with (self.path / LEDGER).open("a") as ledger:
                     ledger.write(f"\n{entry}")
                 self._written.add(entry)
             write_whole(self.path / name, content, durable=False)

@@ -1,4 +1,4 @@
-"""The global generators, from which random models and other libraries' attacks draw."""
+"""Seeds and inspects the global random generators, which random models and other libraries' attacks use."""
 
 import pickle
 import random
@@ -11,7 +11,7 @@ import torch
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed Python, numpy and torch inside, and leave the caller's streams as they were."""
+    """Seed Python, numpy and torch inside the block, and restore their generators' states afterwards."""
     gpus = [torch.cuda.current_device() if device.index is None else device.index] if device.type == "cuda" else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -27,13 +27,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def fresh_seed() -> int:
+    """Draw a seed from torch's global generator."""
     return int(torch.randint(2**62, ()))
 
 
 def generator_states(device: torch.device) -> bytes:
-    """They change whenever Python, numpy or torch draws a random number."""
+    """Serialise the global generators' states, which change whenever Python, numpy or torch draws a number."""
     return host_states() + (torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b"")
 
 
 def host_states() -> bytes:
+    """Serialise the states of the global generators on the CPU alone."""
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

@@ -9,4 +9,4 @@ IF_SET = Field(exclude_if=not_)
 
 
 class StoredValue(BaseModel, frozen=True, validate_by_name=True, serialize_by_alias=True):
-    """A field's alias is its name in the stored format, which stays when the code calls it something else."""
+    """A value stored as JSON. A field's alias is its stored name, which stays fixed if the code renames the field."""

@@ -2,4 +2,5 @@
 
 
 def printable(text: str) -> str:
+    """Replace characters that cannot be printed with their escape sequences."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""What an attacker may change."""
+"""Threat models, which say what an attacker may change, and the parsing of budgets into them."""
 
 import math
 import re
@@ -22,14 +22,14 @@ DEFAULT_BUDGETS: dict[Kind, str] = {"pixels": "1,2,4,8,16", "patch": "1%,2%,5%,1
 
 @dataclass(frozen=True)
 class Pixels:
-    """Up to `count` positions take any colour."""
+    """The L0 threat: the attacker may set up to `count` pixels to any colour."""
 
     count: int
 
     kind: ClassVar[Kind] = "pixels"
 
     def fits(self, positions: Tensor) -> Tensor:
-        """Which rows of `Edits.positions` stay within the budget."""
+        """Tell which rows of `Edits.positions` stay within the budget."""
         return (positions >= 0).sum(1) <= self.count
 
     @property
@@ -42,7 +42,17 @@ class Pixels:
 
 @dataclass(frozen=True)
 class Patch:
-    """One upright square of `side` pixels, anywhere in an image of `size`, takes any content."""
+    """The patch threat: the attacker may fill one upright square, anywhere in the image, with any content.
+
+    Args:
+        side: The square's side in pixels.
+        size: The image's height and width.
+        budget: The budget as the user gave it, such as `5%` or `7x7`.
+
+    Example:
+        >>> Patch(side=7, size=(32, 32), budget="5%").count
+        49
+    """
 
     side: int
     size: tuple[int, int]
@@ -52,20 +62,21 @@ class Patch:
 
     @property
     def count(self) -> int:
+        """The number of pixels in the square."""
         return self.side**2
 
     @property
     def shape(self) -> str:
-        """The same for all budgets that give this side."""
+        """A name such as `7x7`, which is the same for all budgets that give this side."""
         return f"{self.side}x{self.side}"
 
     @property
     def places(self) -> Tensor:
-        """How many top rows and left columns the square can have."""
+        """The number of vertical and of horizontal positions that the square can take."""
         return torch.tensor(self.size) - self.side + 1
 
     def fits(self, positions: Tensor) -> Tensor:
-        """Which rows of `Edits.positions` lie within one square."""
+        """Tell which rows of `Edits.positions` lie within one square."""
         if not positions.shape[1]:
             return torch.ones(len(positions), dtype=torch.bool)
         filled = torch.where(positions == UNUSED, positions.amax(1, keepdim=True), positions)
@@ -73,15 +84,40 @@ class Patch:
         return (high - low < self.side).all(0)
 
     def random_corners(self, count: int, generator: torch.Generator) -> Tensor:
+        """Draw uniformly random places for the square, all of which lie inside the image.
+
+        Args:
+            count: The number of places to draw.
+            generator: The source of randomness, which in an attack is `arena.generator`.
+
+        Returns:
+            The top left corners [count, 2], as (y, x).
+
+        Example:
+            >>> Patch(7, (32, 32), "7x7").random_corners(4, torch.Generator()).shape
+            torch.Size([4, 2])
+        """
         return torch.stack([torch.randint(int(places), (count,), generator=generator) for places in self.places], 1)
 
     def positions(self, corners: Tensor) -> Tensor:
-        """The pixels [edits, side²] of the squares with these top left corners [edits, 2], as (y, x)."""
+        """Return the positions [edits, side²] of the squares with these top left corners [edits, 2], as (y, x)."""
         y, x = (corners[..., None] + torch.arange(self.side)).unbind(1)
         return (y[:, :, None] * self.size[1] + x[:, None]).flatten(1)
 
     def edits(self, corners: Tensor, contents: Tensor) -> Edits:
-        """Contents [edits, 3, side, side] at these corners."""
+        """Make the edits that paste square patches into images.
+
+        Args:
+            corners: The top left corners [edits, 2], as (y, x).
+            contents: The patches [edits, 3, side, side], in [0, 1].
+
+        Returns:
+            One edit of side² pixels for each patch.
+
+        Example:
+            >>> Patch(2, (32, 32), "2x2").edits(torch.tensor([[0, 1]]), torch.ones(1, 3, 2, 2)).positions
+            tensor([[ 1,  2, 33, 34]])
+        """
         return Edits(self.positions(corners), contents.flatten(2).mT)
 
     def __str__(self) -> str:
@@ -92,9 +128,11 @@ Threat = Pixels | Patch
 
 
 def parse_budgets(budgets: Budgets) -> list[str]:
-    """Read `4`, `"1,2,4"`, `"1-16"`, `"2%,5x5"` or a list of those, and spell each budget in one way."""
+    """Expand `4`, `"1,2,4"`, `"1-16"`, `"2%,5x5"` or a list of those into budgets with one canonical spelling."""
     text = ",".join(map(str, budgets)) if isinstance(budgets, Iterable) and not isinstance(budgets, str) else budgets
-    found = list(dict.fromkeys(budget for part in str(text).strip(", ").split(",") for budget in _spell(part.strip())))
+    found = list(
+        dict.fromkeys(budget for part in str(text).strip(", ").split(",") for budget in _parse_part(part.strip()))
+    )
     if len(set(map(kind_of, found))) > 1:
         raise CloBenchError(f"--budget {text} mixes pixels and patches. Run one threat at a time; write 1%,2% in full.")
     if len(found) > MAX_BUDGETS:
@@ -102,7 +140,7 @@ def parse_budgets(budgets: Budgets) -> list[str]:
     return found
 
 
-def _spell(part: str) -> list[str]:
+def _parse_part(part: str) -> list[str]:
     span = re.fullmatch(r"(\d{1,9})(?:\s*[-–]\s*(\d{1,9}))?", part)
     if span and 1 <= int(span[1]) <= int(span[2] or span[1]) <= MAX_PIXELS:
         return list(map(str, range(int(span[1]), int(span[2] or span[1]) + 1)))
@@ -119,15 +157,17 @@ def _spell(part: str) -> list[str]:
 
 
 def kind_of(budget: str) -> Kind:
+    """Tell whether a parsed budget counts pixels or sizes a patch."""
     return "pixels" if budget.isdecimal() else "patch"
 
 
 def threats_of(budgets: Sequence[str], size: tuple[int, int]) -> list[Threat]:
-    """Parsed budgets on images of this size, from weakest to strongest."""
+    """Turn parsed budgets into threats on images of this size, sorted from weakest to strongest."""
     return sorted((threat_of(budget, size) for budget in budgets), key=lambda threat: (threat.count, str(threat)))
 
 
 def threat_of(budget: str, size: tuple[int, int]) -> Threat:
+    """Turn one parsed budget into a threat, and check that it fits images of this size."""
     if kind_of(budget) == "pixels":
         if int(budget) > size[0] * size[1]:
             raise CloBenchError(f"Budget {budget} is more pixels than images of {size[0]}×{size[1]} have.")

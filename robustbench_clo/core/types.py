@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 
 Size = tuple[int, int]
-"""Height and width."""
+"""An image's height and width."""
 
 PathLike = str | os.PathLike[str]
 
 Progress = Callable[[str, float], None]
-"""Hears what is being done, and the share of it that is finished."""
+"""A callback that gets the name of the current step and the share of it that is finished."""
 
 Budgets = str | int | Iterable[int | str]
 
@@ -21,4 +21,4 @@ def no_progress(stage: str, share: float) -> None:
 
 
 StoredLabelMap = dict[str, int] | str | None
-"""Class names with the model's indices, or `sorted`."""
+"""A label map as it is stored: the model's index for each class name, or the word `sorted`."""

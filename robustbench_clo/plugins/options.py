@@ -1,4 +1,4 @@
-"""A plugin's options: from `first,a=1,b=x` to its constructor's arguments."""
+"""Parses a plugin's options, written as `first,a=1,b=x`, into its constructor's arguments."""
 
 import ast
 import hashlib
@@ -17,16 +17,15 @@ KEY = r"\s*\w+\s*="
 
 
 def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
-    """Values converted by the constructor's annotations, and completed with its defaults.
+    """Parse options, convert them by the constructor's annotations, and complete them with its defaults.
 
-    A value without a name goes to the first parameter. `**options` take Python literals, or else text.
+    A value without a name goes to the first parameter. Values for `**options` are read as Python literals, or else kept
+    as text.
     """
     declared = inspect.signature(factory, eval_str=True).parameters.values()
-    parameters = {
-        known.name: known for known in declared if known.kind not in (known.VAR_KEYWORD, known.VAR_POSITIONAL)
-    }
-    open_ended = any(known.kind == known.VAR_KEYWORD for known in declared)
-    options = {key: known.default for key, known in parameters.items() if known.default is not known.empty}
+    parameters = {each.name: each for each in declared if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    takes_any_name = any(each.kind == each.VAR_KEYWORD for each in declared)
+    options = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
     text = (text or "").strip(", ")
     if text and not re.match(KEY, text):
         text = f"{next(iter(parameters), text)}=" + re.sub(f":(?={KEY})", ",", text, count=1)
@@ -37,7 +36,7 @@ def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
             raise CloBenchError(f"Option {key} of {name} is given twice, as {given[key]} and {value}. Keep one.")
         if key in parameters:
             options[key] = _converted(name, parameters[key], value)
-        elif open_ended:
+        elif takes_any_name:
             options[key] = _literal(value)
         else:
             raise unknown_name("option", key, parameters, f"{name} takes: {', '.join(parameters) or 'no options'}.")
@@ -45,12 +44,12 @@ def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
 
 
 def options_identity(options: dict[str, Any]) -> str:
-    """The options as text. A path stands for its content: a file's, or that of the files in and below a folder."""
-    return repr({key: _content(value) if isinstance(value, Path) else value for key, value in options.items()})
+    """Write the options as text for a key. A path counts with the content of its file, or of all files below it."""
+    return repr({key: _path_digests(value) if isinstance(value, Path) else value for key, value in options.items()})
 
 
 def options_text(options: dict[str, Any]) -> str:
-    """Text from which `typed_options` gives them back. What cannot be typed can only be a default, and is left out."""
+    """Write the options as text that `typed_options` reads. Values with no such form are defaults, and are left out."""
     plain = {key: value.value if isinstance(value, Enum) else value for key, value in options.items()}
     plain |= {key: str(value.expanduser().absolute()) for key, value in plain.items() if isinstance(value, Path)}
     return ",".join(f"{key}={value}" for key, value in plain.items() if isinstance(value, Number | str))
@@ -73,7 +72,7 @@ def _literal(value: str) -> Any:
         return value
 
 
-def _content(path: Path) -> list[str]:
+def _path_digests(path: Path) -> list[str]:
     path = path.expanduser()
     digests = [str(path)]
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:

@@ -1,4 +1,4 @@
-"""Finds plugins by name. Ours and strangers' arrive by the same entry points."""
+"""Finds plugins by name. Built-in and third-party plugins are registered through the same entry points."""
 
 import hashlib
 import pickle
@@ -28,17 +28,19 @@ class PluginIdentity(StoredValue, frozen=True):
     code: Annotated[str, IF_SET, Field(alias="source")] = ""
     """A hash of the files that define it, unless it was found by name."""
     state: Annotated[str, IF_SET] = ""
-    """A hash of its attributes, unless it is one of ours. Ours raise their version."""
+    """A hash of its attributes, unless it is built in. Built-in plugins raise their version when they change."""
 
 
 @dataclass(frozen=True)
 class Plugin[T]:
+    """A loaded attack or defense, with the names that it is shown and stored under."""
+
     instance: T
     name: str
-    """As the user wrote it, options included."""
+    """The spec as the user wrote it, options included."""
     identity: PluginIdentity
     spelt_out: str = ""
-    """Its name with every option's value."""
+    """The name with every option's value, defaults included."""
 
 
 def load_plugin(kind: Kind, spec: Any, protocol: type) -> Plugin[Any]:
@@ -53,20 +55,18 @@ def load_plugin(kind: Kind, spec: Any, protocol: type) -> Plugin[Any]:
         code = files_digest([factory], name) if names_file(name) else ""
     else:
         instance, shown, spelt_out = spec, type(spec).__name__, ""
-        name, options_key, code = shown, _pickled(spec), files_digest([type(spec)])
+        name, options_key, code = shown, _pickle_digest(spec), files_digest([type(spec)])
     if isinstance(instance, type) or not isinstance(instance, protocol):
         members = ", ".join(member for member in vars(protocol) if not member.startswith("_"))
-        raise CloBenchError(f"{shown} is no {kind}: that is an object with {members}. See docs/plugins.md.")
+        raise CloBenchError(f"{shown} is no {kind}, since it must be an object with {members}. See docs/plugins.md.")
     state = "" if type(instance).__module__.startswith("robustbench_clo.") else state_digest(instance)
-    version = str(instance.version)  # type: ignore[attr-defined]
-    identity = PluginIdentity(
-        name=name.rpartition(":")[2], version=version, options=options_key, code=code, state=state
-    )
+    name, version = name.rpartition(":")[2], str(instance.version)  # type: ignore[attr-defined]
+    identity = PluginIdentity(name=name, version=version, options=options_key, code=code, state=state)
     return Plugin(instance, shown, identity, spelt_out)
 
 
-def _pickled(instance: object) -> str:
-    """A hash of an instance's attributes. One that cannot be hashed never meets stored records."""
+def _pickle_digest(instance: object) -> str:
+    """Hash a pickled instance. One that cannot be pickled gets a random key, so no stored record is reused for it."""
     try:
         return hashlib.sha256(pickle.dumps(instance)).hexdigest()
     except pickle.PicklingError, AttributeError, TypeError:
@@ -74,14 +74,15 @@ def _pickled(instance: object) -> str:
 
 
 def split_spec(spec: str) -> tuple[str, str | None]:
-    """A plugin's name or `file.py:name`, and the text of its options."""
-    user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*|(?=,|$))"  # and not an option's value
+    """Split a spec into the plugin's name or `file.py:name`, and the text of its options."""
+    user_file = r"(?:(?!:\s*\w+\s*=).)*?\.py(?::\w*|(?=,|$))"  # a file named in an option's value does not count
     parts = re.fullmatch(rf"({user_file}|[^:,]*)(?:[:,](.*))?", spec.strip(), re.DOTALL)
     assert parts
     return parts[1], parts[2]
 
 
 def is_file_plugin(spec: str) -> bool:
+    """Tell whether a spec names a plugin in a Python file, and not an installed one."""
     return names_file(split_spec(spec)[0])
 
 

@@ -1,6 +1,6 @@
 """Hashes what a model or a plugin holds in Python beside its weights: attributes, closures, globals and code.
 
-No such list is complete, so stored scores are also replayed before they are reused.
+No such hash covers everything, so stored scores are also replayed before they are reused.
 """
 
 import dis
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
+from itertools import islice
 from numbers import Number
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -28,49 +29,53 @@ from robustbench_clo.core.files import key_of
 from robustbench_clo.plugins.usercode import LIBRARIES
 
 MAX_ENTRIES = 200_000
-"""The nearest are hashed. A model may refer to a whole data set."""
+"""Only this many values, those nearest to the root, are hashed, since a model may refer to a whole data set."""
 PLAIN = Number, str, bytes, Enum, PurePath, range, slice, np.generic, torch.dtype, type(None)
-BOOKKEEPING = frozenset(vars(nn.Module())) | {"tag"}
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"tag"}
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
-type BoardRow = tuple[str, ...]
+type Place = tuple[str, ...]
+"""The names that lead from the root to a value."""
 type Parts = Iterable[tuple[object, Any]]
 
 
 def state_digest(root: object, run: Callable[[], object] | None = None) -> str:
-    """What `run` changes, such as a count of calls or the last input, is no setting, and is left out."""
+    """Hash all that can be reached from `root`.
+
+    Values that change during `run`, such as a count of calls or the last input, are not settings, and are left out.
+    """
     entries = _Walk(root).entries
     if run:
         run()
         after = _Walk(root).entries
         changed = {place for place, value in entries.items() if after.get(place) != value}
-        entries = {
-            place: value
-            for place, value in entries.items()
-            if changed.isdisjoint(place[:length] for length in range(1, len(place) + 1))
-        }
+        entries = {place: value for place, value in entries.items() if changed.isdisjoint(_prefixes(place))}
     return key_of(list(entries.items()))
 
 
+def _prefixes(place: Place) -> Iterator[Place]:
+    return (place[:length] for length in range(1, len(place) + 1))
+
+
 class _Walk:
-    """A text for each value that can be reached from the root, breadth first."""
+    """Visits each value that can be reached from the root, breadth first, and describes it as text in `entries`."""
 
     def __init__(self, root: object) -> None:
-        self.entries: dict[BoardRow, str] = {}
+        self.entries: dict[Place, str] = {}
         self._names: set[str] = set()
         """The attributes and globals that the user's code names."""
         weights = [*root.parameters(), *root.buffers()] if _is_layer(root) else []
-        self._seen: dict[int, object] = {id(tensor): tensor for tensor in weights}  # they have a hash of their own
-        self._queue: deque[tuple[BoardRow, Any]] = deque([((), root)])
-        self._layers: list[tuple[BoardRow, nn.Module]] = []
+        self._seen: dict[int, object] = {id(tensor): tensor for tensor in weights}  # weights are hashed separately
+        self._queue: deque[tuple[Place, Any]] = deque([((), root)])
+        self._layers: list[tuple[Place, nn.Module]] = []
         while self._queue:
             self._drain()
-            # Attributes that no code of the user's names may be a library's, which change with its releases.
+            # Add the layers' attributes that the user's code names. The rest may change with a library's releases.
             self._queue.extend(
                 ((*place, name), value)
                 for place, layer in self._layers
                 for name, value in vars(layer).items()
-                if name in self._names and name not in BOOKKEEPING and (*place, name) not in self.entries
+                if name in self._names and name not in MODULE_INTERNALS and (*place, name) not in self.entries
             )
 
     def _drain(self) -> None:
@@ -82,13 +87,12 @@ class _Walk:
                 self.entries[place] = "seen"
             else:
                 self._seen[id(value)] = value
-                self.entries[place], parts = self._opened(place, value)
-                room = MAX_ENTRIES - len(self.entries) - len(self._queue)
-                self._queue.extend(
-                    ((*place, str(name)), part) for _, (name, part) in zip(range(room), parts, strict=False)
-                )
+                self.entries[place], parts = self._describe(place, value)
+                room = max(0, MAX_ENTRIES - len(self.entries) - len(self._queue))
+                self._queue.extend(((*place, str(name)), part) for name, part in islice(parts, room))
 
-    def _opened(self, place: BoardRow, value: Any) -> tuple[str, Parts]:
+    def _describe(self, place: Place, value: Any) -> tuple[str, Parts]:
+        """Return a text for the value itself, and the named values inside it that are still to be visited."""
         kind = type(value).__name__
         if isinstance(value, Tensor | np.ndarray):
             return _array_text(value), ()
@@ -114,13 +118,13 @@ class _Walk:
             return getattr(value, "__name__", kind), [("wrapped", getattr(value, "__wrapped__", None))]
         return kind, _object_parts(value)
 
-    def _layer_parts(self, place: BoardRow, layer: nn.Module) -> Iterator[tuple[object, Any]]:
+    def _layer_parts(self, place: Place, layer: nn.Module) -> Iterator[tuple[object, Any]]:
         yield from layer._modules.items()
         yield from (item for item in (layer._parameters | layer._buffers).items() if item[1] is not None)
         yield from ((name, list(vars(layer)[name].values())) for name in HOOKS if vars(layer).get(name))
-        own = {name: value for name, value in vars(layer).items() if name not in BOOKKEEPING}
+        own = {name: value for name, value in vars(layer).items() if name not in MODULE_INTERNALS}
         origin = _origin(type(layer).__module__)
-        if origin == "package" or type(layer) is nn.Sequential:  # it has no attributes of torch's
+        if origin == "package" or type(layer) is nn.Sequential:  # torch gives a Sequential no attributes
             yield from (("class", type(layer)), *own.items())
             return
         self._layers.append((place, layer))
@@ -145,19 +149,19 @@ class _Walk:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # the cell is empty
                 if name not in written:
-                    yield from _named(name, cell.cell_contents, names)
+                    yield from _variable_parts(name, cell.cell_contents, names)
         for name in names:
             if name in function.__globals__ and name not in written and not name.startswith("__"):
-                yield from _named(name, function.__globals__[name], names)
+                yield from _variable_parts(name, function.__globals__[name], names)
 
 
 def _is_layer(value: object) -> TypeIs[nn.Module]:
-    """A plugin may inherit from Module without calling its constructor."""
+    """Tell whether a value is a working Module. A plugin may inherit from Module without calling its constructor."""
     return isinstance(value, nn.Module) and "_modules" in vars(value)
 
 
-def _named(name: str, value: Any, attributes: Iterable[str]) -> Parts:
-    """Of a Python module, only the attributes that the code names count, and only if it is the user's."""
+def _variable_parts(name: str, value: Any, attributes: Iterable[str]) -> Parts:
+    """List the parts of a variable. For a Python module these are the named attributes, if the module is the user's."""
     if not isinstance(value, ModuleType):
         return [(name, value)]
     own = vars(value) if _origin(value.__name__) == "user" else {}
@@ -165,7 +169,7 @@ def _named(name: str, value: Any, attributes: Iterable[str]) -> Parts:
 
 
 def _class_parts(kind: type) -> Iterator[tuple[object, Any]]:
-    """Without the constructor, whose work shows in the instance."""
+    """List the members of a user's class, except the constructor, whose effects show in the instance."""
     for depth, base in enumerate(kind.__mro__):
         for name, value in vars(base).items() if _origin(base.__module__) == "user" else ():
             if name == "__call__" or not name.startswith(("__", "_abc_")):
@@ -176,14 +180,14 @@ def _object_parts(value: object) -> Parts:
     origin = _origin(type(value).__module__)
     if isinstance(value, ModuleType) or (origin == "python" and not isinstance(value, SimpleNamespace | Namespace)):
         return ()
-    slots = [
-        name for base in type(value).__mro__ for name, each in vars(base).items() if inspect.ismemberdescriptor(each)
-    ]
+    members = (member for base in type(value).__mro__ for member in vars(base).items())
+    slots = [name for name, member in members if inspect.ismemberdescriptor(member)]
     own = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
     return [("class", type(value)), *(item for item in own.items() if origin == "user" or not item[0].startswith("_"))]
 
 
 def _origin(module: str | None) -> Literal["ours", "library", "python", "package", "user"]:
+    """Classify a module as this package, one of `LIBRARIES`, the standard library, another package or user code."""
     top = str(module).partition(".")[0]
     if top in LIBRARIES:
         return "ours" if top == "robustbench_clo" else "library"
@@ -195,14 +199,14 @@ def _origin(module: str | None) -> Literal["ours", "library", "python", "package
 
 @cache
 def _defaults(kind: type) -> dict[str, object]:
-    """Of the parameters of a layer's constructor and of those that it inherits."""
+    """Collect the default arguments of a layer's constructor and of its base classes' constructors."""
     constructors = (vars(base).get("__init__") for base in reversed(kind.__mro__))
     signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
     return {name: each.default for signature in signatures for name, each in signature.parameters.items()}
 
 
 def _names_in(code: CodeType) -> tuple[list[str], set[str]]:
-    """The globals and attributes that it names, and the outer variables that it assigns, as it would a counter."""
+    """Return the globals and attributes that the code names, and the outer variables that it assigns to."""
     names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str) and each.isidentifier())}
     written = {step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     for inner_names, inner_written in map(_names_in, filter(inspect.iscode, code.co_consts)):
@@ -211,7 +215,10 @@ def _names_in(code: CodeType) -> tuple[list[str], set[str]]:
 
 
 def _code_text(code: CodeType) -> str:
-    """Its source, which unlike bytecode outlasts a release of Python. One line may hold several lambdas."""
+    """Describe code by its source, which unlike bytecode stays the same from one release of Python to the next.
+
+    A lambda is described by its bytecode, since one line of source may hold several.
+    """
     with suppress(OSError):
         if code.co_name != "<lambda>":
             return inspect.getsource(code)
@@ -220,7 +227,7 @@ def _code_text(code: CodeType) -> str:
 
 
 def _key_text(key: object, otherwise: int) -> str:
-    """A `repr` that is the same in every process."""
+    """Describe a key by a text that is the same in every process, which the default `repr` of an object is not."""
     if isinstance(key, tuple | frozenset):
         texts = [_key_text(each, otherwise) for each in key]
         return repr(texts if isinstance(key, tuple) else sorted(texts))
@@ -236,5 +243,6 @@ def _array_text(array: Any) -> str:
 
 
 def bytes_of(tensor: Tensor) -> Any:
+    """Return a buffer of the tensor's raw bytes, whatever its dtype and device."""
     values = tensor.dequantize() if tensor.is_quantized else tensor
     return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

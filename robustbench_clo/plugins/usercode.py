@@ -1,4 +1,4 @@
-"""Users' Python files, named as `file.py:name`."""
+"""Loads and hashes users' Python files, which are named as `file.py:name`."""
 
 import ast
 import hashlib
@@ -13,14 +13,16 @@ from typing import Any
 from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 
 LIBRARIES = ("torch", "torchvision", "timm", "robustbench_clo")
-"""Their files are not the user's: an upgrade alone does not void records."""
+"""These packages' files are not hashed, so that upgrading one does not invalidate stored records."""
 
 
 def names_file(spec: str) -> bool:
+    """Tell whether a spec refers to a Python file."""
     return ".py:" in spec or spec.endswith(".py")
 
 
 def file_of(spec: str) -> Path:
+    """Return the absolute path of the file in `file.py:name`, which must exist."""
     stem, _, name = spec.rpartition(".py:")
     if not stem or not name:
         raise CloBenchError(f"{spec!r} does not say what to take from the file. Write it as file.py:name.")
@@ -39,12 +41,12 @@ def load_object(spec: str) -> Any:
     sys.modules[module.__name__] = module
     sys.path[:] = [str(path.parent), *(entry for entry in sys.path if entry != str(path.parent))]
     with explained(f"Running {path} failed"):
-        # Another model's neighbours, or older versions of these, may be loaded under the same names.
-        neighbours = _neighbours(path)
-        for loaded, neighbour in list(sys.modules.items()):
-            if loaded.partition(".")[0] in neighbours and "site-packages" not in repr(neighbour):
+        # Another file's local modules, or older versions of these, may be loaded under the same names.
+        local_modules = _local_imports(path)
+        for loaded, loaded_module in list(sys.modules.items()):
+            if loaded.partition(".")[0] in local_modules and "site-packages" not in repr(loaded_module):
                 del sys.modules[loaded]
-        # Not imported: cached bytecode misses an edit of equal length within the same second.
+        # An import would use cached bytecode, which misses an edit of equal length within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]
@@ -53,17 +55,17 @@ def load_object(spec: str) -> Any:
 
 
 def files_digest(objects: Iterable[Any], spec: str | None = None) -> str:
-    """A hash of the files that define these classes or functions, and of `spec`'s file with its neighbours."""
+    """Hash the files that define these classes or functions, and `spec`'s file with the local modules it imports."""
     modules = {inspect.getmodule(item) for item in objects}
     own = (module for module in modules if module and module.__name__.partition(".")[0] not in LIBRARIES)
     files = {Path(file) for module in own if (file := getattr(module, "__file__", None))}
     if spec and names_file(spec):
-        files |= {file_of(spec)}.union(*_neighbours(file_of(spec)).values())
+        files |= {file_of(spec)}.union(*_local_imports(file_of(spec)).values())
     return hashlib.sha256(b"\0".join(sorted(file.read_bytes() for file in files if file.is_file()))).hexdigest()
 
 
-def _neighbours(script: Path) -> dict[str, list[Path]]:
-    """The modules and packages beside a script that it imports, directly or through each other, with their files."""
+def _local_imports(script: Path) -> dict[str, list[Path]]:
+    """Find the files of the modules and packages beside a script that it imports, directly or through each other."""
     found: dict[str, list[Path]] = {}
     unread = [script]
     while unread:

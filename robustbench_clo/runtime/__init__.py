@@ -1,1 +1,1 @@
-"""Runs a module fast: in batches, on a GPU and on several workers."""
+"""Runs a model fast: in batches, on a GPU and on several workers."""

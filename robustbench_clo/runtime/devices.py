@@ -10,6 +10,7 @@ from robustbench_clo.core.errors import explained
 
 
 def choose_device(name: str | None) -> torch.device:
+    """Return the named device once it is seen to work. The default is CUDA if present, and else the CPU."""
     with explained(f"Device {name!r} cannot be used", "Choose cpu, cuda or cuda:N."):
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).cpu()
@@ -17,18 +18,21 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def batch_size_for(device: torch.device, pixels: int) -> int:
-    """A CPU is fastest while activations stay in its cache; a GPU wants all the images it can get."""
+    """Choose how many images run at once. A CPU is fastest while activations fit its cache, and a GPU needs more."""
     return min(64 if device.type == "cpu" else 1024, unit_size_for(device, pixels))
 
 
 def unit_size_for(device: torch.device, pixels: int) -> int:
-    """Enough images to fill batches, and few enough that an interruption costs little."""
+    """Choose how many images make one work unit: enough to fill batches, but few enough to redo cheaply."""
     return max(2, min(256, 2**18 // pixels) if device.type == "cpu" else min(1024, 2**22 // pixels))
 
 
 @contextmanager
 def exact_fp32(device: torch.device) -> Iterator[None]:
-    """CUDA rounds fp32 to TF32 and may vary from run to run, and a user's settings can make a CPU round too."""
+    """Make float32 arithmetic exact and deterministic inside the block.
+
+    By default CUDA rounds it to TF32 and may vary from run to run, and a user's settings can make a CPU round too.
+    """
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     with ExitStack() as restore:
@@ -42,10 +46,11 @@ def exact_fp32(device: torch.device) -> Iterator[None]:
                 if level.fp32_precision not in ("none", "ieee"):
                     override(level, "fp32_precision", "ieee")
 
-        # From the top, so that a level which only inherits its value goes on doing so.
+        # The global setting comes first, so that a backend which only inherits its value is not overridden.
         make_exact(backends, mkldnn.conv, mkldnn.rnn, mkldnn.matmul)
         if device.type == "cuda":
-            # Keeps the older `allow_tf32` readable. It raises, and is unreadable anyway, once `fp32_precision` is set.
+            # This keeps the older `allow_tf32` flag readable. It raises if the user has set `fp32_precision`,
+            # but then that flag is unreadable anyway.
             with suppress(RuntimeError):
                 restore.enter_context(cudnn.flags(enabled=cudnn.enabled, allow_tf32=False))
             override(cudnn, "deterministic", True)
@@ -55,11 +60,12 @@ def exact_fp32(device: torch.device) -> Iterator[None]:
 
 
 def has_bfloat16(device: torch.device) -> bool:
+    """Tell whether the device runs bfloat16 natively, both forwards and backwards."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # oneDNN takes bfloat16 on other x86 processors too: older ones emulate it slowly, and those without AVX-512
     # have no backward pass for it.
     processor = torch.cpu.get_capabilities()
     native = processor["architecture"] != "x86_64" or processor["avx512_bf16"]
-    taken = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return bool(device.type == "cpu" and native and taken)
+    supported = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(device.type == "cpu" and native and supported)

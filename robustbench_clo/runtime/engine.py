@@ -14,7 +14,7 @@ from robustbench_clo.runtime.cuda_graphs import CudaGraphs
 from robustbench_clo.runtime.devices import exact_fp32
 
 CUDA_BATCH_SIZES = 8
-"""cuDNN plans each layer anew for every batch size, which costs many passes. So batches are filled up to a few."""
+"""Batches on a GPU are padded to one of this many sizes, since cuDNN is slow to plan each layer for a new size."""
 
 
 class Batched(Protocol):
@@ -23,6 +23,8 @@ class Batched(Protocol):
 
 @dataclass(eq=False)
 class Engine:
+    """A classifier together with the settings that it runs under: device, batch size, precision and speed-ups."""
+
     module: nn.Module
     device: torch.device
     batch_size: int
@@ -31,14 +33,14 @@ class Engine:
     compiled: Callable[[Tensor], Tensor] | None = None
     cuda_graphs: CudaGraphs | None = None
     margin_error: float = 0.0
-    """How far a margin may lie from the original model's."""
+    """How far the speed-ups may move a margin from that of the original model."""
     eot_samples: int = 1
-    """How many runs of a random model make one pass."""
+    """How many runs of a random model are averaged to make one pass (expectation over transformation)."""
     gradients: bool = True
     labels_only: bool = False
-    """True if its scores say nothing but the label."""
+    """Whether the model's scores reveal nothing but the predicted label."""
     fills: bool = True
-    """False for a random model, whose noise would depend on the filling."""
+    """Whether batches may be padded. A random model's may not, since its noise would depend on the padding."""
 
     def __post_init__(self) -> None:
         # glibc returns freed activations to the system and faults them in again on each pass, which costs up to
@@ -46,7 +48,7 @@ class Engine:
         torch.empty(31 * 2**20, dtype=torch.uint8)
 
     def forward(self, images: Tensor) -> Tensor:
-        """One batch of logits, on the device and differentiable."""
+        """Run one batch, and return differentiable logits on the device."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         run = self.module if images.requires_grad else self._without_gradients
         fix = "" if self.device.type == "cpu" else "If it runs only on a CPU, give --device cpu."
@@ -67,14 +69,14 @@ class Engine:
         return self.cuda_graphs.run(run, images, self._filled(len(images))) if self.cuda_graphs else run(images)
 
     def averaged(self, images: Tensor) -> Tensor:
-        """As `forward`, with a random model's noise averaged down."""
+        """Run one batch as `forward` does, and average the logits over the EOT samples."""
         if self.eot_samples == 1:
             return self.forward(images)
         return torch.stack([self.forward(images.clone()) for _ in range(self.eot_samples)]).mean(0)
 
     @torch.no_grad()
     def logits(self, images: Tensor, rows: Tensor | None = None, edits: Edits | None = None) -> Tensor:
-        """Logits on the CPU for `images[rows]` under canonical edits. Only one batch is painted at a time."""
+        """Return logits on the CPU for `images[rows]` under canonical edits, which are applied one batch at a time."""
         rows = torch.arange(len(images)) if rows is None else rows
         edits = Edits.empty(len(rows)) if edits is None else edits
 
@@ -86,10 +88,10 @@ class Engine:
 
     @torch.enable_grad()
     def gradients_of(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """One batch's logits, and the gradients of their loss, on the CPU. Draws go one by one, to bound memory."""
+        """Return one batch's logits and the gradients of their loss, on the CPU and averaged over EOT samples."""
         leaf = images.detach().requires_grad_()
         logits, gradients = [], torch.zeros_like(leaf)
-        for _ in range(self.eot_samples):
+        for _ in range(self.eot_samples):  # one at a time, to bound memory
             logits.append(self.forward(leaf.clone()).cpu())
             with explained("The model's gradients cannot be computed"):
                 gradients += torch.autograd.grad(loss(logits[-1]).sum(), leaf)[0].nan_to_num(0, 0, 0)
@@ -99,10 +101,10 @@ class Engine:
         return batches(count, self.batch_size)
 
     def filled_batches(self, count: int) -> Iterator[tuple[slice | Tensor, int]]:
-        """Each batch's entries, of which the last may repeat, and how many of them are distinct."""
+        """Yield each batch's indices, padded by repeating the last one, and their number without the padding."""
         for part in self.batches(count):
-            spare = self._filled(length := part.stop - part.start) - length
-            yield torch.arange(part.start, part.stop + spare).clamp(max=part.stop - 1) if spare else part, length
+            padding = self._filled(length := part.stop - part.start) - length
+            yield torch.arange(part.start, part.stop + padding).clamp(max=part.stop - 1) if padding else part, length
 
     def _filled(self, count: int) -> int:
         step = -(-self.batch_size // CUDA_BATCH_SIZES) if self.fills and self.device.type == "cuda" else 1
@@ -110,20 +112,20 @@ class Engine:
 
 
 def batches(count: int, most: int) -> list[slice]:
-    """Near-equal ones, since a small last one runs slowly."""
+    """Split `count` items into near-equal batches of at most `most`, since a small last batch runs slowly."""
     parts = -(-count // most)
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 def within_memory[T](work: Callable[[], T], *engines: Batched) -> T:
-    """Whenever the device's memory runs out, the engines' batches are halved for good, and the work starts again."""
+    """Run `work`. Whenever the device's memory runs out, halve the engines' batch sizes and start it again."""
     while True:
         try:
             return work()
         except Exception as error:
             if not _out_of_memory(error) or all(engine.batch_size == 1 for engine in engines):
                 raise
-        # Outside the handler, whose traceback holds the failed pass's tensors.
+        # This runs after the handler, whose traceback holds the failed pass's tensors.
         for engine in {id(each): each for each in engines}.values():
             engine.batch_size = max(1, engine.batch_size // 2)
             if isinstance(engine, Engine) and engine.cuda_graphs:
@@ -135,6 +137,7 @@ def _out_of_memory(error: BaseException | None) -> bool:
 
 
 def gives_gradients(engine: Engine, images: Tensor) -> bool:
+    """Tell whether the model has any non-zero gradient on these images."""
     with suppress(CloBenchError):
         return bool(engine.gradients_of(images, lambda logits: logits.var(1))[1].any())
     return False
