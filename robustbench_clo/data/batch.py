@@ -10,7 +10,7 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Batch:
     indices: Sequence[int]
-    """Rows of the source."""
+    """The images' row numbers in their image set."""
     names: Sequence[str]
     images: Tensor
     labels: Tensor

@@ -1,4 +1,4 @@
-"""Data sets by name or path. Listing them imports nothing heavy."""
+"""Opens data sets by name or path. The names can be listed without importing torch."""
 
 import os
 import shutil
@@ -32,20 +32,21 @@ GATED_FIX = "It is gated: accept its terms there and run `hf auth login`, or set
 
 @dataclass(frozen=True)
 class Entry:
+    """A data set in the catalog: the line that `clo-bench list datasets` shows, and how to open it."""
+
     summary: str
     open: Callable[[str | None], Any]
-    """From the split, or None for the held-out one, to a `Source`. Naming that here would import it."""
+    """Opens a split, or the held-out one for None, as an `ImageSet`. Naming that type here would import it."""
     open_start: Callable[[int], Any] | None = None
-    """Opens at least so many rows from the start of a training split that is too large to fetch whole."""
+    """Opens at least the given number of rows from the start of a training split that is too large to fetch whole."""
 
 
 def open_image_set(dataset: Any, split: str | None = None, needed: int | None = None) -> ImageSet:
-    """Open a known name, a path, a pair (images, labels) or a Dataset. Rows beyond those `needed` may be missing."""
+    """Open a known name, a path, a pair (images, labels) or a Dataset. Rows after the first `needed` may be missing."""
     if name := catalog_name(dataset):
         entry = CATALOG[name]
-        image_set: ImageSet = (
-            entry.open_start(needed) if entry.open_start and needed and split == "train" else entry.open(split)
-        )
+        open_start = entry.open_start if split == "train" else None
+        image_set: ImageSet = open_start(needed) if open_start and needed else entry.open(split)
         return replace(image_set, name=f"{name}/{split}" if split else name, is_published=True)
     path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
     if path and as_text(str(path)) != str(path):
@@ -54,7 +55,9 @@ def open_image_set(dataset: Any, split: str | None = None, needed: int | None = 
         image_set = _open_folder(path, split)
         return replace(image_set, name=f"{path.name}/{split}" if split else path.name)
     if path and not path.exists():
-        raise unknown_name("dataset", str(dataset), CATALOG, "It is no path either. See `clo-bench list datasets`.")
+        raise unknown_name(
+            "dataset", str(dataset), CATALOG, "There is no such path either. See `clo-bench list datasets`."
+        )
     if path and path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return tables.open_csv(path, split)
     if split:
@@ -64,11 +67,11 @@ def open_image_set(dataset: Any, split: str | None = None, needed: int | None = 
         return memory.open_tensors(*dataset) if pair else memory.open_dataset(dataset)
     if path.suffix.lower() == ".parquet":
         return parquet.open_parquet(path.name, [path])
-    raise CloBenchError(f"{path} is no data set. Give a folder, a .parquet file or a .csv file.")
+    raise CloBenchError(f"{path} is not a data set. Give a folder, a .parquet file or a .csv file.")
 
 
 def _open_folder(folder: Path, split: str | None) -> ImageSet:
-    """Without a split, the first held-out one that has labels. Competitions keep those of `test` to themselves."""
+    """Open a split, by default the first held-out one with labels. Competitions publish `test` without them."""
     try:
         shards = parquet.find_parquet(folder, split)
         return parquet.open_parquet(folder.name, shards) if shards else folders.open_folders(folder, split)
@@ -80,21 +83,21 @@ def _open_folder(folder: Path, split: str | None) -> ImageSet:
 
 
 def open_for_training(dataset: Any, needed: int | None) -> ImageSet:
-    """Its training split, or else all of it. A plain folder of images counts as one class."""
+    """Open the training split, or else the whole data set. A plain folder of images counts as one class."""
     if isinstance(dataset, str | os.PathLike) and (flat := folders.open_unlabelled(Path(dataset).expanduser())):
         return flat
     return open_split(dataset, "train", needed) or open_image_set(dataset)
 
 
 def open_split(dataset: Any, split: str | None, needed: int | None = None) -> ImageSet | None:
-    """None if the data set has no such split."""
+    """Open one split, or return None if the data set has no such split."""
     with suppress(MissingSplit):
         return open_image_set(dataset, split, needed)
     return None
 
 
 def catalog_name(dataset: Any) -> str | None:
-    """The known name that `dataset` spells. A folder of that name where the user stands comes first."""
+    """Return the catalog's name for `dataset`, or None. An existing path of the same name takes precedence."""
     if not isinstance(dataset, str) or Path(dataset).exists():
         return None
     name = dataset.lower().replace("_", "-").replace("cifar-", "cifar")
@@ -102,11 +105,10 @@ def catalog_name(dataset: Any) -> str | None:
 
 
 def refuse_inside(out: Path, dataset: Any, option: str = "--out") -> None:
-    if (
-        isinstance(dataset, str | os.PathLike)
-        and out.expanduser().resolve().is_relative_to(Path(dataset).expanduser().resolve())
-        and not catalog_name(dataset)
-    ):
+    """Raise an error if the output folder lies inside the data set's folder."""
+    if not isinstance(dataset, str | os.PathLike) or catalog_name(dataset):
+        return
+    if out.expanduser().resolve().is_relative_to(Path(dataset).expanduser().resolve()):
         raise CloBenchError(
             f"{out} lies inside the data set, where its pictures would count as images. Choose another {option}."
         )
@@ -139,7 +141,7 @@ def _imagenette(split: str | None) -> ImageSet:
     root = Path(torch.hub.get_dir()) / "datasets"
     with explained("Imagenette could not be fetched", OFFLINE_FIX):
         root.mkdir(parents=True, exist_ok=True)
-        # torchvision takes any folder for the whole set, also one that another worker is filling or a kill has left.
+        # torchvision treats any existing folder as complete, even one that is half downloaded.
         with FileLock(root / "imagenette2.lock") if os.access(root, os.W_OK) else nullcontext():
             if (mark := root / "imagenette2.unfinished").exists() or not (root / "imagenette2").exists():
                 mark.touch()
@@ -158,13 +160,13 @@ def _imagenet(split: str | None) -> ImageSet:
 
 
 def _local_imagenet(folder: Path, split: str | None) -> ImageSet:
-    """ImageNet's test split has no labels, whatever folder they are kept in."""
+    """Open a split, by default the validation one, since ImageNet's test split has no true labels."""
     found = filter(None, (open_split(folder, name) for name in (() if split else ("val", "validation", "valid"))))
     return next(found, None) or open_image_set(folder, split)
 
 
 def _imagenet_start(rows: int) -> ImageSet:
-    """The hub's training split is shuffled, and takes 150 GB."""
+    """Fetch only the first shards of the training split, which on the hub is shuffled and takes 150 GB in all."""
     if os.environ.get("IMAGENET_DIR"):
         return _imagenet("train")
     shards: list[Path] = []
@@ -186,12 +188,12 @@ def _sample(split: str | None) -> ImageSet:
     files = sorted(root.glob("imagenet_*.jpg"))
     labels = [int(file.stem.rpartition("_")[2]) for file in files]
     read = partial(read_files, root, [file.name for file in files])
-    return ImageSet(
-        SAMPLE, len(files), labels.__getitem__, read, imagenet_info().label_names(), photo_size=PHOTO_SIZE, is_demo=True
-    )
+    classes = imagenet_info().label_names()
+    return ImageSet(SAMPLE, len(files), labels.__getitem__, read, classes, photo_size=PHOTO_SIZE, is_demo=True)
 
 
 def _shapes(split: str | None) -> ImageSet:
+    """Defer the import of `open_shapes`, which naming it in the catalog would trigger."""
     return open_shapes(split)
 
 
@@ -212,6 +214,7 @@ CATALOG = {
 
 
 def locate_dataset(dataset: Any) -> str | None:
+    """Name the data set so that it can be opened from any folder. Return None if it is a Python object."""
     if not isinstance(dataset, str | os.PathLike):
         return None
     path = Path(dataset).expanduser()

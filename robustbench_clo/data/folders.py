@@ -1,4 +1,4 @@
-"""A folder with one subfolder per class."""
+"""Reads a data set from a folder with one subfolder per class."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,7 @@ SIDECARS = {".txt", ".json", ".xml", ".csv", ".npy"}
 
 
 def open_folders(root: Path, split: str | None) -> ImageSet:
+    """Open a folder of class folders, or one split of a folder that holds several such folders."""
     folders = _subfolders(root)
     splits = [folder.name for folder in folders]
     only_splits = {name.casefold() for name in splits} <= {"train", *HELD_OUT_SPLITS}
@@ -28,9 +29,9 @@ def open_folders(root: Path, split: str | None) -> ImageSet:
             raise MissingSplit(f"{root} holds class folders, and no splits. Leave out --split.")
         root = root / choose_split(splits, split, root)
         if not (folders := _subfolders(root)):
-            raise Unlabelled(f"{root} has no class folders, so it is no labelled split. Choose another --split.")
+            raise Unlabelled(f"{root} has no class folders, so it is not a labelled split. Choose another --split.")
     covered = [folder.resolve() for folder in folders]
-    files = _images(root, (file for folder in sorted(folders) for file in _below(folder, covered)))
+    files = _images(root, (file for folder in sorted(folders) for file in _files_below(folder, covered)))
     if not files:
         raise CloBenchError(f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg.")
     classes, labels = from_names([as_text(file.partition("/")[0]) for file in files])
@@ -40,15 +41,18 @@ def open_folders(root: Path, split: str | None) -> ImageSet:
 
 
 def open_unlabelled(root: Path) -> ImageSet | None:
-    """A folder that holds images and no further folders or parquet files; else None."""
+    """Open a folder of images as one class. Return None if it holds subfolders or parquet files."""
     if not root.is_dir() or _subfolders(root) or any(root.glob("*.parquet")):
         return None
     names = _images(root, (file.name for file in root.iterdir() if not _hidden(file.name)))
     return ImageSet(root.name, len(names), lambda row: 0, partial(read_files, root, names))
 
 
-def _below(folder: Path, covered: list[Path]) -> Iterator[str]:
-    """The visible files, by their paths from the folder's parent. A link is followed if all behind it is new."""
+def _files_below(folder: Path, covered: list[Path]) -> Iterator[str]:
+    """Yield the paths of the visible files below a folder, relative to the folder's parent.
+
+    A link to a folder is followed only if it overlaps none of the folders `covered`, so that no image counts twice.
+    """
     with explained(f"The folder {folder} cannot be read"):
         entries = sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder) if not _hidden(entry.name))
     for name, is_folder in entries:
@@ -57,7 +61,7 @@ def _below(folder: Path, covered: list[Path]) -> Iterator[str]:
             if any(real.is_relative_to(other) or other.is_relative_to(real) for other in covered):
                 continue
             covered.append(real)
-        for path in _below(folder / name, covered) if is_folder else [name]:
+        for path in _files_below(folder / name, covered) if is_folder else [name]:
             yield f"{folder.name}/{path}"
 
 
@@ -68,7 +72,7 @@ def _images(root: Path, files: Iterable[str]) -> list[str]:
             images.append(file)
         elif suffix not in SIDECARS:
             _refuse_broken_link(root / file)
-            _refuse_disguised(root / file)
+            _refuse_misnamed_image(root / file)
     return sorted(images, key=lambda file: file.split("/"))
 
 
@@ -77,8 +81,8 @@ def _refuse_broken_link(path: Path) -> None:
         raise CloBenchError(f"{path} is a link that leads nowhere. Repair or remove it.")
 
 
-def _refuse_disguised(file: Path) -> None:
-    """It may be a download that lost its extension, or a backup that would count twice."""
+def _refuse_misnamed_image(file: Path) -> None:
+    """Refuse an image with an unknown extension: it may be a misnamed download, or a backup that would count twice."""
     with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=USUAL_FORMATS):
         raise CloBenchError(f"{file} is an image without an image's extension. Rename or remove it.")
 

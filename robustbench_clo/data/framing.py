@@ -20,12 +20,14 @@ UNREPEATABLE = "The images differ each time they are read. Remove random transfo
 
 
 class Framing(BaseModel, frozen=True):
+    """How a data set's images are brought to the size that the attacker edits, and from there to the network's."""
+
     size: tuple[int, int]
-    """Height and width of the image that the attacker edits."""
+    """The height and width of the image that the attacker edits."""
     crop: dict[str, str | float] | None = None
     """timm's evaluation settings that bring a photo to that size. None leaves images as they are."""
     upscale: tuple[int, int] | None = None
-    """The size that the network takes, where it is larger."""
+    """The size that the network takes, if that is larger than `size`."""
 
     @property
     def pixels(self) -> int:
@@ -37,7 +39,7 @@ class Framing(BaseModel, frozen=True):
         return height * width
 
     def read(self, image_set: ImageSet, rows: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
-        """Names and uint8 images [3, height, width]."""
+        """Yield the name and the uint8 image [3, height, width] of each row."""
         transform: Any = pixels_of
         if self.crop:
             settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **self.crop}
@@ -52,35 +54,33 @@ class Framing(BaseModel, frozen=True):
             yield name, image
 
     def require_repeatable(self, image_set: ImageSet, rows: Sequence[int], images: Iterable[Tensor]) -> None:
-        """Random transforms show only when the rows that gave these images are read again."""
-        if image_set.may_vary and not all(
-            map(torch.equal, images, (image for _, image in self.read(image_set, rows)), strict=False)
-        ):
+        """Read the rows again and check that they give the same images, which random transforms would not."""
+        read_again = (image for _, image in self.read(image_set, rows))
+        if image_set.may_vary and not all(map(torch.equal, images, read_again, strict=False)):
             raise CloBenchError(UNREPEATABLE)
 
 
 def first_shapes(image_set: ImageSet) -> list[tuple[int, int]]:
-    """The source's first rows decide, so that --limit cannot change what a pixel means."""
+    """Return the sizes of the image set's first images. They decide the framing, so that --limit cannot change it."""
     return [(image.height, image.width) for _, image in image_set.read(range(min(8, image_set.size)))]
 
 
 def small_size(image_set: ImageSet) -> tuple[int, int] | None:
-    """The size of the source's images, if they are small and all alike."""
+    """Return the size of the images if they are small and all alike, and else None."""
     shape, *others = set(first_shapes(image_set))
     return shape if not others and max(shape) <= SMALL_SIDE else None
 
 
 def plain_framing(image_set: ImageSet, size: int | None) -> Framing:
-    """Where there is no model: small images as they are, and photos cropped."""
-    return choose_framing(
-        image_set, None, whole_number("size", size, 1) or (None if small_size(image_set) else PHOTO_SIZE)
-    )
+    """Choose a framing without a model: small images stay as they are, and photos are cropped."""
+    side = whole_number("size", size, 1) or (None if small_size(image_set) else PHOTO_SIZE)
+    return choose_framing(image_set, None, side)
 
 
 def choose_framing(
     image_set: ImageSet, preprocessing: dict[str, Any] | None, size: int | None, crop: float | None = None
 ) -> Framing:
-    """`preprocessing` is the model's timm data config, if it has one; `size` and `crop` override it."""
+    """Choose a framing from the model's timm data config, `preprocessing`, which `size` and `crop` override."""
     shapes = first_shapes(image_set)
     uniform = len(set(shapes)) == 1
     side = size or (None if preprocessing else image_set.photo_size)

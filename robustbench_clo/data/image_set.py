@@ -1,4 +1,4 @@
-"""The one shape that every data set takes."""
+"""`ImageSet`, the common form in which every kind of data set is read."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ from PIL import Image
 from robustbench_clo.core.errors import CloBenchError
 
 HELD_OUT_SPLITS = ("test", "validation", "val", "valid")
-KEPT_PIXELS, LEAST_PIXELS = 6 * 2**20, 32**2
-"""About 30 MB of pictures. A tiny one still takes the room of its object."""
+CACHE_PIXELS, MIN_PIXELS_CHARGED = 6 * 2**20, 32**2
+"""The cache holds about 30 MB. A tiny image is charged a minimum, for the memory of its Python object."""
 
 
 class MissingSplit(CloBenchError):
@@ -17,46 +17,49 @@ class MissingSplit(CloBenchError):
 
 
 class Unlabelled(MissingSplit):
+    """The split is there, but it has no labels."""
+
     pass
 
 
 @dataclass(frozen=True)
 class ImageSet:
+    """Labelled images in numbered rows, which are decoded only when they are read."""
+
     name: str
     size: int
     label: Callable[[int], int]
-    """A row's label: an index into `class_names`, or the model's own index where there are none."""
+    """Returns a row's label: an index into `class_names`, or the model's own index if there are no names."""
     read: Callable[[Sequence[int]], Iterator[tuple[str, Image.Image]]]
-    """The name and RGB image of each of the given ascending rows."""
+    """Yields the name and RGB image of each of the given ascending rows."""
     class_names: Sequence[str] | None = None
     numbered: bool = True
     """Whether the data set itself numbers its classes. Folders and names in a CSV do not."""
     photo_size: int | None = None
-    """The crop for a model that does not state its own."""
+    """The side to which photos are cropped for a model that does not state its input size."""
     cropped: bool = False
     """Whether images of the model's size count as cropped already, as tensors do."""
     empty_classes: Sequence[str] = ()
-    """Class folders without an image."""
+    """The names of class folders that hold no image."""
     is_published: bool = False
-    """True if it was opened by a name from the catalog."""
+    """Whether it was opened by a name from the catalog."""
     is_demo: bool = False
-    """True for the 20 photos that a first run uses."""
+    """Whether it is the default sample of 20 photos."""
     may_vary: bool = False
-    """Whether the user's code makes the images, and could make others each time."""
+    """Whether the user's code makes the images, and so could make different ones each time."""
 
     def subset(self, rows: Sequence[int]) -> ImageSet:
-        """Only these ascending rows, numbered anew."""
-        return replace(
-            self,
-            size=len(rows),
-            label=lambda row: self.label(rows[row]),
-            read=lambda chosen: self.read([rows[row] for row in chosen]),
-        )
+        """Return an image set of only these ascending rows, numbered from zero."""
+
+        def read(chosen: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
+            return self.read([rows[row] for row in chosen])
+
+        return replace(self, size=len(rows), label=lambda row: self.label(rows[row]), read=read)
 
     def keeping(self) -> ImageSet:
-        """The same source, which keeps the first pictures that it reads for the next time."""
+        """Return the same image set with a cache of the first images that it reads."""
         kept: dict[int, tuple[str, Image.Image]] = {}
-        room = KEPT_PIXELS
+        room = CACHE_PIXELS
 
         def read(rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
             nonlocal room
@@ -64,7 +67,7 @@ class ImageSet:
             fresh = self.read([row for row in rows if row not in known])
             for row in rows:
                 name, picture = known.get(row) or next(fresh)
-                if row not in kept and (room := room - max(LEAST_PIXELS, picture.width * picture.height)) >= 0:
+                if row not in kept and (room := room - max(MIN_PIXELS_CHARGED, picture.width * picture.height)) >= 0:
                     kept[row] = name, picture
                 yield name, picture
 
@@ -72,7 +75,7 @@ class ImageSet:
 
 
 def choose_split(found: Sequence[str], split: str | None, where: object) -> str:
-    """The split asked for, or else a held-out one. Training images are never scored unasked."""
+    """Return the split asked for, or else a held-out one, so that training images are never scored by default."""
     for wanted in [split] if split else HELD_OUT_SPLITS:
         for name in found:
             if name.casefold() == wanted.casefold():
@@ -82,7 +85,7 @@ def choose_split(found: Sequence[str], split: str | None, where: object) -> str:
 
 
 def from_names(names: Sequence[str]) -> tuple[list[str], list[int]]:
-    """The sorted class names, and each row's index among them."""
+    """Turn each row's class name into the sorted list of classes and each row's index in that list."""
     classes = sorted(set(names))
     index = {name: position for position, name in enumerate(classes)}
     return classes, [index[name] for name in names]

@@ -1,4 +1,4 @@
-"""MoveScheduler files into upright 8-bit RGB images."""
+"""Decodes files into upright 8-bit RGB images, and converts between Pillow images and tensors."""
 
 import io
 import os
@@ -16,11 +16,12 @@ from robustbench_clo.core.edits import to_bytes
 from robustbench_clo.core.errors import CloBenchError, explained
 
 USUAL_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"
-"""Each starts with a signature."""
-ROUNDING = 1e-3  # undoing a normalisation leaves values a hair outside [0, 1]
+"""Files in these formats start with magic bytes, so they can be recognised without an extension."""
+ROUNDING = 1e-3  # undoing a normalisation leaves values slightly outside [0, 1]
 
 
 def checked_bytes(images: Any, what: str = "A batch of images") -> Tensor:
+    """Convert images to uint8, and refuse floats outside [0, 1]. `what` names the images in the error."""
     values = torch.as_tensor(images)
     if values.dtype == torch.uint8:
         return values
@@ -34,11 +35,12 @@ def checked_bytes(images: Any, what: str = "A batch of images") -> Tensor:
 
 
 def pixels_of(picture: Image.Image) -> Tensor:
-    """uint8 [channels, height, width]."""
+    """Convert a Pillow image to a uint8 tensor [channels, height, width]."""
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
 def picture_of(pixels: Tensor) -> Image.Image:
+    """Convert a uint8 tensor [channels, height, width] to a Pillow image."""
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
@@ -50,12 +52,13 @@ def as_png(picture: Image.Image) -> bytes:
 
 @cache
 def _formats() -> list[str]:
-    """The usual ones first, since Pillow tries them in turn. It would hand PostScript to another program."""
+    """List the formats for Pillow to try, the usual ones first. EPS is left out, as it would run another program."""
     Image.init()
     return [name for name in dict.fromkeys([*USUAL_FORMATS, *Image.ID]) if name != "EPS"]
 
 
 def decode(file: Path | IO[bytes], name: str) -> Image.Image:
+    """Read an image file as RGB, turned upright as its EXIF data says."""
     fault = f"The image {name} cannot be read"
     with explained(fault, "Repair or remove it."), Image.open(file, formats=_formats()) as image:
         ImageOps.exif_transpose(image, in_place=True)
@@ -63,6 +66,7 @@ def decode(file: Path | IO[bytes], name: str) -> Image.Image:
 
 
 def to_rgb(image: Image.Image, name: str) -> Image.Image:
+    """Convert an image of any mode with 8 or 16 bits to 8-bit RGB."""
     is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     if image.mode in ("I", "F") and not is_16_bit:
         raise CloBenchError(f"The image {name} has 32-bit values of unknown range. Save it with 8 or 16 bits.")
@@ -72,10 +76,11 @@ def to_rgb(image: Image.Image, name: str) -> Image.Image:
 
 
 def read_files(root: Path, names: Sequence[str], rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
+    """Yield the name and the decoded image of each row, where `names` holds every row's path below `root`."""
     for row in rows:
         yield as_text(names[row]), decode(root / names[row], str(root / names[row]))
 
 
 def as_text(file_name: str) -> str:
-    """An old archive may hold names that are not UTF-8, which could not be stored."""
+    """Escape the bytes of a file name that are not UTF-8, as in some old archives, so that the name can be stored."""
     return os.fsencode(file_name).decode(errors="backslashreplace")

@@ -23,11 +23,15 @@ HOW_TO_MAP = (
 
 
 def imagenet_info(subset: str = "imagenet-1k") -> Any:
+    """Return timm's table of ImageNet's synsets and their descriptions."""
     return ImageNetInfo(subset)
 
 
 class Vocabulary:
-    """A model's classes under every name that surely means one of them."""
+    """The names of a model's classes, with every alias that identifies one class unambiguously.
+
+    If the model declares no names, those of ImageNet, CIFAR-10 or CIFAR-100 are assumed from its number of outputs.
+    """
 
     def __init__(
         self,
@@ -38,47 +42,51 @@ class Vocabulary:
         self.declared = names is not None
         self.outputs = outputs
         self.matches = ""
-        """How class names were read, where the user should check that."""
+        """A note of the classes that were matched by name, for the user to check. It is empty if there are none."""
         if names is not None and len(names) != outputs:
             raise CloBenchError(f"The model names {len(names)} classes but has {outputs} outputs.")
         if names is None:
             names = imagenet_info().label_names() if outputs == 1000 else {10: CIFAR10, 100: CIFAR100}.get(outputs, ())
         with explained("The model's class_names must hold a name for each index"):
             listed = [str(names[index]) for index in range(len(names))]
-        lemmas = imagenet_info() if any(map(SYNSET.fullmatch, listed)) else None
+        imagenet = imagenet_info() if any(map(SYNSET.fullmatch, listed)) else None
         counts = Counter(listed)
         self._exact = {_composed(name): index for index, name in enumerate(listed) if counts[name] == 1}
         self._descriptions: dict[int, str] = {}
         self._indices: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(listed):
-            description = lemmas.label_name_to_description(name) if lemmas and SYNSET.fullmatch(name) else name
+            description = imagenet.label_name_to_description(name) if imagenet and SYNSET.fullmatch(name) else name
             self._descriptions[index] = description = (descriptions or {}).get(name, description)
             for alias in (name, description, *description.split(",")):
-                self._indices[_plain(alias)].add(index)
+                self._indices[_simplified(alias)].add(index)
 
     @classmethod
     def of(cls, network: object, outputs: int) -> Vocabulary:
+        """Make the vocabulary from a network's `class_names` and `class_descriptions`, if it has them."""
         return cls(getattr(network, "class_names", None), outputs, getattr(network, "class_descriptions", None))
 
     def find(self, name: str) -> int | None:
+        """Return the index of the one class that a name means, or None if it means none or several."""
         if self.declared and _composed(name) in self._exact:
             return self._exact[_composed(name)]
         synset = SYNSET.match(name)
-        indices = self._indices.get(_plain(synset[0] if synset else name), ())
+        indices = self._indices.get(_simplified(synset[0] if synset else name), ())
         return next(iter(indices)) if len(indices) == 1 else None
 
     def name_of(self, index: int) -> str:
+        """Return a short name for a class, for display."""
         return self._descriptions.get(index, f"class {index}").partition(",")[0]
 
     def index_of(self, target: int | str) -> int:
+        """Return the index of a target class that is given by number or by name."""
         index = int(target) if str(target).isdecimal() else self.find(str(target))
         if index is None or index >= self.outputs:
             raise CloBenchError(f"Target {target!r} is not one class of the model. Give 0 to {self.outputs - 1}.")
         return index
 
     def learn(self, indices: dict[str, int], guessed: bool) -> None:
-        """Take up a data set's class names, and drop assumed ones that they do not bear out."""
-        if not self.declared and not self._borne_out_by(indices):
+        """Adopt a data set's class names, and drop the assumed names if the data set does not confirm them."""
+        if not self.declared and not self._confirmed_by(indices):
             self._descriptions.clear()
             self._indices.clear()
         if guessed and (words := [name for name in indices if not SYNSET.match(name)]):
@@ -86,10 +94,13 @@ class Vocabulary:
             self.matches = "; ".join(shown + ["…"] * (len(words) > 10))
         for name, index in indices.items():
             self._descriptions.setdefault(index, name)
-            self._indices[_plain(name)] = {index}
+            self._indices[_simplified(name)] = {index}
 
-    def _borne_out_by(self, indices: dict[str, int]) -> bool:
-        """Most names are known, and none at another index. Without names, only ImageNet's size is telling."""
+    def _confirmed_by(self, indices: dict[str, int]) -> bool:
+        """Tell whether most of a data set's names are known, and none of them at another index.
+
+        If the data set has no names, only a model of 1,000 outputs keeps the assumed ones.
+        """
         if not indices:
             return self.outputs == 1000
         known = {name: index for name in indices if (index := self.find(name)) is not None}
@@ -99,19 +110,18 @@ class Vocabulary:
 def map_labels(
     image_set: ImageSet, used: Collection[int], vocabulary: Vocabulary, label_map: StoredLabelMap
 ) -> dict[int, int]:
-    """The model's index for each of the source's labels that can be mapped, which must include those `used`."""
+    """Map the image set's labels to the model's indices. All labels that are `used` must have one."""
     names = dict(enumerate(image_set.class_names)) if image_set.class_names else {label: str(label) for label in used}
     if label_map == "sorted" and not image_set.class_names:
-        raise CloBenchError(
-            f"The classes of {image_set.name} have no names to sort. Its labels are the model's indices."
-        )
-    if stray := set(used) - names.keys():
-        raise CloBenchError(f"{image_set.name} has the label {max(stray)} but only {len(names)} classes.")
+        raise CloBenchError(f"{image_set.name} has no names to sort: its labels are already the model's indices.")
+    if out_of_range := set(used) - names.keys():
+        raise CloBenchError(f"{image_set.name} has the label {max(out_of_range)} but only {len(names)} classes.")
     if label_map == "sorted" and len(names) + len(image_set.empty_classes) == vocabulary.outputs:
         names |= dict(enumerate(image_set.empty_classes, len(names)))
-    mapping = (
-        _infer(image_set, names, vocabulary) if label_map is None else _given(names, vocabulary.outputs, label_map)
-    )
+    if label_map is None:
+        mapping = _infer_mapping(image_set, names, vocabulary)
+    else:
+        mapping = _apply_label_map(names, vocabulary.outputs, label_map)
     if missing := sorted(names[label] for label in used if label not in mapping):
         listed = ", ".join(map(repr, missing[:5])) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         if label_map is not None:
@@ -126,19 +136,20 @@ def map_labels(
                 f"The label {names[label]!r} of {image_set.name} stands for index {index}, "
                 f"but the model's outputs are 0 to {vocabulary.outputs - 1}. {HOW_TO_MAP}"
             )
-    worded = {names[label]: index for label, index in mapping.items() if not names[label].isdecimal()}
+    named_indices = {names[label]: index for label, index in mapping.items() if not names[label].isdecimal()}
     by_name = label_map is None and not (image_set.numbered and len(names) == vocabulary.outputs)
-    vocabulary.learn(worded, guessed=by_name)
+    vocabulary.learn(named_indices, guessed=by_name)
     return mapping
 
 
-def _infer(image_set: ImageSet, names: dict[int, str], vocabulary: Vocabulary) -> dict[int, int]:
+def _infer_mapping(image_set: ImageSet, names: dict[int, str], vocabulary: Vocabulary) -> dict[int, int]:
+    """Map as many labels as can be matched with certainty, when the user gives no label map."""
     identity = {label: label for label in names}
     if not image_set.class_names:
         return identity
     found = {label: index for label, name in names.items() if (index := vocabulary.find(name)) is not None}
     same_numbering = image_set.numbered and len(names) == vocabulary.outputs
-    # Names that we only assume from the head's size yield to the data set's own numbers.
+    # The data set's own numbering overrules names that were only assumed from the number of outputs.
     if same_numbering and not vocabulary.declared:
         return identity
     if len(found) == len(names):
@@ -147,11 +158,11 @@ def _infer(image_set: ImageSet, names: dict[int, str], vocabulary: Vocabulary) -
         return identity
     if all(name.isdecimal() for name in names.values()):
         return {label: int(name) for label, name in names.items()}
-    # A cat among other names does not show that ten outputs are CIFAR-10's.
+    # A few matching names, such as "cat", do not show that a model with ten outputs was trained on CIFAR-10.
     return found if vocabulary.declared or vocabulary.outputs == 1000 else {}
 
 
-def _given(names: dict[int, str], outputs: int, label_map: dict[str, int] | str) -> dict[int, int]:
+def _apply_label_map(names: dict[int, str], outputs: int, label_map: dict[str, int] | str) -> dict[int, int]:
     if isinstance(label_map, str):
         if len(names) != outputs:
             raise CloBenchError(f"Sorted order needs all {outputs} of the model's classes; the data has {len(names)}.")
@@ -160,7 +171,7 @@ def _given(names: dict[int, str], outputs: int, label_map: dict[str, int] | str)
 
 
 def read_label_map(label_map: LabelMap) -> dict[str, int] | str:
-    """The map by content: `sorted`, or class names with the model's indices."""
+    """Read a label map from a mapping or a JSON file, as the model's index for each class name, or `sorted`."""
     if label_map == "sorted":
         return "sorted"
     with explained("The label map cannot be read", HOW_TO_MAP):
@@ -182,5 +193,5 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents in file names decomposed
 
 
-def _plain(name: str) -> str:
+def _simplified(name: str) -> str:
     return re.sub(r"[\s_,-]+", " ", _composed(name).casefold()).strip()

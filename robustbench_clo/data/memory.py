@@ -1,6 +1,7 @@
-"""Tensors and torch Datasets handed to the Python API."""
+"""Reads the tensors and torch Datasets that are handed to the Python API."""
 
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,24 +13,20 @@ from robustbench_clo.data.images import checked_bytes, picture_of, to_rgb
 
 
 def open_tensors(images: Any, labels: Any) -> ImageSet:
+    """Open a sequence of images and a sequence of labels as an image set."""
     with explained("The pair (images, labels) needs two sequences"):
         equal = len(images) == len(labels)
     if not equal:
         raise CloBenchError(f"There are {len(images)} images but {len(labels)} labels.")
-    return ImageSet(
-        "tensors",
-        len(labels),
-        lambda row: _label(labels[row], row),
-        lambda rows: ((str(row), _picture(images[row], row)) for row in rows),
-        cropped=True,
-        may_vary=True,
-    )
+    read = partial(_read, lambda row: images[row])
+    return ImageSet("tensors", len(labels), lambda row: _label(labels[row], row), read, cropped=True, may_vary=True)
 
 
 def open_dataset(dataset: Any) -> ImageSet:
+    """Open a torch Dataset whose items are (image, label) as an image set."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise CloBenchError(
-            f"A {type(dataset).__name__} is no data set. Give a name, a path, a pair (images, labels), "
+            f"A {type(dataset).__name__} is not a data set. Give a name, a path, a pair (images, labels), "
             "or a Dataset with a length whose items are (image, label)."
         )
 
@@ -44,15 +41,12 @@ def open_dataset(dataset: Any) -> ImageSet:
         inner = inner.dataset
     classes = getattr(inner, "wnids", getattr(inner, "classes", None))
     names = list(map(str, classes)) if classes is not None and not getattr(inner, "target_transform", None) else None
-    return ImageSet(
-        type(inner).__name__,
-        len(dataset),
-        cache(lambda row: _label(item(row)[1], row)),
-        lambda rows: ((str(row), _picture(item(row)[0], row)) for row in rows),
-        names,
-        cropped=True,
-        may_vary=True,
-    )
+    label, read = cache(lambda row: _label(item(row)[1], row)), partial(_read, lambda row: item(row)[0])
+    return ImageSet(type(inner).__name__, len(dataset), label, read, names, cropped=True, may_vary=True)
+
+
+def _read(image_at: Callable[[int], Any], rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
+    return ((str(row), _picture(image_at(row), row)) for row in rows)
 
 
 def _label(value: Any, row: int) -> int:

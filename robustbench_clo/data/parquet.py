@@ -1,4 +1,4 @@
-"""Parquet files in the Hugging Face layout: an image struct, a label, and class names in the schema."""
+"""Reads parquet files in the Hugging Face layout: an image struct, a label, and class names in the schema."""
 
 import json
 import re
@@ -24,7 +24,7 @@ NUMBERED_SHARD = re.compile(r"(.*?(?:part|shard)[-_.]?)(\d+)|(|.*\D)(0\d+|\d{1,3
 
 
 def find_parquet(folder: Path, split: str | None) -> list[Path]:
-    """The split's shards, in the folder or one level below. Empty if the folder holds no parquet."""
+    """List a split's shards, in the folder or one level below. The list is empty if there are no parquet files."""
     files = sorted(folder.glob("[!.]*.parquet")) or sorted(folder.glob("[!.]*/[!.]*.parquet"))
     names = "|".join(("train", *HELD_OUT_SPLITS, re.escape(split or "train")))
     splits: dict[str, list[Path]] = {}
@@ -41,7 +41,7 @@ def find_parquet(folder: Path, split: str | None) -> list[Path]:
 
 
 def _require_all_shards(files: Sequence[Path]) -> None:
-    """As far as their names tell: `00001-of-00003`, or numbers without a total, as `0001` or `part-1`."""
+    """Check that no shard is missing, as far as names such as `00001-of-00003`, `0001` or `part-1` show it."""
     series: dict[str, list[tuple[int, int | None]]] = defaultdict(list)
     for file in files:
         if found := COUNTED_SHARD.match(file.stem):
@@ -63,8 +63,9 @@ def _require_all_shards(files: Sequence[Path]) -> None:
 
 
 def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] = LABEL_COLUMNS) -> ImageSet:
+    """Open parquet shards as one image set, with labels from the first of `label_columns` that they have."""
     labels = []
-    vocabularies = []
+    class_lists = []
     for file in files:
         with explained(f"{file} cannot be read as parquet"):
             schema = pq.read_schema(file)
@@ -72,9 +73,9 @@ def open_parquet(name: str, files: Sequence[Path], label_columns: Sequence[str] 
             label_column = _column(file, schema.names, label_columns)
             labels += pq.read_table(file, columns=[label_column])[0].to_pylist()
             info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-            vocabularies.append(info.get("features", {}).get(label_column, {}).get("names"))
-    classes = vocabularies[0]
-    if any(other != classes for other in vocabularies):
+            class_lists.append(info.get("features", {}).get(label_column, {}).get("names"))
+    classes = class_lists[0]
+    if any(other != classes for other in class_lists):
         raise CloBenchError(f"The parquet files of {name} list different classes. Keep one data set in a folder.")
     if classes and tuple(corrected := ["crab" if each == "cra" else each for each in classes]) == CIFAR100:
         classes = corrected  # the hub's copy misspells it
@@ -103,10 +104,8 @@ def _read(files: Sequence[Path], column: str, rows: Sequence[int]) -> Iterator[t
     group_start = 0
     for file in files:
         file_start = group_start
-        with (
-            explained(f"{file} cannot be read as parquet"),
-            pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet,
-        ):
+        fault = f"{file} cannot be read as parquet"
+        with explained(fault), pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
             for group in range(parquet.num_row_groups):
                 start, count = group_start, parquet.metadata.row_group(group).num_rows
                 group_start += count

@@ -1,4 +1,4 @@
-"""Recognises the images that a model was trained on, by their pixels, wherever they have moved."""
+"""Recognises the images that a model was trained on by their pixels, even if their files have moved."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -12,11 +12,12 @@ from robustbench_clo.data.selection import select
 
 
 def fingerprint(picture: Image.Image) -> int:
+    """Hash an image's pixels to a signed 64-bit integer."""
     return int.from_bytes(hashlib.sha256(picture.tobytes()).digest()[:8], signed=True)
 
 
 def with_fingerprints(image_set: ImageSet, fingerprints: dict[int, int]) -> ImageSet:
-    """The same source, which notes the fingerprint of each row that is read."""
+    """Return the same image set, which adds the fingerprint of each row that it reads to `fingerprints`."""
 
     def read(rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
         for row, (name, picture) in zip(rows, image_set.read(rows), strict=True):
@@ -27,12 +28,13 @@ def with_fingerprints(image_set: ImageSet, fingerprints: dict[int, int]) -> Imag
 
 
 def unseen_rows(image_set: ImageSet, rows: Sequence[int], seen: Collection[int]) -> list[int]:
-    return [
-        row for row, (_, picture) in zip(rows, image_set.read(rows), strict=True) if fingerprint(picture) not in seen
-    ]
+    """Return those of the rows whose fingerprints are not in `seen`."""
+    images = zip(rows, image_set.read(rows), strict=True)
+    return [row for row, (_, picture) in images if fingerprint(picture) not in seen]
 
 
 def select_unseen(image_set: ImageSet, seen: Collection[int], limit: int | None, seed: int, version: int) -> list[int]:
+    """Choose rows as `select` does, from those whose fingerprints are not in `seen`."""
     unseen = unseen_rows(image_set, range(image_set.size), seen)
     if not unseen:
         raise CloBenchError(f"The model was trained on every image of {image_set.name}. Name others with --dataset.")

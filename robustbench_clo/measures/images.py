@@ -1,4 +1,4 @@
-"""Eleven measures of images or patches against a reference, batched, and the orders that they give."""
+"""Eleven measures that compare batches of images or patches with a reference, and the orders that they give."""
 
 import math
 from collections.abc import Callable
@@ -12,39 +12,57 @@ from robustbench_clo.data.images import checked_bytes
 from robustbench_clo.measures.names import IMAGE_MEASURES, measure_named
 
 PSEUDO_COUNT = 0.5
-"""Added to every bin for KL, which an empty one would make infinite."""
+"""This is added to every bin for the KL divergence, which an empty bin would make infinite."""
 MAX_PSNR = 100
 EXACT_TERMS = 256
+"""A sum of this many squared bytes still fits the 24 bits that a float32 holds exactly."""
 VALUES_AT_ONCE = 2**20
-"""Work goes in pieces that stay in the processor's cache."""
+"""Images are measured in chunks of about this many values, which stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
 class Measure:
+    """A measure in two steps, so that a chain prepares each image once however often it compares it."""
+
     prepare: Callable[[Tensor, int], Tensor]
-    """From uint8 [..., 3, height, width] and the number of bins to [..., values]."""
+    """Takes uint8 images [..., 3, height, width] and the number of bins, and returns vectors [..., values]."""
     compare: Callable[[Tensor, Tensor, int], Tensor]
+    """Takes the prepared images, the prepared reference and the number of bins, and returns one value an image."""
     high_is_similar: bool = False
 
 
 def measure(name: str, images: Tensor, reference: Tensor | None = None, bins: int | None = None) -> Tensor:
-    """Values [..., n] of images [..., n, 3, h, w], uint8 or in [0, 1], against references [..., 3, h, w].
+    """Measure each image of a set against a reference image.
 
-    The default reference is the image with the lowest entropy, and the default `bins` is sqrt(pixels).
+    Args:
+        name: One of the image measures in `clo-bench list measures`, such as `entropy`, `mi` or `ssim`.
+        images: Images [..., n, 3, height, width], as uint8 or in [0, 1]. Leading dimensions are separate sets.
+        reference: One image [..., 3, height, width] for each set, which `entropy` ignores. The default is the set's
+            image of lowest entropy, though `mi` passes over images of zero entropy.
+        bins: The number of grey levels in histograms, from 2 to 256. The default is the square root of the number of
+            pixels.
+
+    Returns:
+        The values [..., n].
+
+    Example:
+        >>> images = torch.zeros(2, 3, 8, 8)
+        >>> images[1, :, :4] = 1  # half white and half black, which is one bit
+        >>> measure("entropy", images).tolist()
+        [0.0, 1.0]
     """
-    how, images, bins = _checked(name, images, bins)
-    if reference is None:
-        reference = (
-            images[..., 0, :, :, :] if how is BY_NAME["entropy"] else _pick(images, _plainest(how, images, bins))
-        )
+    method, images, bins = _checked(name, images, bins)
+    if reference is None and method is BY_NAME["entropy"]:
+        reference = images[..., 0, :, :, :]  # entropy ignores the reference
+    elif reference is None:
+        lowest = _lowest_entropy(method, images, bins)
+        reference = images.take_along_dim(lowest[..., None, None, None, None], -4).squeeze(-4)
     reference = checked_bytes(reference, "The reference").to(images.device)
-    if reference.shape[-3:] != images.shape[-3:]:
-        raise CloBenchError(
-            f"The reference is {tuple(reference.shape[-3:])} and the images {tuple(images.shape[-3:])}."
-        )
-    prepared = how.prepare(reference, bins).unsqueeze(-2)
+    if (shape := tuple(reference.shape[-3:])) != images.shape[-3:]:
+        raise CloBenchError(f"The reference is {shape} and the images {tuple(images.shape[-3:])}.")
+    prepared = method.prepare(reference, bins).unsqueeze(-2)
     parts = images.split(max(1, VALUES_AT_ONCE * images.shape[-4] // images.numel()), -4)
-    return torch.cat([how.compare(how.prepare(part, bins), prepared, bins) for part in parts], -1)
+    return torch.cat([method.compare(method.prepare(part, bins), prepared, bins) for part in parts], -1)
 
 
 def order(
@@ -56,20 +74,35 @@ def order(
     reference: Tensor | None = None,
     bins: int | None = None,
 ) -> Tensor:
-    """Indices [..., n] with the lowest entropy, or the most similar image, first. Ties keep their order.
+    """Sort a set of images so that the most similar to the reference, or the lowest in entropy, comes first.
 
-    A star sorts against one reference. A chain takes the best remaining image, and makes it the reference.
+    Args:
+        name: One of the image measures in `clo-bench list measures`.
+        images: Images [..., n, 3, height, width], as uint8 or in [0, 1]. Leading dimensions are separate sets.
+        chain: Whether each image that is chosen becomes the reference for choosing the next. Otherwise all images are
+            compared with one reference, which is called a star order.
+        reverse: Whether to prefer the least similar image, or the highest entropy.
+        reference: The reference, or the first one of a chain, as for `measure`.
+        bins: The number of grey levels in histograms, as for `measure`.
+
+    Returns:
+        The images' indices [..., n] in sorted order. Ties keep their original order.
+
+    Example:
+        >>> images = torch.tensor([0.0, 0.9, 0.2]).view(3, 1, 1, 1).expand(3, 3, 8, 8)
+        >>> order("l2", images, reference=images[0]).tolist()
+        [0, 2, 1]
     """
-    how, images, bins = _checked(name, images, bins)
-    sign = -1 if how.high_is_similar != reverse else 1
-    if not chain or how is BY_NAME["entropy"]:
-        return _keys(measure(name, images, reference, bins), sign).argsort(dim=-1, stable=True)
-    rest = how.prepare(images, bins)
+    method, images, bins = _checked(name, images, bins)
+    sign = -1 if method.high_is_similar != reverse else 1
+    if not chain or method is BY_NAME["entropy"]:
+        return _sort_keys(measure(name, images, reference, bins), sign).argsort(dim=-1, stable=True)
+    rest = method.prepare(images, bins)
     left = torch.arange(images.shape[-4], device=images.device).expand(images.shape[:-3])
     if reference is None:
-        best = _plainest(how, images, bins)
+        best = _lowest_entropy(method, images, bins)
     else:
-        best = _keys(measure(name, images, reference, bins), sign).argmin(-1)
+        best = _sort_keys(measure(name, images, reference, bins), sign).argmin(-1)
     chosen = []
     while True:
         chosen.append(left.gather(-1, best[..., None]))
@@ -79,7 +112,7 @@ def order(
         others = torch.arange(left.shape[-1] - 1, device=left.device)
         others = others + (others >= best[..., None])
         left, rest = left.gather(-1, others), rest.take_along_dim(others[..., None], -2)
-        best = _keys(how.compare(rest, last, bins), sign).argmin(-1)
+        best = _sort_keys(method.compare(rest, last, bins), sign).argmin(-1)
 
 
 def _checked(name: str, images: Tensor, bins: int | None) -> tuple[Measure, Tensor, int]:
@@ -91,23 +124,20 @@ def _checked(name: str, images: Tensor, bins: int | None) -> tuple[Measure, Tens
     return BY_NAME[measure_named(name, IMAGE_MEASURES)], checked_bytes(images), bins or default
 
 
-def _keys(values: Tensor, sign: int) -> Tensor:
-    return (sign * values).round(decimals=9)  # equal values may differ in their last bits, by the order of a sum
+def _sort_keys(values: Tensor, sign: int) -> Tensor:
+    return (sign * values).round(decimals=9)  # the order of a sum can change equal values' last bits
 
 
-def _plainest(how: Measure, images: Tensor, bins: int) -> Tensor:
-    entropies = _keys(measure("entropy", images, bins=bins), 1)
-    if how is BY_NAME["mi"]:  # an image of one level shares nothing with any other, and would give no order
+def _lowest_entropy(method: Measure, images: Tensor, bins: int) -> Tensor:
+    """Return the index of each set's image of lowest entropy."""
+    entropies = _sort_keys(measure("entropy", images, bins=bins), 1)
+    if method is BY_NAME["mi"]:  # a uniform image shares no information with any other, so all would tie
         entropies = entropies.masked_fill(entropies == 0, torch.inf)
     return entropies.argmin(-1)
 
 
-def _pick(images: Tensor, indices: Tensor) -> Tensor:
-    return images.take_along_dim(indices[..., None, None, None, None], -4).squeeze(-4)
-
-
 def _grey(images: Tensor, bins: int = 0) -> Tensor:
-    """ITU-R 601 luma, 0 to 255, rounded as Pillow rounds it."""
+    """Convert to ITU-R 601 luma from 0 to 255, rounded as Pillow rounds it."""
     red, green, blue = images.flatten(-2).int().unbind(-2)
     return (red * 19595).add_(green, alpha=38470).add_(blue, alpha=7471).add_(32768) >> 16
 
@@ -117,7 +147,7 @@ def _levels(images: Tensor, bins: int) -> Tensor:
 
 
 def _colors(images: Tensor, bins: int) -> Tensor:
-    return images.movedim(-3, -1).flatten(-3)  # as images and patches mostly lie in memory
+    return images.movedim(-3, -1).flatten(-3)  # channels last, which is how most inputs lie in memory
 
 
 def _counts(levels: Tensor, bins: int) -> Tensor:
@@ -126,7 +156,7 @@ def _counts(levels: Tensor, bins: int) -> Tensor:
 
 
 def _entropy(levels: Tensor, bins: int) -> Tensor:
-    """In bits. Counts are small whole numbers, so their terms come from a table."""
+    """Compute the entropy in bits. Counts are small whole numbers, so their terms come from a table."""
     pixels = levels.shape[-1]
     shares = torch.arange(pixels + 1, dtype=torch.float64, device=levels.device) / pixels
     counts = _counts(levels, bins)
@@ -151,24 +181,24 @@ def _divergence(levels: Tensor, reference: Tensor, bins: int) -> Tensor:
     return (own * (own / other).log2()).sum(-1)
 
 
-def _gaps(colors: Tensor, reference: Tensor) -> Tensor:
+def _differences(colors: Tensor, reference: Tensor) -> Tensor:
     own: Tensor = torch.broadcast_tensors(colors, reference)[0].float()
     return own.sub_(reference.float()).abs_()
 
 
 def _exact_sum(values: Tensor) -> Tensor:
-    """Floats add several times faster than integers, and so many squared bytes still fit their 24 bits."""
+    """Sum whole numbers exactly, in short runs of float32, which add several times faster than integers."""
     whole = values.shape[-1] // EXACT_TERMS * EXACT_TERMS
     sums: Tensor = values[..., :whole].unflatten(-1, (whole // EXACT_TERMS, EXACT_TERMS)).sum(-1)
     return sums.sum(-1, dtype=torch.float64) + values[..., whole:].sum(-1)
 
 
-def _squares(colors: Tensor, reference: Tensor) -> Tensor:
-    return _exact_sum(_gaps(colors, reference).square_()) / 255**2
+def _squared_error(colors: Tensor, reference: Tensor) -> Tensor:
+    return _exact_sum(_differences(colors, reference).square_()) / 255**2
 
 
 def _psnr(colors: Tensor, reference: Tensor, bins: int) -> Tensor:
-    return (-10 * (_squares(colors, reference) / colors.shape[-1]).log10()).clamp(max=MAX_PSNR)
+    return (-10 * (_squared_error(colors, reference) / colors.shape[-1]).log10()).clamp(max=MAX_PSNR)
 
 
 def _ssim(grey: Tensor, reference: Tensor, bins: int) -> Tensor:
@@ -189,9 +219,9 @@ BY_NAME = {
     "vi": Measure(_levels, _variation),
     "conditional-entropy": Measure(_levels, lambda own, other, bins: _joint(own, other, bins) - _entropy(other, bins)),
     "kl": Measure(_levels, _divergence),
-    "l1": Measure(_colors, lambda own, other, _: _exact_sum(_gaps(own, other)) / 255),
-    "l2": Measure(_colors, lambda own, other, _: _squares(own, other).sqrt()),
-    "max-norm": Measure(_colors, lambda own, other, _: _gaps(own, other).amax(-1).double() / 255),
+    "l1": Measure(_colors, lambda own, other, _: _exact_sum(_differences(own, other)) / 255),
+    "l2": Measure(_colors, lambda own, other, _: _squared_error(own, other).sqrt()),
+    "max-norm": Measure(_colors, lambda own, other, _: _differences(own, other).amax(-1).double() / 255),
     "ssim": Measure(_grey, _ssim, high_is_similar=True),
     "psnr": Measure(_colors, _psnr, high_is_similar=True),
 }

@@ -1,1 +1,1 @@
-"""Cuts images into slices, ranks them, and certifies their vote."""
+"""Cuts images into slices, ranks the slices, and certifies a majority vote among them."""

@@ -1,4 +1,4 @@
-"""Spares a search the slices that it has run before. They are known by content, so it works behind any filter."""
+"""Caches slices' logits during a search. Slices are looked up by content, so the cache works behind any filter."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +11,15 @@ from torch import Tensor
 from robustbench_clo.core.edits import Edits
 
 MAX_SLICES, MAX_SCORES = 2**18, 2**24
-"""When a table holds more, it starts again."""
+"""A table that holds more slices or more logits than this is emptied."""
 
 Run = Callable[[Tensor], Tensor]
 
 
 class SliceCache:
-    """What one search remembers. Inside `active`, a sliced classifier finds it as `SliceCache.current()`."""
+    """The cache of one search. Inside `active`, a sliced classifier finds it as `SliceCache.current()`."""
 
-    _current: ContextVar[SliceCache | None] = ContextVar("recall", default=None)
+    _current: ContextVar[SliceCache | None] = ContextVar("slice_cache", default=None)
 
     def __init__(self) -> None:
         self._tables: dict[Run, _Table] = {}
@@ -32,29 +32,30 @@ class SliceCache:
 
     @contextmanager
     def active(self, focus: tuple[Tensor, Edits] | None = None) -> Iterator[None]:
-        """`focus` is a batch of images, and the edits at whose pixels alone gradients are wanted."""
-        token, self._focus = self._current.set(self), focus
-        try:
+        """Make this the current cache. `focus` is a batch and its edits, if only their pixels need gradients."""
+        self._focus = focus
+        with self._current.set(self):
             yield
-        finally:
-            self._current.reset(token)
 
     def wanted(self, images: Tensor) -> Tensor | None:
-        """Images that are 1 at the focus and 0 elsewhere. None if an earlier step may have moved the pixels."""
+        """Return a mask, shaped like the images, of the pixels that need gradients, or None if all of them may.
+
+        That is so without a focus, and also if an earlier defense has changed the images, as it may have moved pixels.
+        """
         if self._focus is None or not torch.equal(self._focus[0], images):
             return None
         marks = Edits(self._focus[1].positions, torch.ones_like(self._focus[1].colors))
         return marks.paint(torch.zeros_like(images), torch.arange(len(images)))
 
     def once(self, run: Run, images: Tensor) -> Tensor:
-        """`run(images)`, which is kept until other images come."""
+        """Return `run(images)`, and reuse the result for as long as the same images are passed."""
         if run not in self._last or not torch.equal(self._last[run][0], images):
             self._last[run] = images, run(images)
         return self._last[run][1]
 
     @torch.no_grad()
     def logits(self, run: Run, slices: Tensor) -> Tensor:
-        """`run(slices)`, which must treat each slice on its own."""
+        """Return `run(slices)`, running only the slices that are new. `run` must treat each slice independently."""
         table = self._tables.get(run)
         if table is None or len(table.rows) > min(MAX_SLICES, MAX_SCORES // table.logits.shape[1]):
             table = self._tables[run] = _Table()
@@ -82,5 +83,8 @@ class _Table:
 
 @cache
 def _multipliers(count: int, device: torch.device) -> Tensor:
-    """Of a 64-bit hash. A collision could only mislead the search: the verifier and the certificate use no hash."""
+    """Make the fixed odd multipliers of a 64-bit hash.
+
+    A collision could only mislead the search, since the verifier and the certificate use no hash.
+    """
     return (torch.randint(2**62, (count,), generator=torch.Generator().manual_seed(0)) * 2 + 1).to(device)

@@ -1,4 +1,4 @@
-"""The proof behind a vote: the label stands if it still wins when every slice in the attacker's reach turns on it."""
+"""Certifies a majority vote: the label must still win if every slice that an edit can touch votes against it."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,28 +10,32 @@ from robustbench_clo.core.threats import Patch, Threat
 from robustbench_clo.slicing.partitions import Partition
 
 UNSURE = -1
-"""A ballot that rounding could change. It counts for the attacker."""
+"""This marks a vote that rounding could change, which counts for the attacker."""
 ROUNDING = 1e-4
-"""Of the largest logit. Another batch may move a logit by up to half of this."""
+"""The rounding tolerance, as a share of the largest logit. Running in another batch may move a logit by half of it."""
 
 
 def votes_of(logits: Tensor) -> Tensor:
+    """Return the class that each slice votes for, or `UNSURE` where its top two logits are too close."""
     best, second = logits.topk(2).values.unbind(-1)
     return torch.where(best - second > ROUNDING * logits.abs().amax(-1), logits.argmax(-1), UNSURE)
 
 
 def acts_alone(run: Callable[[Tensor], Tensor], groups: Sequence[Tensor]) -> bool:
-    """Whether each view of an image gets the same logits within its group as in another place among strangers."""
-    views, at_home = torch.cat(list(groups)), torch.cat([run(group) for group in groups])
-    order = torch.randperm(len(views), generator=torch.Generator().manual_seed(0))
-    errors = (run(views[order]) - at_home[order]).abs().amax(1)
-    return not (errors > ROUNDING / 2 * at_home[order].abs().amax(1)).any()
+    """Tell whether the network treats each input independently of the others in its batch.
+
+    Each group runs as one batch, then all inputs run shuffled together, and their logits must agree.
+    """
+    inputs, expected = torch.cat(list(groups)), torch.cat([run(group) for group in groups])
+    order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
+    errors = (run(inputs[order]) - expected[order]).abs().amax(1)
+    return not (errors > ROUNDING / 2 * expected[order].abs().amax(1)).any()
 
 
 def certified(votes: Tensor, labels: Tensor, partition: Partition, threat: Threat) -> Tensor:
-    """Which labels [n] win the vote of ballots [n, slices] under every edit. Ties go to the lowest class.
+    """Tell which labels [n] still win the votes [n, slices] under every edit. Ties go to the lowest class.
 
-    It is exact: where it says no, some edit reaches slices whose votes could change the label.
+    The test is exact: where it says no, some edit touches slices whose votes could change the label.
     """
     return torch.stack([_keeps_label(*image, partition, threat) for image in zip(votes, labels, strict=True)])
 
@@ -41,7 +45,7 @@ def _keeps_label(votes: Tensor, label: Tensor, partition: Partition, threat: Thr
     rivals: Tensor = torch.cat([votes, torch.tensor([0, 1])]).unique()
     rivals = rivals[(rivals != label) & (rivals != UNSURE), None]
     support = torch.where(votes == UNSURE, -1.0, (votes == label).float() - (votes == rivals).float())
-    losses = support + 1
+    losses = support + 1  # how much margin over each rival is lost if the attacker takes a slice's vote
     if isinstance(threat, Patch):
         loss = _patch_loss(losses, partition, threat.side)
     else:
@@ -50,16 +54,17 @@ def _keeps_label(votes: Tensor, label: Tensor, partition: Partition, threat: Thr
 
 
 def _patch_loss(losses: Tensor, partition: Partition, side: int) -> Tensor:
-    """For each rival, the largest sum of swings [rivals, slices] over the slices under one square."""
-    down, across = (
-        F.max_pool1d(_members(groups, length), side, 1)
-        for groups, length in zip((partition.rows, partition.columns), partition.size, strict=True)
-    )
+    """For each rival class, find the largest sum of `losses` [rivals, slices] over the slices under one square."""
+    down = F.max_pool1d(_members(partition.rows, partition.size[0]), side, 1)
+    across = F.max_pool1d(_members(partition.columns, partition.size[1]), side, 1)
     return (down.T @ losses.view(len(losses), len(down), len(across)) @ across).amax((1, 2))
 
 
 def _pixels_loss(losses: Tensor, partition: Partition, count: int) -> Tensor:
-    """The same for the slices under any `count` pixels, by dynamic programming: a pixel's slices are consecutive."""
+    """For each rival class, find the largest sum of `losses` over the slices under any `count` pixels.
+
+    The slices that hold one pixel are consecutive, so dynamic programming finds it.
+    """
     members = _members(partition.columns, partition.size[1])
     behind = torch.arange(len(members)) - (members @ members.T > 0).byte().argmax(1)
     firsts = torch.arange(len(partition)) - behind.repeat(len(partition.rows))
@@ -72,5 +77,5 @@ def _pixels_loss(losses: Tensor, partition: Partition, count: int) -> Tensor:
 
 
 def _members(groups: Tensor, length: int) -> Tensor:
-    """[groups, length] with ones on each group's lines."""
+    """Make a matrix [groups, length] with ones at the rows or columns of the image that belong to each group."""
     return torch.zeros(len(groups), length).scatter_(1, groups, 1)

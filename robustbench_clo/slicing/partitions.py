@@ -15,15 +15,16 @@ MAX_SLICES = 1024
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Partition:
-    """A slice is one group of the image's rows crossed with one group of its columns. Slices count in raster order.
+    """A way to cut images of one size into slices, which are numbered in raster order.
 
-    A group that the image's edge cuts short repeats its own last line, so a slice never borrows another's pixels.
+    A slice is one group of the image's rows crossed with one group of its columns. A group that the image's edge cuts
+    short repeats its own last row or column, so that a slice never borrows another's pixels.
     """
 
     name: str
     size: Size
     rows: Tensor
-    """[groups, the slices' height] of rows of the image."""
+    """The image's rows in each group, as [groups, slice height]. `columns` holds its columns in the same way."""
     columns: Tensor
     _copies: dict[torch.device, Tensor] = field(default_factory=dict, init=False)
 
@@ -43,17 +44,17 @@ class Partition:
 
     @cached_property
     def positions(self) -> Tensor:
-        """[slices, height, width] of `y * width + x`."""
+        """The position `y * width + x` in the image of each slice's pixels, as [slices, height, width]."""
         return (self.rows[:, None, :, None] * self.size[1] + self.columns[:, None]).flatten(0, 1)
 
     def positions_on(self, device: torch.device) -> Tensor:
-        """Copied once, since a CUDA graph cannot record a copy from the CPU."""
+        """Return `positions` on a device. The copy is kept, since a CUDA graph cannot record a copy from the CPU."""
         if device not in self._copies:
             self._copies[device] = self.positions.to(device)
         return self._copies[device]
 
     def cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
-        """[n, slices, channels, height, width]: all slices, or for each image those in `chosen` [n, slices]."""
+        """Cut images into [n, slices, channels, height, width]. `chosen` [n, slices] picks each image's slices."""
         if images.ndim != 4 or tuple(images.shape[2:]) != self.size:
             raise CloBenchError(f"Images of shape {tuple(images.shape)} do not fit a model that cuts {self}.")
         pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.positions_on(images.device)
@@ -62,7 +63,7 @@ class Partition:
         return picked.view(len(images), -1, *self.slice_size, images.shape[1]).permute(0, 1, 4, 2, 3)
 
     def paste(self, slices: Tensor) -> Tensor:
-        """The images from which all these slices were cut."""
+        """Put all the slices of each image together again, as the inverse of `cut`."""
         positions = self.positions_on(slices.device).flatten()
         first = positions.new_empty(self.size[0] * self.size[1])
         entries = torch.arange(len(positions), device=slices.device)
@@ -71,30 +72,31 @@ class Partition:
 
 
 def tiles(size: Size, side: int) -> Partition:
+    """Cut an image into square tiles that do not overlap."""
     _require_fit(f"Patches of {side}×{side}", size, (side, side))
-    return Partition(f"{side}×{side} tiles", size, *(_runs(length, side, side) for length in size))
+    return Partition(f"{side}×{side} tiles", size, *(_consecutive(length, side, side) for length in size))
 
 
 def grids(size: Size, steps: Size) -> Partition:
-    """Each slice is the whole image at a lower resolution."""
+    """Cut an image into interleaved grids, each of which is the whole image at a lower resolution."""
     _require_fit(f"{steps[0]}×{steps[1]} grids", size, steps)
-    return Partition(f"{steps[0]}×{steps[1]} grids", size, *map(_combs, size, steps, strict=False))
+    return Partition(f"{steps[0]}×{steps[1]} grids", size, *map(_interleaved, size, steps, strict=False))
 
 
 def bands(size: Size, width: int, stride: int = 1) -> Partition:
-    """They run off both edges, so that the outer columns lie in as many bands as the inner ones."""
+    """Cut an image into bands of columns. They run off both edges, so outer columns lie in as many as inner ones."""
     _require_fit(f"Bands of {width} columns", size, (1, width))
     if not 1 <= stride <= width:
         raise CloBenchError(f"Bands of {width} columns need a stride from 1 to {width}, or some columns are lost.")
     name = f"bands of {width} columns at stride {stride}"
-    return Partition(name, size, _runs(size[0], size[0], size[0]), _runs(size[1], width, stride))
+    return Partition(name, size, _consecutive(size[0], size[0], size[0]), _consecutive(size[1], width, stride))
 
 
-def _runs(length: int, width: int, stride: int) -> Tensor:
+def _consecutive(length: int, width: int, stride: int) -> Tensor:
     return (torch.arange(stride - width, length, stride)[:, None] + torch.arange(width)).clamp(0, length - 1)
 
 
-def _combs(length: int, step: int) -> Tensor:
+def _interleaved(length: int, step: int) -> Tensor:
     lines = torch.arange(step)[:, None] + torch.arange(0, length, step)
     return torch.where(lines < length, lines, lines - step)
 
