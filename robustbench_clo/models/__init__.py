@@ -1,1 +1,1 @@
-"""MoveScheduler what the user has into a classifier: a module from RGB images in [0, 1] to logits."""
+"""Turns a model of any format into a classifier: a module from RGB images in [0, 1] to logits."""

@@ -1,6 +1,6 @@
 """Untrained networks: five small ones of our own, and timm's with a stem for small images.
 
-Model folders name these, so a change here must leave the stored ones as they are.
+Model folders name these architectures, so a change here must keep their stored weights loadable.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 lazy import timm
 
 from robustbench_clo.core.errors import explained, unknown_name
+from robustbench_clo.core.types import Size
 
 
 class Whiten(nn.Module):
@@ -43,8 +44,8 @@ class Scale(nn.Module):
         return self.factor * values
 
 
-def _small_cnn(widths: tuple[int, ...], classes: int, size: tuple[int, int]) -> nn.Module:
-    """After Jordan's airbench (2024), narrowed for a CPU: pooling comes early, and filters start as the identity."""
+def _small_cnn(widths: tuple[int, ...], classes: int, size: Size) -> nn.Module:
+    """Jordan's airbench network (2024), narrowed for a CPU. It pools early, and its filters start as the identity."""
 
     def convolution(inputs: int, outputs: int) -> nn.Module:
         layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
@@ -64,6 +65,8 @@ class Residual(nn.Sequential):
 
 
 class Swap(nn.Module):
+    """Swaps two axes of a batch of feature maps."""
+
     def __init__(self, first: int, second: int) -> None:
         super().__init__()
         self.axes = first, second
@@ -72,10 +75,10 @@ class Swap(nn.Module):
         return maps.transpose(*self.axes).contiguous(memory_format=torch.channels_last)
 
 
-def _slice_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
-    """For slices of a few pixels, square or thin: as many stages as they can use, and kernels no larger than a map."""
+def _slice_cnn(classes: int, size: Size) -> nn.Module:
+    """A network for square or thin slices of a few pixels. Its depth and kernel sizes follow from the slice's size."""
 
-    def unit(inputs: int, outputs: int, *pool: nn.Module) -> list[nn.Module]:
+    def block(inputs: int, outputs: int, *pool: nn.Module) -> list[nn.Module]:
         kernel = 3 if height > 1 else 1, 3 if width > 1 else 1
         layer = nn.Conv2d(inputs, outputs, kernel, padding=(kernel[0] // 2, kernel[1] // 2), bias=False)
         nn.init.dirac_(layer.weight.data[:inputs])
@@ -89,41 +92,40 @@ def _slice_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
         channels, height, width = 24, height - 1, width - 1
     while height * width > 6:
         outputs = 96 if channels < 96 else min(288, channels + 96)
-        layers += unit(channels, outputs, nn.MaxPool2d((min(2, height), 2), ceil_mode=True))
+        layers += block(channels, outputs, nn.MaxPool2d((min(2, height), 2), ceil_mode=True))
         channels, height, width = outputs, -(-height // 2), -(-width // 2)
         layers += [Swap(0, 2)] if height == 1 and not stacked else []
-        layers += [Residual(*unit(channels, channels), *unit(channels, channels))]
+        layers += [Residual(*block(channels, channels), *block(channels, channels))]
         stacked = height == 1
     layers += [Swap(0, 2)] if stacked else []
     hidden = nn.Linear(channels * height * width, 512, bias=False), nn.BatchNorm1d(512), nn.ReLU(inplace=True)
     return nn.Sequential(*layers, nn.Flatten(), *hidden, nn.Linear(512, classes), Scale(1 / 2))
 
 
-def _hardness_cnn(classes: int, size: tuple[int, int]) -> nn.Module:
+def _hardness_cnn(classes: int, size: Size) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs, kernel in ((3, 32, 3), (32, 64, 3), (64, 128, 3), (128, 256, 2)):
         for width in (inputs, outputs):
-            # "Same" padding, which for an even kernel goes after the image.
+            # With an even kernel, "same" padding goes on the right and at the bottom.
             layers += [nn.ZeroPad2d((0, 1, 0, 1))] if kernel == 2 else []
             layers += [nn.Conv2d(width, outputs, kernel, padding=(kernel - 1) // 2), nn.ELU()]
         layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
     flat = 256 * max(1, (size[0] // 16) * (size[1] // 16))
-    network = nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(flat, 512), nn.ELU(), nn.Dropout(0.5), nn.Linear(512, classes)
-    )
+    head = nn.Flatten(), nn.Linear(flat, 512), nn.ELU(), nn.Dropout(0.5), nn.Linear(512, classes)
+    network = nn.Sequential(*layers, *head)
     for layer in network:
-        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:  # as Keras starts them
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:  # Keras's default initialisation
             nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.bias)
     return network
 
 
-def _mlp(classes: int, size: tuple[int, int]) -> nn.Module:
+def _mlp(classes: int, size: Size) -> nn.Module:
     hidden = [layer for inputs in (3 * size[0] * size[1], 512, 512) for layer in (nn.Linear(inputs, 512), nn.ReLU())]
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(512, classes))
 
 
-BUILT_IN: dict[str, Callable[[int, tuple[int, int]], nn.Module]] = {
+BUILT_IN: dict[str, Callable[[int, Size], nn.Module]] = {
     "small-cnn": partial(_small_cnn, (48, 128, 192)),
     "tiny-cnn": partial(_small_cnn, (16, 48, 96)),
     "slice-cnn": _slice_cnn,
@@ -142,17 +144,14 @@ SUMMARIES = {
 
 
 def require_trainable(name: str) -> None:
-    if name in BUILT_IN:
-        return
-
-    if name not in timm.list_models() and name not in timm.list_pretrained():
+    """Refuse a name that is neither a built-in architecture nor one of timm's."""
+    if name not in BUILT_IN and name not in timm.list_models() and name not in timm.list_pretrained():
         hint = f"`train` takes {', '.join(BUILT_IN)}, a timm name, a model folder or file.py:factory."
         raise unknown_name("model", name, [*BUILT_IN, *timm.list_models()], hint)
 
 
-def build_network(
-    name: str, classes: int, size: tuple[int, int], small_stem: bool, pretrained: bool = False
-) -> nn.Module:
+def build_network(name: str, classes: int, size: Size, small_stem: bool, pretrained: bool = False) -> nn.Module:
+    """Build a built-in or timm architecture for inputs of `size`. `small_stem` adapts timm's to small images."""
     require_trainable(name)
     if name in BUILT_IN:
         return BUILT_IN[name](classes, size)
@@ -161,7 +160,7 @@ def build_network(
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     if small_stem and options:
         options["patch_size"] = max(2, min(size) // 8)
-    with explained(f"{name} could not be built", "Check --size, and for pretrained weights the network."):
+    with explained(f"{name} could not be built", "Check --size, and for pretrained weights your connection."):
         network: nn.Module = timm.create_model(name, pretrained, num_classes=classes, **options)
     if small_stem and not options:
         _shrink_stem(network)
@@ -169,7 +168,7 @@ def build_network(
 
 
 def _shrink_stem(network: nn.Module) -> None:
-    """The first convolution keeps the resolution, with a 3×3 kernel, and the pooling after it goes."""
+    """Keep the resolution in the stem: a strided first convolution becomes 3×3 with stride 1, and pooling goes."""
     name, first = next((name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d))
     if first.stride != (1, 1):
         network.set_submodule(name, nn.Conv2d(3, first.out_channels, 3, padding=1, bias=first.bias is not None))

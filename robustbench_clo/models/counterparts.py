@@ -1,4 +1,4 @@
-"""The architectures that the 3D converter is tested on, and the sizes of their counterparts."""
+"""The architectures that `to_3d` is tested on, and the parameter counts of their 3D counterparts."""
 
 import timm
 import torch
@@ -34,16 +34,15 @@ def untrained(name: str) -> nn.Module:
 
 
 def summaries() -> dict[str, str]:
+    """For each tested architecture, the line that `clo-bench list models` shows."""
     key = key_of("counterparts", TESTED, DEPTH, timm.__version__, torchvision.__version__)
-    counts = cached(key, lambda: torch.tensor([_parameters(name) for name in TESTED])) / 1e6
-    return {
-        name: f"{flat:.1f}M parameters; its 3D counterpart, --defense prosis3d, has {deep:.1f}M"
-        for name, (flat, deep) in zip(TESTED, counts.tolist(), strict=True)
-    }
+    counts = cached(key, lambda: torch.tensor([_parameter_counts(name) for name in TESTED])) / 1e6
+    summary = "{:.1f}M parameters; its 3D counterpart, --defense prosis3d, has {:.1f}M"
+    return {name: summary.format(*millions) for name, millions in zip(TESTED, counts.tolist(), strict=True)}
 
 
-def _parameters(name: str) -> tuple[int, int]:
+def _parameter_counts(name: str) -> tuple[int, int]:
     with torch.device("meta"):  # shapes alone, with no memory or arithmetic
         network = untrained(name)
-    flat = sum(parameter.numel() for parameter in network.parameters())
-    return flat, flat + (DEPTH - 1) * sum(layer.weight.numel() for layer in spatial_convolutions(network))
+    in_2d = sum(parameter.numel() for parameter in network.parameters())
+    return in_2d, in_2d + (DEPTH - 1) * sum(layer.weight.numel() for layer in spatial_convolutions(network))

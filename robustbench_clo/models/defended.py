@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,18 +10,21 @@ from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.types import Size
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.models.sliced import Sliced
-from robustbench_clo.models.wrappers import Described, Upscale, resizing
+from robustbench_clo.models.wrappers import ClassNames, Described, Preprocessing, Upscale, resizing
 from robustbench_clo.plugins.chains import Chain, Stored
 from robustbench_clo.plugins.protocols import Fitted
 
 
 def defend(defenses: Chain, network: nn.Module, size: Size, upscale: Size | None) -> nn.Module:
-    """A defense sees the attacker's image, so the network's upscaling comes after it. Slices get none."""
+    """Wrap the network in its defenses, with the first one outermost.
+
+    A defense sees the image that the attacker edits, so upscaling comes after it. Slices are not upscaled.
+    """
     classifier = network if defenses.slices else resizing(network, upscale)
-    for link, seen in reversed(list(zip(defenses.links, defenses.sizes(size), strict=False))):
-        if seen != size and isinstance(link.instance, Fitted):
+    for link, input_size in reversed(list(zip(defenses.links, defenses.sizes(size), strict=False))):
+        if input_size != size and isinstance(link.instance, Fitted):
             raise CloBenchError(f"{link.name} is fitted on whole images. Name it before the defense that cuts them.")
-        options = {"size": seen} if "size" in inspect.signature(link.instance.wrap).parameters else {}
+        options = {"size": input_size} if "size" in inspect.signature(link.instance.wrap).parameters else {}
         with explained(f"The defense {link.name} failed"):
             classifier = link.instance.wrap(classifier, **options)
         if not isinstance(classifier, nn.Module):
@@ -31,12 +33,13 @@ def defend(defenses: Chain, network: nn.Module, size: Size, upscale: Size | None
 
 
 def refuse_upscaled_cut(defenses: Chain, framing: Framing) -> None:
+    """Refuse --size together with a defense that cuts images into slices."""
     if defenses.slices and framing.upscale:
         raise CloBenchError("--size would upscale the images before they are cut. Use the defense's option resize.")
 
 
 def network_size(classifier: nn.Module, size: Size) -> Size:
-    """Of what the network gets for an image of this size."""
+    """The size of the network's input, after any upscaling, for an image of this size."""
     return next((layer.size for layer in classifier.modules() if isinstance(layer, Upscale)), size)
 
 
@@ -49,15 +52,10 @@ def network_pixels(classifier: nn.Module, size: Size) -> int:
 
 
 class Defended(Described):
-    """A network that was trained inside its defense. `network` is the two together."""
+    """A model that was trained inside its defense. `network` is the defense wrapped around the network."""
 
     def __init__(
-        self,
-        network: nn.Module,
-        defense: Stored,
-        tag: str,
-        preprocessing: dict[str, Any],
-        class_names: Sequence[str] | None,
+        self, network: nn.Module, defense: Stored, tag: str, preprocessing: Preprocessing, class_names: ClassNames
     ) -> None:
         super().__init__(network, tag, preprocessing, class_names)
         self.defense = defense
@@ -67,5 +65,5 @@ class Defended(Described):
 
 
 def core_of(classifier: nn.Module) -> nn.Module:
-    """The module whose output is the classifier's, and whose hooks therefore speak for it."""
+    """The module that gives the classifier's output. Only its defense hooks describe the whole classifier."""
     return classifier.network if type(classifier) is Defended else classifier

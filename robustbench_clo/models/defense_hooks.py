@@ -1,4 +1,4 @@
-"""What a defended classifier offers the evaluation: smooth scores, a ranking, and a certificate where it holds."""
+"""Finds and applies a defended classifier's hooks: its smooth scores, its patch ranking and its certificate."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ from robustbench_clo.slicing.prosis import Prosis
 
 
 class SearchScores(nn.Module):
+    """Returns a defense's `search_scores` in place of its output."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -24,25 +26,25 @@ class SearchScores(nn.Module):
 
 
 def for_search(classifier: nn.Module) -> nn.Module:
-    """The classifier with smooth scores in place of each vote, however deep inside. It shares the weights."""
-    outermost = isinstance(core_of(classifier), Smooth) and not _altered(classifier)
+    """The classifier with smooth scores in place of each vote, at any depth. It shares the original's weights."""
+    outermost = isinstance(core_of(classifier), Smooth) and not _has_torch_hooks(classifier)
     model = core_of(classifier) if outermost else classifier
     names = [name for name, layer in model.named_modules() if name and isinstance(layer, Smooth)]
-    if names and (twin := copy_if_possible(model, share_weights=True)) is not model:
+    if names and (copied := copy_if_possible(model, share_weights=True)) is not model:
         for name in reversed(names):
-            if not _altered(layer := twin.get_submodule(name)):
-                twin.set_submodule(name, SearchScores(layer))
-        model = twin
+            if not _has_torch_hooks(layer := copied.get_submodule(name)):
+                copied.set_submodule(name, SearchScores(layer))
+        model = copied
     return SearchScores(model) if outermost else model
 
 
 def rearranges(classifier: nn.Module) -> bool:
-    """Whether it moves pixels about, so that its layers' maps are no maps of the image."""
+    """Whether the classifier moves pixels about, so that its feature maps do not line up with the image."""
     return any(isinstance(layer, Prosis | Sliced) for layer in classifier.modules())
 
 
 def branches(classifier: nn.Module) -> bool:
-    """Whether it is known to choose its steps by the data, which a compiled graph cannot."""
+    """Whether the classifier is known to branch on its data, which a compiled graph cannot do."""
     return any(isinstance(layer, Prosis | Smooth) for layer in classifier.modules())
 
 
@@ -52,28 +54,32 @@ def caches_slices(classifier: nn.Module) -> bool:
 
 
 def ranking_of(classifier: nn.Module) -> Prosis | None:
+    """The classifier's PROSIS layer, if it has one that ranks patches by their content."""
     return next((each for each in classifier.modules() if isinstance(each, Prosis) and each.depends_on_content), None)
 
 
 def voting_among(classifier: nn.Module, restrict: Restrict) -> nn.Module:
-    """Votes are cast among the allowed classes, so that no later step has to change the label."""
+    """The classifier with its votes cast among the allowed classes only.
+
+    Restricting the classes after the vote could change the label, which would void the certificate.
+    """
     core: Any = core_of(classifier)
-    if not isinstance(core, Certifies) or not hasattr(core, "among") or _altered(classifier):
+    if not isinstance(core, Certifies) or not hasattr(core, "among") or _has_torch_hooks(classifier):
         return classifier
     return in_eval_mode(core.among(restrict))
 
 
 def certifier_of(classifier: nn.Module, random: bool, images: Tensor) -> tuple[Certifies | None, str | None]:
-    """The certificate of the whole classifier, or else why one inside it does not hold."""
-    offered = [layer for layer in classifier.modules() if isinstance(layer, Certifies)]
-    if not offered:
+    """The module that certifies the whole classifier, or else the reason why a certificate inside it does not hold."""
+    certifiers = [layer for layer in classifier.modules() if isinstance(layer, Certifies)]
+    if not certifiers:
         return None, None
-    if offered[0] is not core_of(classifier) or _altered(classifier):
+    if certifiers[0] is not core_of(classifier) or _has_torch_hooks(classifier):
         return None, "a step before or after the certified part may mix pixels or change the label"
     with explained("The certificate failed"), exact_fp32(images.device):
-        doubt = "it is random" if random else getattr(offered[0], "uncertified", lambda images: None)(images)
-    return None if doubt else offered[0], doubt
+        reason = "it is random" if random else getattr(certifiers[0], "uncertified", lambda images: None)(images)
+    return None if reason else certifiers[0], reason
 
 
-def _altered(classifier: nn.Module) -> bool:
+def _has_torch_hooks(classifier: nn.Module) -> bool:
     return is_hooked(classifier) or is_hooked(core_of(classifier))

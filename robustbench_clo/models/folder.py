@@ -15,7 +15,7 @@ from robustbench_clo.core.files import write_whole
 from robustbench_clo.core.types import Size, StoredLabelMap
 from robustbench_clo.models.architectures import build_network
 from robustbench_clo.models.defended import Defended, defend
-from robustbench_clo.models.wrappers import Described, LostFingerprints, Normalized
+from robustbench_clo.models.wrappers import ClassNames, Described, LostFingerprints, Normalized, Preprocessing
 from robustbench_clo.plugins.chains import Chain, Stored, joined
 
 FORMAT_VERSION = 1
@@ -34,11 +34,11 @@ class HistoryPoint(BaseModel, frozen=True):
     validation_loss: float | None
     validation_accuracy: float | None
     sparsity: dict[str, float]
-    """For each activation layer, the share of its outputs that are not positive."""
+    """For each activation layer, the fraction of its outputs that are not positive."""
 
 
 class FitnessCheck(BaseModel, frozen=True):
-    """One fitness test of Deep-CLO. Each ω is a loss under the syllabus over that under shuffling."""
+    """One fitness test of Deep-CLO. Each ω is the loss under the syllabus divided by the loss under shuffling."""
 
     step: int
     measure: str
@@ -55,7 +55,7 @@ class ImageCounts(TypedDict):
 
 @with_config(extra="allow")
 class StoredSettings(TypedDict, total=False):
-    """The numbers of a training run, and where it ran. The optimiser's further settings follow these."""
+    """The settings of a training run, and where it ran. The optimiser's settings are stored as extra keys."""
 
     steps: int
     batch_size: int
@@ -67,38 +67,40 @@ class StoredSettings(TypedDict, total=False):
 
 
 class ModelConfig(BaseModel):
+    """The content of a model folder's config.json."""
+
     format: Literal["robustbench-clo model"] = "robustbench-clo model"
     format_version: int = FORMAT_VERSION
     architecture: str
     small_stem: bool
     class_names: list[str] = Field(min_length=2)
     label_map: StoredLabelMap = None
-    """From the data's classes to the outputs, if the user gave one."""
+    """The user's mapping from the data's classes to the network's outputs, if there is one."""
     preprocessing: dict[str, Any]
     own_network: bool = False
-    """True if the network is the user's, who must name it again: `architecture` only says which it was."""
+    """True if the user supplied the network, and must supply it again to load it. `architecture` only names it."""
     defense: Stored = None
-    """Installed defenses' names with all their options, so that later defaults cannot change the model."""
+    """The defenses' names with all their options, so that a change of defaults cannot change the model."""
     network_size: tuple[int, int] | None = None
-    """Of the network's input behind a defense. `preprocessing` has that of the image."""
+    """The size of the network's input behind a defense. `preprocessing` has the size of the image."""
     curriculum: dict[str, Any]
     seed: int
     settings: StoredSettings
     dataset: str | None
-    """Where the data was. None for a Python object."""
+    """The data set's name or path, or None if it was a Python object."""
     split: str | None
-    """Where `evaluate` looks for images that were not trained on."""
+    """The split in which `evaluate` looks for images that were not trained on."""
     images: ImageCounts
     majority: float = 0.0
-    """The largest class's share of the training images: what guessing gets."""
+    """The largest class's share of the training images, which is the accuracy of guessing."""
     key: str
     """A hash of all that decides the weights."""
     start_loss: float | None = None
-    """Of the model before training, if it holds others' code. Another value shows that the code has changed."""
+    """The loss before training, if the model holds the user's code. If it differs later, that code has changed."""
     stored_images: int = 0
-    """How many training images the weights hold."""
+    """How many training images a defense has stored among the weights."""
     lost_fingerprints: list[LostFingerprints] = []
-    """Of the model that training started from."""
+    """The lost fingerprints of the pretrained model that training started from."""
     history: list[HistoryPoint] = []
     checks: list[FitnessCheck] = []
     test_accuracy: float | None = None
@@ -108,7 +110,7 @@ class ModelConfig(BaseModel):
 
     @property
     def defenses(self) -> str | None:
-        """As one text."""
+        """The defenses as one string."""
         return joined(self.defense)
 
 
@@ -117,6 +119,7 @@ def is_model_folder(spec: Any) -> bool:
 
 
 def is_unfinished(folder: str | Path) -> bool:
+    """Whether the folder holds a checkpoint of an interrupted training."""
     return any((Path(folder).expanduser() / name).is_file() for name in CHECKPOINTS)
 
 
@@ -135,15 +138,18 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def assemble(
-    network: nn.Module, tag: str, preprocessing: dict[str, Any], names: list[str], defense: Stored, size: Size
+    network: nn.Module, tag: str, preprocessing: Preprocessing, names: ClassNames, defense: Stored, size: Size
 ) -> Described:
-    """The classifier around a network that takes images of `size`. Its own `network` holds what is stored."""
+    """Add normalisation and the defenses to a network that takes inputs of `size`.
+
+    The result's `network` attribute holds the weights that a model folder stores.
+    """
     plain = Normalized(network, tag, preprocessing, names)
     return plain if defense is None else _defended(plain, tag, preprocessing, names, defense, size)
 
 
 def _defended(
-    network: nn.Module, tag: str, preprocessing: dict[str, Any], names: list[str] | None, defense: Stored, size: Size
+    network: nn.Module, tag: str, preprocessing: Preprocessing, names: ClassNames, defense: Stored, size: Size
 ) -> Defended:
     _, height, width = preprocessing["input_size"]
     upscale = None if size == (height, width) else size
@@ -152,7 +158,7 @@ def _defended(
 
 
 def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
-    """`network` is the user's own, for a folder that was trained around one. It becomes part of the model."""
+    """Load a model folder. If it was trained around the user's network, pass that as `network`, which is changed."""
     config, tag = read_config(folder), folder.resolve().name
     if config.own_network and network is None:
         raise CloBenchError(
@@ -192,5 +198,5 @@ def save_weights(folder: Path, model: Described) -> None:
 
 
 def save_config(folder: Path, config: ModelConfig) -> None:
-    """It comes last: a folder that has one is complete."""
+    """Write the config. Call this last, because a folder that has a config counts as complete."""
     write_whole(folder / CONFIG, config.model_dump_json(indent=1).encode())

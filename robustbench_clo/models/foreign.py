@@ -1,4 +1,4 @@
-"""foolbox's and ART's PyTorch models as classifiers, with their bounds, preprocessing and defenses inside."""
+"""Wraps foolbox's and ART's PyTorch models as classifiers, with their bounds, preprocessing and defenses."""
 
 import inspect
 from typing import Any
@@ -10,9 +10,10 @@ from robustbench_clo.core.errors import CloBenchError
 
 
 def as_module(model: Any) -> nn.Module:
+    """The model as a torch module, wrapped if it comes from foolbox or ART."""
     if isinstance(model, nn.Module):
         return model
-    # By name, since importing ART writes to the home folder. A subclass may predict in its own way.
+    # Names are compared, since importing ART writes to the home folder. Subclasses may predict differently.
     kind = type(model).__module__.partition(".")[0], type(model).__name__
     if kind == ("foolbox", "PyTorchModel"):
         return FoolboxModel(model)
@@ -25,7 +26,7 @@ def as_module(model: Any) -> nn.Module:
 
 
 class FoolboxModel(nn.Module):
-    """Holds the network itself, where it can be hashed, tuned and probed. foolbox keeps it in a closure."""
+    """Takes the network out of foolbox's closure, so that it can be hashed, tuned and probed."""
 
     mean: Tensor
     std: Tensor
@@ -70,8 +71,6 @@ class ArtClassifier(nn.Module):
         return scores
 
     def extra_repr(self) -> str:
-        steps = [
-            (type(step).__name__, [getattr(step, name, None) for name in step.params])
-            for step in self.before + self.after
-        ]
-        return repr((self.low, self.high, self.channels_first, steps))
+        steps = self.before + self.after
+        settings = [(type(step).__name__, [getattr(step, name, None) for name in step.params]) for step in steps]
+        return repr((self.low, self.high, self.channels_first, settings))

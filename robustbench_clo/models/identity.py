@@ -1,4 +1,4 @@
-"""Tells one classifier from another by content."""
+"""Hashes and test images that tell one classifier from another."""
 
 import hashlib
 import inspect
@@ -32,7 +32,7 @@ def code_digest(model: nn.Module, spec: str | None) -> str:
 
 
 def fixed_images(size: Sequence[int]) -> Tensor:
-    """Made-up images: soft blobs, the same with stray pixels, and noise."""
+    """Three synthetic images that are the same in every run: soft blobs, those blobs with stray pixels, and noise."""
     generator = torch.Generator().manual_seed(0)
     blobs = F.interpolate(torch.rand(1, 3, 8, 8, generator=generator), size, mode="bilinear")
     noise = torch.rand(1, 3, *size, generator=generator)

@@ -1,4 +1,4 @@
-"""`load_model`: from a model of any format to a classifier."""
+"""Loads a model of any format as a classifier."""
 
 import copy
 from pathlib import Path
@@ -18,9 +18,22 @@ from robustbench_clo.plugins.usercode import file_of, load_object
 
 
 def load_model(name: Any, checkpoint: PathLike | None = None, size: int | None = None) -> nn.Module:
-    """A classifier from a timm name, `googlenet`, a model folder, `file.py:factory` or a module.
+    """Load a classifier, which maps RGB images in [0, 1] to logits and does its own normalisation.
 
-    `checkpoint` is a file of weights for a timm architecture, or a folder that `train` wrote around this model.
+    Args:
+        name: A timm name, `googlenet`, `hf-hub:REPO`, `local-dir:PATH`, a folder that `train` wrote, or
+            `file.py:factory`. It may also be a module, foolbox's `PyTorchModel` or ART's `PyTorchClassifier`.
+        checkpoint: A file of weights for a timm architecture, or a folder that `train` wrote around this model.
+        size: The input side to build for, if the architecture has a fixed one, as a vision transformer has.
+
+    Returns:
+        The classifier, in eval mode unless it was given as an object.
+
+    Example:
+        >>> import torch
+        >>> model = load_model("resnet18")
+        >>> model(torch.rand(1, 3, 224, 224)).shape
+        torch.Size([1, 1000])
     """
     spec, weights = ModelSpec.parse(name), Path(checkpoint).expanduser() if checkpoint else None
     if weights and is_model_folder(weights):
@@ -56,9 +69,7 @@ def require_model(spec: ModelSpec) -> None:
 
 def _refuse_untrained(spec: ModelSpec) -> None:
     if spec.format == "built-in":
-        raise CloBenchError(
-            f"{spec.name} has no trained weights. Train it with `clo-bench train`, and give its folder."
-        )
+        raise CloBenchError(f"{spec.name} has no trained weights. Run `clo-bench train`, and give the model's folder.")
 
 
 def name_of(network: nn.Module, spec: ModelSpec) -> str:

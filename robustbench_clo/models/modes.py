@@ -1,11 +1,9 @@
-"""Runs someone's network in eval mode, and hands it back as it came."""
+"""Runs the user's network frozen and in eval mode, and restores its state afterwards."""
 
 import copy
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
-from typing import Any
 
 import torch
 from torch import nn
@@ -24,45 +22,47 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """A hook or a swapped `forward` is a step that a module's own methods know nothing of."""
+    """Whether the module has a forward hook or a replaced `forward`, which its other methods would bypass."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def is_plain(network: nn.Module) -> bool:
-    """Whether it is made of library layers alone, which keep no state or generator of their own in Python."""
-
-    def from_a_library(code: Any) -> bool:
-        return str(getattr(code, "__module__", "")).partition(".")[0] in LIBRARIES
+    """Whether the network has only library layers, which keep no Python state or random generator of their own."""
 
     def plain(layer: nn.Module) -> bool:
         wraps_code = isinstance(layer, torch.fx.GraphModule | ArtClassifier)
         backward = [each._backward_hooks for each in layer.parameters(recurse=False)]
         hooked = is_hooked(layer) or any([*backward, layer._backward_hooks, layer._backward_pre_hooks])
         code = type(layer), *filter(callable, vars(layer).values())
-        return all(map(from_a_library, code)) and not (wraps_code or hooked)
+        packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in code}
+        return packages.issubset(LIBRARIES) and not (wraps_code or hooked)
 
     return all(map(plain, network.modules()))
 
 
+def _tensors(network: nn.Module) -> list[torch.Tensor]:
+    return [*network.parameters(), *network.buffers()]
+
+
 def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:
-    return next((tensor.device for tensor in chain(network.parameters(), network.buffers())), otherwise)
+    return next((tensor.device for tensor in _tensors(network)), otherwise)
 
 
 @contextmanager
 def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Inside, the network is frozen, in eval mode and on the device."""
+    """Inside the block, the network is frozen, in eval mode and on the device."""
     modes = [(module, module.training) for module in network.modules()]
-    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in (*network.parameters(), *network.buffers())):
+    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in _tensors(network)):
         raise CloBenchError("The model holds 16-bit weights, and the verifier needs fp32. Call model.float() first.")
-    home = device_of(network, device)
+    original_device = device_of(network, device)
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     try:
-        for parameter in trainable:  # or another library's backward pass would fill their gradients
+        for parameter in trainable:  # otherwise another library's backward pass would fill their gradients
             parameter.requires_grad_(False)
         in_eval_mode(network.to(device))
         yield
     finally:
-        network.to(home)
+        network.to(original_device)
         for parameter in trainable:
             parameter.requires_grad_()
         for module, training in modes:
@@ -71,14 +71,14 @@ def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def dry_run(network: nn.Module) -> Iterator[torch.device]:
-    """For trial passes that change nothing, on the device where the network is."""
+    """Inside the block, passes change nothing in the network and track no gradients. It yields the network's device."""
     device = device_of(network, torch.device("cpu"))
     with frozen(network, device), torch.no_grad(), exact_fp32(device):
         yield device
 
 
 def takes_channels_last(network: nn.Module, size: tuple[int, int]) -> bool:
-    """That layout is faster, but a network that flattens with `view` fails on it."""
+    """Whether the network accepts the faster channels-last layout. One that flattens with `view` does not."""
     with suppress(CloBenchError), dry_run(network) as device:
         Engine(network, device, 2, channels_last=True).forward(torch.zeros(2, 3, *size))
         return True
@@ -87,7 +87,7 @@ def takes_channels_last(network: nn.Module, size: tuple[int, int]) -> bool:
 
 def copy_if_possible(network: nn.Module, share_weights: bool = False) -> nn.Module:
     """A deep copy, or the network itself if it holds a lock, an open file or a tensor that cannot be copied."""
-    shared = chain(network.parameters(), network.buffers()) if share_weights else ()
+    shared = _tensors(network) if share_weights else ()
     with suppress(TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError, copy.Error):
         return copy.deepcopy(network, {id(tensor): tensor for tensor in shared})
     return network

@@ -1,4 +1,4 @@
-"""timm and torchvision classifiers, with trained weights or not at all."""
+"""Loads timm and torchvision classifiers with trained weights. It never falls back to random ones."""
 
 import re
 from pathlib import Path
@@ -16,11 +16,11 @@ from robustbench_clo.models.spec import GOOGLENET, HUB_PREFIXES
 from robustbench_clo.models.wrappers import Described, Normalized
 
 EMBEDDING_WIDTHS = 384, 512, 640, 768, 1024, 1152, 1280
-OFFLINE_FIX = "Check the name and the network, or load local weights with --checkpoint."
+"""Common sizes of an image-text model's embedding."""
 
 
 class Headless(CloBenchError):
-    """The weights give features, and no classes."""
+    """The weights have no classifier head, and give only features."""
 
 
 def pretrained_names() -> list[str]:
@@ -28,7 +28,7 @@ def pretrained_names() -> list[str]:
 
 
 def is_published(name: str) -> bool:
-    """Whether a reader would take the name for weights that anyone can fetch."""
+    """Whether the name looks like that of public weights, which anyone can fetch."""
     return name == GOOGLENET or name.startswith(("hf-hub:", "hf_hub:")) or (" " not in name and timm.is_model(name))
 
 
@@ -37,66 +37,66 @@ def has_weights(name: str) -> bool:
 
 
 def load_pretrained(name: str, size: int | None = None) -> Normalized:
-    """A network whose input size is fixed, as a vision transformer's, is built for `size`."""
+    """Load published weights that have a classifier head. A network with a fixed input size is built for `size`."""
     model = load_backbone(name, size)
     network: Any = model.network
-    # An image-text model's tower ends in a projection, which timm counts as classes.
-    is_tower = (
-        model.class_names is None
-        and getattr(network, "num_classes", 0) in EMBEDDING_WIDTHS
-        and _is_timms(name, network)
-    )
-    if name != GOOGLENET and (network.num_classes < 2 or is_tower):
+    # The image encoder of an image-text model ends in a projection, whose width timm reports as `num_classes`.
+    may_embed = model.class_names is None and getattr(network, "num_classes", 0) in EMBEDDING_WIDTHS
+    if name != GOOGLENET and (network.num_classes < 2 or (may_embed and _is_from_timm_or_clip(name, network))):
         raise Headless(f"{name} has no classifier head, only features. Choose a fine-tuned tag.")
     return model
 
 
-def _is_timms(name: str, network: Any) -> bool:
-    """Others may have trained a timm architecture on just so many classes."""
+def _is_from_timm_or_clip(name: str, network: Any) -> bool:
+    """Other weights may come from a classifier whose number of classes happens to be an embedding's width."""
     origin = f"{name} {network.pretrained_cfg.get('architecture')}"
     return not name.startswith(HUB_PREFIXES) or bool(re.search(":timm/|clip|pe_core", origin, re.IGNORECASE))
 
 
 def load_backbone(name: str, size: int | None = None) -> Normalized:
-    """With or without a classifier head."""
+    """Load published weights, with or without a classifier head."""
     if name == GOOGLENET:
         return _googlenet()
     if not name.startswith(HUB_PREFIXES):
         require_architecture(name)
         if not has_weights(name):
             raise CloBenchError(f"timm has no trained weights for {name}. Give yours with --checkpoint.")
-    with explained(f"The weights of {name} could not be loaded", OFFLINE_FIX):
+    fix = "Check the name and your connection, or load local weights with --checkpoint."
+    with explained(f"The weights of {name} could not be loaded", fix):
         network: Any = timm.create_model(name, pretrained=True)
     config, preprocessing = network.pretrained_cfg, resolve_model_data_config(network)
     if size and config.get("fixed_input_size") and tuple(preprocessing["input_size"][1:]) != (size, size):
         with explained(f"{name} cannot be built for --size {size}"):
             network = timm.create_model(name, pretrained=True, img_size=size)
         preprocessing["input_size"] = 3, size, size
-    subset, descriptions = infer_imagenet_subset(network), config.get("label_descriptions")
+    subset = infer_imagenet_subset(network)
     class_names = config.get("label_names") or (imagenet_info(subset).label_names() if subset else None)
     if isinstance(class_names, dict):
         class_names = [class_names.get(str(index), str(index)) for index in range(network.num_classes)]
     model = Normalized(network, with_tag(name, config), preprocessing, class_names)
-    model.class_descriptions = descriptions
+    model.class_descriptions = config.get("label_descriptions")
     return model
 
 
 def preprocessing_of(model: nn.Module, test_size: bool) -> dict[str, Any] | None:
-    """timm publishes a second size and crop for many weights, at which they score higher than at the training size."""
+    """The model's timm data config, or None if it has none.
+
+    `test_size` selects the second size and crop that timm publishes for many weights, at which they score higher.
+    """
     if not test_size:
         return model.preprocessing if isinstance(model, Described) else None
     if not isinstance(model, Normalized) or model.history or not hasattr(model.network, "pretrained_cfg"):
-        raise CloBenchError("--test-size is for timm's models. Give this one's with --size and --crop.")
+        raise CloBenchError("--test-size is for timm's models. For this model, give --size and --crop.")
     return dict(resolve_data_config(model=model.network, use_test_size=True))
 
 
 def with_tag(name: str, config: dict[str, Any]) -> str:
-    """Which of an architecture's weights a bare name stands for may change between releases of timm."""
+    """Add the weights' tag to a bare architecture name, since timm's default weights may change between releases."""
     return name if "." in name or ":" in name or not config.get("tag") else f"{name}.{config['tag']}"
 
 
 def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:
-    """The architecture with the checkpoint's head size. Every weight must come from the file."""
+    """Load a timm architecture with a head of the checkpoint's size. Every weight must come from the file."""
     require_architecture(name)
     if not checkpoint.is_file():
         raise CloBenchError(f"There is no checkpoint {checkpoint}.")
@@ -106,9 +106,8 @@ def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized
     with explained(f"{checkpoint} does not fit {name}", "Name the architecture and --size that it was trained with."):
         config: Any = timm.get_pretrained_cfg(name)
         head = config.classifier if isinstance(config.classifier, str) else config.classifier[0]
-        network = timm.create_model(
-            name, num_classes=len(weights[f"{head}.weight"]), img_size=size if config.fixed_input_size else None
-        )
+        classes = len(weights[f"{head}.weight"])
+        network = timm.create_model(name, num_classes=classes, img_size=size if config.fixed_input_size else None)
         network.load_state_dict(weights)
     return Normalized(network, f"{name} ({checkpoint.name})", resolve_model_data_config(network), None)
 
@@ -125,6 +124,7 @@ def _refuse_retired_format(checkpoint: Path) -> None:
 
 
 def require_architecture(name: str) -> None:
+    """Refuse a name that timm does not know."""
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name not in known:
         hint = "Give a timm name or file.py:factory. See `clo-bench list models`."
@@ -133,7 +133,7 @@ def require_architecture(name: str) -> None:
 
 def _googlenet() -> Normalized:
     weights = torchvision.models.GoogLeNet_Weights.IMAGENET1K_V1
-    with explained("The weights of googlenet could not be loaded", "Check the network."):
+    with explained("The weights of googlenet could not be loaded", "Check your connection."):
         network = torchvision.models.googlenet(weights=weights)
     preset = weights.transforms()
     preprocessing = {

@@ -16,16 +16,29 @@ from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.prosis import Prosis
 
 TRIAL_PIXELS = 2**16
+"""The test that slices are independent runs on about this many pixels, and on at least two images."""
 SHARPNESS = 1.5
-"""Of a soft vote, on logits of unit spread."""
+"""The inverse temperature of a soft vote, for logits that are scaled to a standard deviation of 1."""
 
 
 def log_mean_probability(parts: Tensor) -> Tensor:
-    """From logits [n, parts, classes] to [n, classes]."""
+    """Average the parts' probabilities: from logits [n, parts, classes] to log-probabilities [n, classes]."""
     return parts.log_softmax(2).logsumexp(1) - math.log(parts.shape[1])
 
 
 class Sliced(nn.Module):
+    """Runs a network on each slice of an image, and joins the answers.
+
+    Args:
+        partition: How an image is cut into slices.
+        network: The classifier of slices.
+        vote: Whether the answers are joined by a vote. Otherwise their probabilities are averaged.
+        ranking: If given, the network gets each image's slices together, as one volume in this order.
+        network_size: The size of the network's input, if slices are resized for it.
+        sample: If given, training without a ranking runs only this many random slices of each image.
+        with_columns: Whether to add a channel that holds each pixel's column in the image.
+    """
+
     def __init__(
         self,
         partition: Partition,
@@ -36,10 +49,6 @@ class Sliced(nn.Module):
         sample: int | None = None,
         with_columns: bool = False,
     ) -> None:
-        """With a `ranking`, the network gets whole volumes in that order. Else training runs `sample` slices each.
-
-        `with_columns` adds a channel that holds each pixel's column in the image.
-        """
         super().__init__()
         self.partition, self.vote, self.sample, self.with_columns = partition, vote, sample, with_columns
         self.ranking, self.network = ranking, network
@@ -47,7 +56,7 @@ class Sliced(nn.Module):
         self.independent = self._acts_alone(fixed_images(partition.size)[::2])
 
     def parts(self, images: Tensor) -> Tensor:
-        """Logits [n, slices, classes]."""
+        """Each slice's logits, as [n, slices, classes]."""
         chosen = None
         if self.ranking:
             chosen = self.ranking.rank(images)
@@ -57,9 +66,9 @@ class Sliced(nn.Module):
         return logits.view(len(images), -1, logits.shape[1])
 
     def join(self, parts: Tensor) -> Tensor:
-        """Counts of votes, or the logarithm of the mean probability."""
+        """Join the slices' logits into counts of votes, or into the logarithm of the mean probability."""
         if self.vote:
-            # A slice that has failed must stop the run, and not vote for class 0.
+            # A slice with NaN logits would vote for class 0. The NaN is passed on, so that it stops the run.
             counts = torch.zeros_like(parts[:, 0]).scatter_add_(1, parts.argmax(2), torch.ones_like(parts[..., 0]))
             return torch.where(parts.isfinite().all((1, 2))[:, None], counts, torch.nan)
         return log_mean_probability(parts)
@@ -68,7 +77,7 @@ class Sliced(nn.Module):
         return self.join(self.parts(images))
 
     def search_scores(self, images: Tensor) -> Tensor:
-        """Scores with the same winner that also show how near each slice is to changing its vote."""
+        """Scores with the output's top class that also show how near each slice is to changing its vote."""
         parts = self._cached_parts(images)
         if not self.vote:
             return self.join(parts)
@@ -78,13 +87,14 @@ class Sliced(nn.Module):
         return with_top_class(scores, votes.argmax(1))
 
     def among(self, restrict: nn.Module) -> nn.Module:
-        network = nn.Sequential(self.network, restrict)
+        """The same classifier with `restrict` applied to each slice's logits before it votes."""
         if not self.vote:
             return self
+        network = nn.Sequential(self.network, restrict)
         return Sliced(self.partition, network, True, self.ranking, self.network_size, with_columns=self.with_columns)
 
     def uncertified(self, images: Tensor) -> str | None:
-        """Why there is no certificate, as far as these images show."""
+        """The reason why there is no certificate, as far as these images show, or None if there is one."""
         if not (self.independent and self._acts_alone(images)):
             return "its slices influence each other, or depend on their place"
         return None if self.vote else "it averages its slices, and only a vote is certified"
@@ -95,28 +105,28 @@ class Sliced(nn.Module):
         return certified(votes_of(parts), labels.cpu(), self.partition, threat)
 
     def _cached_parts(self, images: Tensor) -> Tensor:
-        """As `parts`, but in a search only new slices run, and those whose gradients are wanted."""
+        """As `parts`, but during a search a cached slice runs again only if its gradients are wanted."""
         slice_cache, differentiable = SliceCache.current(), images.requires_grad and torch.is_grad_enabled()
         wanted = slice_cache.wanted(images) if slice_cache and differentiable else None
         if slice_cache is None or not self.independent or (differentiable and wanted is None):
             return self.parts(images)
         slices = self._cut(images)
-        live = None if wanted is None else self.partition.cut(wanted).flatten(2).any(2).flatten()
-        if live is None:
+        needs_grad = None if wanted is None else self.partition.cut(wanted).flatten(2).any(2).flatten()
+        if needs_grad is None:
             logits = slice_cache.logits(self._run, slices)
-        elif live.all() or not live.any():
+        elif needs_grad.all() or not needs_grad.any():
             logits = self._run(slices)
         else:
-            both = torch.cat([slice_cache.logits(self._run, slices[~live]), self._run(slices[live])])
-            logits = both[live.byte().argsort(stable=True).argsort()]
+            both = torch.cat([slice_cache.logits(self._run, slices[~needs_grad]), self._run(slices[needs_grad])])
+            logits = both[needs_grad.byte().argsort(stable=True).argsort()]
         return logits.view(len(images), -1, logits.shape[1])
 
     def _run(self, slices: Tensor) -> Tensor:
-        """In pieces that stay in a processor's cache. Training needs its batch whole, and a ranking its volumes."""
-        together = len(self.partition) if self.ranking else 1
-        room = (2**15 if slices.device.type == "cpu" else 2**23) // (math.prod(self.network_size) * together)
-        pieces = [slices] if self.training else slices.split(together * max(room, -(-8 // together)))
-        return torch.cat([self.network(piece.clone()).float() for piece in pieces])
+        """Run the network in chunks that fit a processor's cache. Training batches and volumes are never split."""
+        group_size = len(self.partition) if self.ranking else 1
+        groups = (2**15 if slices.device.type == "cpu" else 2**23) // (math.prod(self.network_size) * group_size)
+        chunks = [slices] if self.training else slices.split(group_size * max(groups, -(-8 // group_size)))
+        return torch.cat([self.network(chunk.clone()).float() for chunk in chunks])
 
     def _cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         """A batch of slices in the images' memory layout, since not every network takes channels last."""

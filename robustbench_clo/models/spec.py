@@ -12,18 +12,20 @@ from robustbench_clo.plugins.usercode import names_file
 
 GOOGLENET = "googlenet"
 HUB_PREFIXES = "hf-hub:", "hf_hub:", "local-dir:"
-"""Before the name of a model that timm loads from a repository or a folder."""
+"""The prefixes of models that timm loads from a repository or a folder."""
 
 type Format = Literal["object", "folder", "factory", "hub", "googlenet", "built-in", "timm"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model as the user named it, with the format that the name stands for."""
+
     format: Format
     name: str = ""
-    """As the user wrote it. A Python object has none."""
+    """The name as the user wrote it. It is empty for a Python object."""
     given: Any = None
-    """The Python object."""
+    """The Python object, if the user gave one."""
 
     @classmethod
     def parse(cls, model: Any) -> ModelSpec:
@@ -33,21 +35,20 @@ class ModelSpec:
 
     @property
     def is_architecture(self) -> bool:
-        """Whether `train` can build it anew. The other formats always come with weights."""
+        """Whether `train` can build it from scratch. The other formats always come with weights."""
         return self.format in ("built-in", "timm")
 
     @property
     def location(self) -> str | None:
-        """The name in a form that holds from any working folder, or None for an object."""
+        """The name with any path made absolute, or None for an object."""
         if self.name.startswith("local-dir:"):
             return f"local-dir:{Path(self.name.removeprefix('local-dir:')).expanduser().resolve()}"
-        return (
-            str(Path(self.name).expanduser().absolute()) if self.format in ("folder", "factory") else self.name or None
-        )
+        is_path = self.format in ("folder", "factory")
+        return str(Path(self.name).expanduser().absolute()) if is_path else self.name or None
 
     @property
     def config(self) -> ModelConfig | None:
-        """The config of a model folder."""
+        """The config of a model folder, or None for another format."""
         return read_config(Path(self.name)) if self.format == "folder" else None
 
     def absolute(self) -> ModelSpec:
@@ -64,5 +65,5 @@ def _format_of(name: str) -> Format:
     if name.startswith(HUB_PREFIXES):
         return "hub"
     if "/" in name and ":" not in name:
-        raise CloBenchError(f"{name} is no model folder. Give one that `clo-bench train` wrote, or a timm name.")
+        raise CloBenchError(f"{name} is not a model folder. Give one that `clo-bench train` wrote, or a timm name.")
     return "googlenet" if name == GOOGLENET else "built-in" if name in BUILT_IN else "timm"

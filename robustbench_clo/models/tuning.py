@@ -1,6 +1,6 @@
-"""Chooses how attacks run the model. Each step is kept only if it is still faithful.
+"""Chooses the speed-ups with which attacks run the model. Each is kept only if the margins stay nearly the same.
 
-Only compiling is timed, so that a command gives the same records however busy the machine is.
+Only the choice to compile depends on timings, so that a command gives the same records however busy the machine is.
 """
 
 import copy
@@ -25,7 +25,7 @@ from robustbench_clo.runtime.devices import has_bfloat16
 from robustbench_clo.runtime.engine import Engine, gives_gradients
 
 MAX_ERROR = 0.25
-"""Of the typical effect of one pixel on the margin. A noisier model would mislead the search."""
+"""The error allowed in reduced precision, as a fraction of one pixel's typical effect on the margin."""
 COMPILE_AFTER_SECONDS, MIN_GAIN = 1800, 1.1
 """Compiling takes up to a minute, which only long runs on a GPU earn back."""
 
@@ -33,18 +33,22 @@ log = logging.getLogger(__name__)
 
 
 class Plan(BaseModel, frozen=True):
+    """The speed-ups that were chosen for a model."""
+
     batch_size: int
     fold: bool = False
+    """Whether batch norms are folded into the convolutions before them."""
     channels_last: bool = False
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     cast: bool = False
-    """Whether weights are rounded once, and not by autocast in every pass."""
+    """Whether weights are cast to the precision once, instead of by autocast in every pass."""
     compile: bool = False
     graphs: bool = False
     margin_error: float = 0.0
+    """How far a margin may lie from the original model's."""
 
     def runs_on(self, device: torch.device) -> bool:
-        """A run may be resumed on another processor than it was planned for."""
+        """Whether the device has the plan's precision. A run may be resumed on another processor."""
         return self.precision in ("float32", _native_precision(device))
 
     def __str__(self) -> str:
@@ -54,6 +58,7 @@ class Plan(BaseModel, frozen=True):
 
 
 def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
+    """An engine that runs the original's model with the plan's speed-ups. The original is left as it is."""
     module = original.module
     if plan.fold or plan.channels_last or plan.cast:
         module = copy.deepcopy(module).requires_grad_(False)
@@ -80,7 +85,7 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
 
 
 def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
-    """Measure the options on `images`, for a run of at most `passes`."""
+    """Try the speed-ups on `images`, and keep those that are accurate and pay off within `passes` passes."""
     count, on_gpu = original.batch_size, original.device.type == "cuda"
     generator = torch.Generator().manual_seed(0)
     rows = torch.arange(count) % len(images)
@@ -91,7 +96,7 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     classes = clean.argmax(1)
 
     def margins_of(engine: Engine) -> Tensor:
-        with seeded(0, engine.device):  # a random model is compared on equal noise
+        with seeded(0, engine.device):  # so that a random model has the same noise in every engine
             return margin(engine.logits(images, rows, edits), classes)
 
     def seconds_of(engine: Engine) -> float:
@@ -104,7 +109,8 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     def options() -> Iterator[dict[str, Any]]:
         precision = _native_precision(original.device)
         if precision:
-            yield {"fold": True, "channels_last": True, "precision": precision, "cast": True}  # most take them all
+            # Most models accept all of these at once.
+            yield {"fold": True, "channels_last": True, "precision": precision, "cast": True}
         if plan.precision == "float32":
             yield {"fold": True, "channels_last": True}
             if not plan.fold:
@@ -125,18 +131,18 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
             log.debug("Not using %s: %s", option, error)
             continue
         allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
-        faithful = bool(errors.square().mean().sqrt() <= allowed)
-        if faithful and "precision" in option and original.gradients:
+        accurate = bool(errors.square().mean().sqrt() <= allowed)
+        if accurate and "precision" in option and original.gradients:
             with seeded(0, original.device):
-                faithful = gives_gradients(engine, images[:2]) or not gives_gradients(original, images[:2])
-        if faithful and (not trial.compile or seconds_of(engine) * MIN_GAIN <= seconds_of(best)):
-            slack = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
-            plan, best = trial.model_copy(update={"margin_error": slack}), engine
+                accurate = gives_gradients(engine, images[:2]) or not gives_gradients(original, images[:2])
+        if accurate and (not trial.compile or seconds_of(engine) * MIN_GAIN <= seconds_of(best)):
+            margin_error = 0.0 if trial.precision == "float32" else 2 * float(errors.abs().max())
+            plan, best = trial.model_copy(update={"margin_error": margin_error}), engine
     return plan
 
 
 def _compile(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    # In pieces, a model that branches on its data would be compiled again and again.
+    # Without fullgraph, a model that branches on its data would be compiled again and again.
     compiled = torch.compile(module, fullgraph=True, options={"freezing": True})
 
     def run(images: Tensor) -> Any:
@@ -158,16 +164,16 @@ def _fold_batch_norm(engine: Engine, image: Tensor) -> None:
 
     Pairs are found by watching one pass, which also works for models that cannot be traced.
     """
-    sources: dict[int, tuple[nn.Module, Tensor]] = {}
+    conv_outputs: dict[int, tuple[nn.Module, Tensor]] = {}
     pairs: list[tuple[Any, Any]] = []
     calls: list[nn.Module] = []
 
     def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls.append(module)
         if isinstance(module, nn.Conv2d):
-            sources[id(output)] = module, output  # holding the output keeps its id unique
-        elif id(inputs[0]) in sources:
-            pairs.append((sources[id(inputs[0])][0], module))
+            conv_outputs[id(output)] = module, output  # holding the output keeps its id unique
+        elif id(inputs[0]) in conv_outputs:
+            pairs.append((conv_outputs[id(inputs[0])][0], module))
 
     names = {module: name for name, module in engine.module.named_modules()}
     foldable = ("Conv2d", "Conv2dSame", "BatchNorm2d", "BatchNormAct2d")

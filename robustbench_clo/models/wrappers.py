@@ -8,13 +8,17 @@ import torch.nn.functional as F
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+type Preprocessing = dict[str, Any]
+"""A timm data config: the input size, crop, interpolation, mean and standard deviation."""
+type ClassNames = Sequence[str] | None
+
 
 class LostFingerprints(BaseModel, frozen=True):
-    """Where a model was trained, if the fingerprints of those images were deleted."""
+    """The data that a model was trained on, for a model folder whose fingerprints of those images were deleted."""
 
     dataset: str | None
     split: str | None
-    """The one that `evaluate` opens by default."""
+    """The split that `evaluate` opens by default."""
     test_images: int
     """How many images of that split are known to be new to the model."""
 
@@ -26,25 +30,24 @@ class Described(nn.Module):
     """Fingerprints of its training images, where they are known."""
     lost_fingerprints: Sequence[LostFingerprints] = ()
     class_descriptions: Mapping[str, str] | None = None
-    """What class names that are codes stand for."""
+    """Readable descriptions of class names that are codes, such as WordNet ids."""
     history: Sequence[Any] = ()
-    """The points of its training, if it comes from a model folder."""
+    """Its training history, if it comes from a model folder."""
     defense: str | list[str] | None = None
-    """Those that it was trained with."""
+    """The defenses that it was trained with."""
 
-    def __init__(
-        self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None
-    ) -> None:
+    def __init__(self, network: nn.Module, tag: str, preprocessing: Preprocessing, class_names: ClassNames) -> None:
         super().__init__()
         self.network, self.tag, self.preprocessing, self.class_names = network, tag, preprocessing, class_names
 
 
 def training_images(network: nn.Module) -> frozenset[int]:
-    """Their fingerprints, also where the user's module wraps a trained model."""
+    """The fingerprints of the training images of every trained model inside the network."""
     return frozenset().union(*(layer.trained_on for layer in network.modules() if isinstance(layer, Described)))
 
 
 def lost_fingerprints(network: nn.Module) -> list[LostFingerprints]:
+    """The training data of those models inside the network whose fingerprints were deleted."""
     layers = (layer for layer in network.modules() if isinstance(layer, Described))
     return list(dict.fromkeys(lost for layer in layers for lost in layer.lost_fingerprints))
 
@@ -55,9 +58,7 @@ class Normalized(Described):
     mean: Tensor
     std: Tensor
 
-    def __init__(
-        self, network: nn.Module, tag: str, preprocessing: dict[str, Any], class_names: Sequence[str] | None
-    ) -> None:
+    def __init__(self, network: nn.Module, tag: str, preprocessing: Preprocessing, class_names: ClassNames) -> None:
         super().__init__(network, tag, preprocessing, class_names)
         self.register_buffer("mean", torch.tensor(preprocessing["mean"], dtype=torch.float32).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(preprocessing["std"], dtype=torch.float32).view(1, -1, 1, 1))
@@ -79,7 +80,7 @@ class Upscale(nn.Module):
 
 
 class Restrict(nn.Module):
-    """Puts every class but the given ones out of reach. Indices stay the model's own."""
+    """Lowers the logits of all other classes below those of the given ones. Class indices do not change."""
 
     allowed: Tensor
 
@@ -92,4 +93,5 @@ class Restrict(nn.Module):
 
 
 def resizing(network: nn.Module, size: tuple[int, int] | None) -> nn.Module:
+    """The network behind a step that resizes images to `size`, or the network itself if there is no size."""
     return nn.Sequential(Upscale(size), network) if size else network
