@@ -1,4 +1,4 @@
-"""An attack's view of the classifier: counted, accelerated and watched by the verifier."""
+"""An attack's view of the classifier, which counts its passes and sends its best edits to the verifier."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -21,9 +21,32 @@ from robustbench_clo.slicing.cache import SliceCache
 
 
 class Arena:
-    """A batch of images under one threat. `rows` index the images and may repeat. All tensors are on the CPU.
+    """A batch of images under one threat, in which an attack tries edits.
 
-    The arena keeps each image's best edit, so an attack only has to try edits until no row is open.
+    The arena counts passes and keeps each image's best edit, so an attack only has to try edits until no row is open.
+    A pass is one forward or backward run of the classifier on one image. `rows` index the images and may repeat. All
+    tensors are on the CPU. `evaluate` builds the arenas, and hands them to the attack's `run`.
+
+    Attributes:
+        images: The clean images [n, 3, height, width], in [0, 1].
+        labels: Their labels [n].
+        clean_logits: Their logits [n, classes].
+        target: The class to aim at, or None if any wrong class is a success.
+        pixels: The number of pixels in an image.
+        threat: What an edit may change. `kind` is "pixels" or "patch", and `count` is the number of pixels allowed.
+        generator: The attack's source of randomness.
+        has_gradients: If false, asking for gradients ends the attack, and a score-based search gets its passes.
+        labels_only: Whether the logits are one-hot.
+        tiles: The positions [patches, pixels] in each patch, if the classifier ranks patches by content. Else None.
+        trained: What the attack's `train_patch` returned for this threat, if it has that method.
+
+    Example:
+        >>> import torch
+        >>> def run(arena: Arena) -> None:
+        ...     while len(rows := arena.open()):
+        ...         shape = len(rows), arena.threat.count
+        ...         positions = torch.randint(arena.pixels, shape, generator=arena.generator)
+        ...         arena.margins(rows, Edits(positions, torch.ones(*shape, 3)))
     """
 
     def __init__(
@@ -39,8 +62,7 @@ class Arena:
     ) -> None:
         self._verifier, self._engine, self.threat, self.generator = verifier, engine, threat, generator
         self.trained = trained
-        """What the attack's `train_patch` returned for this threat."""
-        # Copies, so that an attack which writes on them cannot change what the verifier judges.
+        # These are copies, so that an attack which writes to them cannot change what the verifier judges.
         self.images, self.labels = verifier.images.to("cpu", copy=True), verifier.labels.clone()
         self.clean_logits, self.target = verifier.clean_logits.clone(), verifier.target
         self.pixels: int = self.images.shape[2] * self.images.shape[3]
@@ -49,17 +71,15 @@ class Arena:
 
         self._slice_cache, self._ranking = SliceCache(), ranking_of(engine.module)
         self.tiles: Tensor | None = None
-        """[patches, pixels] of the positions in each patch, if the classifier ranks patches by their content."""
-        with suppress(CloBenchError):  # an earlier step may resize the image, and its patches need not fit this one
+        with suppress(CloBenchError):  # if the classifier resizes the image first, its patches may not fit this size
             self.tiles = self._ranking.positions(self.images.shape[2:]) if self._ranking else None
         self._best: BestEdits = BestEdits(verifier, threat, engine.margin_error, previous._best if previous else None)
-        self.counter = PassCounter(
-            self._best, self.labels != (-1 if self.target is None else self.target), queries, report
-        )
+        attacked = self.labels != (-1 if self.target is None else self.target)
+        self.counter = PassCounter(self._best, attacked, queries, report)
 
     @property
     def queries(self) -> int:
-        """The most passes that an image gets."""
+        """The most passes that an image may use."""
         return self.counter.queries
 
     @property
@@ -69,24 +89,27 @@ class Arena:
 
     @property
     def patch(self) -> Patch:
+        """The threat under a patch budget, with its `side`, `random_corners` and `edits`."""
         if not isinstance(self.threat, Patch):
-            raise CloBenchError("An attack asked for the patch of a pixel budget. Declare its `threats`.")
+            raise CloBenchError("An attack used `arena.patch` under a pixel budget. Declare the attack's `threats`.")
         return self.threat
 
     @property
     def best(self) -> Edits:
-        """A copy of each image's best edit so far."""
+        """A copy of each image's best edit so far. A search starts with the best edit of the budget before."""
         best = self._best.edits[torch.arange(len(self.labels))]
         best.positions[~self.threat.fits(best.positions)] = UNUSED
         return best
 
     @property
     def best_logits(self) -> Tensor:
+        """The logits [n, classes] under the edits in `best`."""
         fits = self.threat.fits(self._best.edits.positions)
         return torch.where(fits[:, None], self._best.logits, self.clean_logits)
 
     @property
     def best_margin(self) -> Tensor:
+        """Each image's margin under its best edit so far."""
         return self._best.margins.clone()
 
     @property
@@ -95,16 +118,35 @@ class Arena:
         return self._verifier.noise.clone()
 
     def remaining(self) -> Tensor:
-        """Passes left for each image; none once it is won."""
+        """Count the passes that each image has left.
+
+        Returns:
+            The counts [n]. An image has none left once the attack has succeeded on it.
+        """
         return self.counter.remaining()
 
     def stage(self, name: str, queries: int) -> AbstractContextManager[None]:
-        """Inside, the arena looks new to an attack: up to `queries` passes an image, and the best edits so far."""
+        """Let another attack run on a part of the passes, as one stage of a cascade.
+
+        Args:
+            name: The stage's name, which is recorded for the images that it breaks.
+            queries: The most passes that an image may use in this stage.
+
+        Returns:
+            A context manager. Inside it `passes` starts again from zero, and the best edits so far are kept.
+        """
         return self.counter.stage(name, queries)
 
     @contextmanager
     def narrowed(self, threat: Threat) -> Iterator[None]:
-        """Inside, an attack sees this threat, all of whose edits must fit the arena's, as a 2×2 patch fits 4 pixels."""
+        """Show another attack a smaller threat.
+
+        Args:
+            threat: A threat all of whose edits fit the arena's own, as a 2×2 patch fits a budget of 4 pixels.
+
+        Returns:
+            A context manager, inside which `arena.threat` is the smaller threat.
+        """
         outer, self.threat = self.threat, threat
         try:
             yield
@@ -112,7 +154,14 @@ class Arena:
             self.threat = outer
 
     def open(self, passes: int = 1) -> Tensor:
-        """The rows that are still worth attacking and have at least so many passes left."""
+        """Find the images that are still worth attacking.
+
+        Args:
+            passes: How many passes an image must have left.
+
+        Returns:
+            The rows on which the attack has not yet succeeded, and that have at least that many passes left.
+        """
         return (self.remaining() >= passes).nonzero()[:, 0]
 
     def colors_at(self, rows: Tensor, positions: Tensor) -> Tensor:
@@ -120,7 +169,15 @@ class Arena:
         return self.images.flatten(2).mT[rows[:, None], positions]
 
     def ranks(self, rows: Tensor, edits: Edits) -> Tensor:
-        """[rows, patches] of indices into `tiles`, as the classifier orders them under the edits. It costs no pass."""
+        """Find the order in which the classifier ranks its patches under edits. It costs no pass, and needs `tiles`.
+
+        Args:
+            rows: The image of each edit.
+            edits: One edit for each entry of `rows`.
+
+        Returns:
+            Indices into `tiles`, as [rows, patches], from the first rank to the last.
+        """
         if self._ranking is None or self.tiles is None:
             raise CloBenchError("An attack asked for the ranks of a model that ranks nothing. Check `arena.tiles`.")
         ranking, edits = self._ranking, self._verifier.validated(edits)
@@ -128,15 +185,39 @@ class Arena:
         return torch.cat([ranking.rank(images) for images in painted]).cpu()
 
     def margins_of(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """How far logits are from the goal: lower is better, and below zero wins. It costs no pass."""
+        """Compute how far logits are from the attack's goal. It costs no pass, and can be the loss of `gradients`.
+
+        Args:
+            rows: The image that each row of logits belongs to.
+            logits: Scores [rows, classes].
+
+        Returns:
+            The margins [rows]. Lower is better, and below zero the goal is reached. NaN logits give infinity.
+        """
         return self._verifier.margins(rows, logits).nan_to_num(torch.inf, torch.inf)
 
     def margins(self, rows: Tensor, edits: Edits) -> Tensor:
-        """Try edits, at one pass each. Those for which no pass is left are not run, and get infinity."""
+        """Try edits, at one pass each.
+
+        Args:
+            rows: The image of each edit.
+            edits: One edit for each entry of `rows`. An edit over budget is scored, but is never a success.
+
+        Returns:
+            The margins [rows], as from `margins_of`. An edit for which no pass was left is not run, and gets infinity.
+        """
         return self.margins_of(rows, self.logits(rows, edits))
 
     def logits(self, rows: Tensor, edits: Edits) -> Tensor:
-        """As `margins`, with all classes' scores. Edits that were not run get NaN."""
+        """Try edits as `margins` does, and return the scores of all classes.
+
+        Args:
+            rows: The image of each edit.
+            edits: One edit for each entry of `rows`.
+
+        Returns:
+            The logits [rows, classes]. An edit for which no pass was left is not run, and gets NaN.
+        """
         logits = torch.full((len(rows), self.clean_logits.shape[1]), torch.nan)
         paid = self.counter.charge(rows, 1)
         if len(paid):
@@ -147,9 +228,17 @@ class Arena:
         return logits
 
     def gradients(self, rows: Tensor, edits: Edits, loss: Loss, edited_only: bool = False) -> tuple[Tensor, Tensor]:
-        """As `logits`, with the loss's gradients [rows, 3, height, width] at the edited images. Two passes each.
+        """Try edits, and take the gradients of a loss at the edited images. It costs two passes for each edit.
 
-        `edited_only` promises to read them at the edits' positions alone, which spares a voting model most slices.
+        Args:
+            rows: The image of each edit.
+            edits: One edit for each entry of `rows`.
+            loss: A function from rows and their logits to one value for each, such as `margins_of`.
+            edited_only: If true, the gradients are valid only at the edits' positions. A voting model is then faster.
+
+        Returns:
+            The logits [rows, classes] and the gradients [rows, 3, height, width]. An edit for which too few passes were
+            left gets NaN logits and zero gradients.
         """
         if not self.has_gradients:
             raise NoGradients
@@ -161,16 +250,21 @@ class Arena:
             for part, count in self._engine.filled_batches(len(rows)):
                 images = edits[part].paint(self._verifier.images, rows[part])
                 with self._slice_cache.active((images, edits[part]) if edited_only else None):
-                    found = self._engine.gradients_of(images, partial(loss, rows[part]))
+                    part_logits, part_gradients = self._engine.gradients_of(images, partial(loss, rows[part]))
                 entries = paid[part][:count]
-                logits[entries], gradients[entries] = found[0][:count], found[1][:count]
+                logits[entries], gradients[entries] = part_logits[:count], part_gradients[:count]
             logits[paid] = self._keep_best(rows, edits, logits[paid])
         return logits, gradients
 
     def forward(self, rows: Tensor, images: Tensor) -> Tensor:
-        """Differentiable logits for whole images, as other libraries want them: one pass, and one for a backward pass.
+        """Run whole images, for code written against a plain model. Each costs one pass, and one more going backward.
 
-        An image within the budget is tried as an edit. One without a pass left gets its row's best logits.
+        Args:
+            rows: The clean image that each of `images` was made from.
+            images: Images [rows, 3, height, width] in [0, 1]. One that is within the budget is also tried as an edit.
+
+        Returns:
+            Differentiable logits [rows, classes]. An image for which no pass was left gets its row's best logits.
         """
         if images.requires_grad and not self.has_gradients:
             raise NoGradients
@@ -180,17 +274,17 @@ class Arena:
             return logits
         rows, images = rows[paid], images[paid]
         with torch.set_grad_enabled(images.requires_grad), self._slice_cache.active():
-            ran = torch.cat([self._engine.averaged(images[part].clone()) for part in self._engine.batches(len(rows))])
-            ran = ran.cpu()
-        sparse, edits = Edits.between(self.images[rows], images, self.threat.count)
-        self._keep_best(rows[sparse], self._verifier.validated(edits), ran.detach()[sparse])
+            batches = self._engine.batches(len(rows))
+            found = torch.cat([self._engine.averaged(images[part].clone()) for part in batches]).cpu()
+        in_budget, edits = Edits.between(self.images[rows], images, self.threat.count)
+        self._keep_best(rows[in_budget], self._verifier.validated(edits), found.detach()[in_budget])
 
         def charge_backward(gradient: Tensor) -> None:
             self.counter.charge(rows, 1)
 
-        if ran.requires_grad:
-            ran.register_hook(charge_backward)
-        return logits.index_copy(0, paid, ran)
+        if found.requires_grad:
+            found.register_hook(charge_backward)
+        return logits.index_copy(0, paid, found)
 
     @property
     def reach(self) -> float | None:
@@ -199,9 +293,19 @@ class Arena:
         return layer.reach if layer else None
 
     def probe(self, rows: Tensor, base: Edits, variants: Sequence[Edits], loss: Loss) -> Tensor:
-        """Maps [rows, variants, height, width] of the estimated change in loss from each row's base to its variants.
+        """Estimate the effects of many distant pixels at once. It needs a `reach` that is not None.
 
-        Variants may exceed the budget, and are never judged. It costs two passes, and one for each variant.
+        Each row costs two passes, and one more for each variant.
+
+        Args:
+            rows: The images to probe. Each must have enough passes left.
+            base: The edit to compare with, for each entry of `rows`.
+            variants: Other edits of the same rows. They may exceed the budget, and never count as a success.
+            loss: A function from rows and their logits to one value for each, such as `margins_of`.
+
+        Returns:
+            Maps [rows, variants, height, width] of how much each place changes the loss from the base to the variant.
+            They have the resolution of an inner layer, which may be lower than the image's.
         """
         layer = probe_layer_of(self._engine, self.images.shape[2:])
         if layer is None:
@@ -209,10 +313,9 @@ class Arena:
         if len(self.counter.charge(rows, 2 + len(variants))) < len(rows):
             raise CloBenchError("An attack probed rows without enough passes left.")
         edits = [self._verifier.validated(each) for each in (base, *variants)]
-        maps = [
-            layer.effects(self._verifier.images, rows[part], [each[part] for each in edits], loss)[:count]
-            for part, count in self._engine.filled_batches(len(rows))
-        ]
+        maps = []
+        for part, count in self._engine.filled_batches(len(rows)):
+            maps.append(layer.effects(self._verifier.images, rows[part], [each[part] for each in edits], loss)[:count])
         return torch.cat(maps)
 
     def _keep_best(self, rows: Tensor, edits: Edits, logits: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from robustbench_clo.core.threats import Pixels, Threat
 from robustbench_clo.search.verifier import Outcome, Verifier
 
 NOISE_DECAY = 0.05
-"""On a random model a best margin is partly luck, so it rises by this share of the noise with each later trial."""
+"""On a random model the best margin is partly luck, so each later trial raises it by this fraction of the noise."""
 
 
 class BestEdits:
-    def __init__(self, verifier: Verifier, threat: Threat, slack: float, previous: BestEdits | None) -> None:
-        """`slack` is how far the margins that it is shown may lie from the verifier's."""
-        self._verifier, self._threat, self._slack = verifier, threat, slack
+    def __init__(self, verifier: Verifier, threat: Threat, margin_error: float, previous: BestEdits | None) -> None:
+        """`margin_error` is how far the margins of the fast engine may lie from the verifier's."""
+        self._verifier, self._threat, self._margin_error = verifier, threat, margin_error
         rows = torch.arange(len(verifier.labels))
         self.edits = Edits.empty(len(rows), threat.count)
         self.logits: Tensor = (previous.logits if previous else verifier.clean_logits).clone()
@@ -25,7 +25,7 @@ class BestEdits:
             self.edits[rows] = previous.edits
 
     def update(self, rows: Tensor, edits: Edits, logits: Tensor) -> Tensor:
-        """Keep the best edits, and send likely successes to the verifier, whose scores replace the fast ones."""
+        """Keep the best edits. Likely successes go to the verifier, whose logits replace the fast ones."""
         verifier = self._verifier
         fits = self._threat.fits(edits.positions)
         # Reduced precision may overflow where fp32 does not. The verifier stops the run if it sees NaN too.
@@ -33,15 +33,15 @@ class BestEdits:
         if len(failed):
             logits[failed] = verifier.replay(rows[failed], edits[failed], Pixels(edits.positions.shape[1]))
         margins = verifier.margins(rows, logits)
-        enough = self._slack - verifier.required_margin[rows]
-        wrong_class = margin(logits, verifier.labels[rows]) <= enough
-        promised = torch.where(margins <= enough, Outcome.SUCCESS, wrong_class * Outcome.WRONG_CLASS)
-        pending = fits & (self.outcomes[rows] < promised)
+        threshold = self._margin_error - verifier.required_margin[rows]
+        wrong_class = margin(logits, verifier.labels[rows]) <= threshold
+        expected = torch.where(margins <= threshold, Outcome.SUCCESS, wrong_class * Outcome.WRONG_CLASS)
+        pending = fits & (self.outcomes[rows] < expected)
         while pending.any():
             chosen = lowest_per_row(rows, margins, pending)
             logits[chosen] = self._submit(rows[chosen], edits[chosen])
             pending[chosen] = False
-            pending &= self.outcomes[rows] < promised
+            pending &= self.outcomes[rows] < expected
 
         margins = verifier.margins(rows, logits)
         self.margins.index_add_(0, rows, NOISE_DECAY * verifier.noise[rows])
@@ -52,12 +52,12 @@ class BestEdits:
         return logits
 
     def _submit(self, rows: Tensor, edits: Edits) -> Tensor:
-        """Have one edit per row judged, and keep those that raise their image's outcome."""
+        """Have the verifier judge one edit per row, and keep those that improve their image's outcome."""
         logits = self._verifier.replay(rows, edits, self._threat)
         outcomes = self._verifier.outcomes(rows, logits)
-        raised = outcomes > self.outcomes[rows]
-        self.outcomes[rows[raised]] = outcomes[raised]
-        self._keep(rows[raised], edits[raised], logits[raised])
+        improved = outcomes > self.outcomes[rows]
+        self.outcomes[rows[improved]] = outcomes[improved]
+        self._keep(rows[improved], edits[improved], logits[improved])
         return logits
 
     def _keep(self, rows: Tensor, edits: Edits, logits: Tensor) -> None:

@@ -12,7 +12,7 @@ from robustbench_clo.search.verifier import Outcome
 
 class PassCounter:
     def __init__(self, best: BestEdits, attacked: Tensor, queries: int, report: Callable[[float], None]) -> None:
-        """`attacked` masks the images that get passes. `report` is told the share of all passes that is spent."""
+        """`attacked` masks the images that get passes. `report` is called with the fraction of all passes spent."""
         self._best, self.attacked, self._report = best, attacked, report
         self.queries = self._all_queries = queries
         self.stage_name = ""
@@ -28,6 +28,7 @@ class PassCounter:
 
     @contextmanager
     def stage(self, name: str, queries: int) -> Iterator[None]:
+        """Inside the block, `passes` counts from zero and each image has at most `queries` passes."""
         outer, spent = (self.stage_name, self._before_stage, self.queries, self._limits), self.passes
         self._limits = self.remaining().clamp(max=queries)
         self.stage_name, self._before_stage, self.queries = name, self._before_stage + spent, int(self._limits.max())
@@ -52,6 +53,7 @@ class PassCounter:
         return paid
 
     def note_broken(self, rows: Tensor) -> None:
+        """Record the passes and the stage at which these images were first misclassified."""
         self.found_at[rows] = (self._before_stage + self.passes)[rows]
         for row in rows.tolist():
             self.found_in[row] = self.stage_name

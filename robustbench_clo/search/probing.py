@@ -26,20 +26,23 @@ from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.runtime.engine import Engine
 
 MAX_REACH = 0.75
-"""Times the square root of the image's side. Deeper layers predict better, but blur neighbouring probes."""
+"""A probe layer's reach is at most this times the square root of the image's side.
+
+Deeper layers predict better, but blur neighbouring probes together.
+"""
 PROBE_ERRORS = CloBenchError, IndexError, RuntimeError
-"""The model fails with the layer's output replaced, it skips the layer, or the layer's shape varies."""
+"""These arise if the model fails with the layer's output replaced, if it skips the layer, or if the shape varies."""
 
 
 @dataclass(frozen=True)
 class ProbeLayer:
-    """A layer through which everything flows, and whose output is still a map of the image."""
+    """A layer on which the model's output wholly depends, and whose own output is still a map of the image."""
 
     engine: Engine
     layer: nn.Module
     map_size: torch.Size
     reach: float
-    """How far one pixel's influence has spread there: a root mean square distance in pixels."""
+    """How far one pixel's influence has spread at this layer, as a root mean square distance in pixels."""
 
     def effects(self, images: Tensor, rows: Tensor, edits: Sequence[Edits], loss: Loss) -> Tensor:
         """The maps of `Arena.probe` for one batch. The first edits are the base. A batch that fails is halved."""
@@ -51,12 +54,12 @@ class ProbeLayer:
         return torch.cat([self.effects(images, rows[half], [each[half] for each in edits], loss) for half in halves])
 
     def _effects(self, images: Tensor, variants: Iterable[Tensor], loss: Callable[[Tensor], Tensor]) -> Tensor | None:
-        """Maps [images, variants, height, width] of what each place adds to the loss.
+        """Maps [images, variants, height, width] of what each place adds to the loss, or None if that fails.
 
-        None where that fails: the model may branch around the layer, or the gradients may not fit in memory.
+        The model may branch around the layer, or the gradients may not fit in memory.
         """
         with suppress(*PROBE_ERRORS):
-            seed = fresh_seed()  # on equal noise, a random model's features differ by the probes alone
+            seed = fresh_seed()  # with the same noise, a random model's features differ only by the probes
             with seeded(seed, self.engine.device):
                 features, gradient = self._linearise(images, loss)
             maps = [_spatial_sum((self._features(each, seed) - features).float() * gradient) for each in variants]
@@ -66,13 +69,14 @@ class ProbeLayer:
 
     @torch.enable_grad()
     def _linearise(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The layer's output, and the gradient of the loss with respect to it."""
         leaves = []
 
-        def cut(output: Tensor) -> Tensor:
+        def make_leaf(output: Tensor) -> Tensor:
             leaves.append(output.detach().requires_grad_())
             return leaves[0].clone()  # the next layer may work in place
 
-        total = loss(self._run(images, cut).cpu()).sum()
+        total = loss(self._run(images, make_leaf).cpu()).sum()
         with explained("The layer has no gradient"):
             return leaves[0].detach(), torch.autograd.grad(total, leaves)[0]
 
@@ -86,13 +90,16 @@ class ProbeLayer:
             return self.engine.forward(images)
 
     def works_on(self, image: Tensor) -> bool:
-        """Holding this layer's output must hide a very different image, and its gradient must see one."""
+        """Check that no path bypasses the layer, and that its gradient responds to a very different image.
+
+        With the layer's output fixed, the image and its negative must get the same logits.
+        """
         with suppress(*PROBE_ERRORS), torch.no_grad():
-            features, held = self._features(image.clone(), 0), []
+            features, outputs = self._features(image.clone(), 0), []
             for shown in (image.clone(), 1 - image):
                 with seeded(0, self.engine.device):
-                    held.append(self._run(shown, lambda output: features.clone()))
-            if torch.allclose(held[0], held[1], rtol=0, atol=1e-4 * float(held[0].abs().max())):
+                    outputs.append(self._run(shown, lambda output: features.clone()))
+            if torch.allclose(outputs[0], outputs[1], rtol=0, atol=1e-4 * float(outputs[0].abs().max())):
                 effects = self._effects(image.clone(), [1 - image], lambda logits: logits.var(1))
                 return effects is not None and bool(effects.any())
         return False
@@ -102,42 +109,43 @@ _PROBE_LAYERS: WeakKeyDictionary[Engine, ProbeLayer | None] = WeakKeyDictionary(
 
 
 def probe_layer_of(engine: Engine, size: torch.Size) -> ProbeLayer | None:
-    """The deepest layer that can be tapped, or None if the model cannot be probed."""
-    if engine not in _PROBE_LAYERS and caches_slices(engine.module):
-        _PROBE_LAYERS[engine] = None  # a survey runs all slices, and costs more than trying its leads one by one
+    """The deepest layer that can serve as a probe layer, or None if the model cannot be probed."""
     if engine not in _PROBE_LAYERS:
-        # The identity makes the image itself the last candidate: its tap is the plain input gradient.
-        eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None, cuda_graphs=None)
-        # A made-up image, so that the choice does not depend on which unit runs first.
-        image = fixed_images(size)[:1].to(engine.device)
-        candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
-        local = (layer for layer in reversed(candidates) if layer.reach <= MAX_REACH * math.sqrt(min(size)))
-        with seeded(0, engine.device):  # a resumed run looks for the tap in another unit, whose draws must not shift
-            _PROBE_LAYERS[engine] = next((layer for layer in local if layer.works_on(image)), None)
+        # A probe runs all slices, so with a slice cache it costs more than trying its pixels one by one.
+        _PROBE_LAYERS[engine] = None if caches_slices(engine.module) else _find_probe_layer(engine, size)
     return _PROBE_LAYERS[engine]
 
 
+def _find_probe_layer(engine: Engine, size: torch.Size) -> ProbeLayer | None:
+    # The identity makes the image itself the last candidate. Probing there uses the plain input gradient.
+    eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None, cuda_graphs=None)
+    # A resumed run gets here with other images, so this must not depend on them or advance the random generators.
+    image = fixed_images(size)[:1].to(engine.device)
+    candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
+    local = (layer for layer in reversed(candidates) if layer.reach <= MAX_REACH * math.sqrt(min(size)))
+    with seeded(0, engine.device):
+        return next((layer for layer in local if layer.works_on(image)), None)
+
+
 def _candidates(engine: Engine, image: Tensor) -> list[ProbeLayer]:
-    """Every layer that runs once and puts out a map, with the spread of a small change there."""
+    """Every layer that runs once and outputs a feature map, with how far a small change has spread there."""
     spot = image.shape[2] * 4 // 9, image.shape[3] * 5 // 9
     clean, before = _maps(engine, image.clone())
-    most, after, side = 0.0, before, 1
+    largest_effect, after, side = 0.0, before, 1
     # A filter may remove a lone pixel, and then only a block shows how far changes spread.
     for block in (1, min(5, 2 * (min(image.shape[2:]) // 8) + 1)):
         changed = image.clone()
         down, across = (slice(at - block // 2, at + block // 2 + 1) for at in spot)
         changed[0, :, down, across] = image[0, :, *spot].mean() < 0.5
         logits, maps = _maps(engine, changed)
-        if (effect := float((logits - clean).norm()) / block**3) >= most:
-            most, after, side = effect, maps, block
+        if (effect := float((logits - clean).norm()) / block**3) >= largest_effect:
+            largest_effect, after, side = effect, maps, block
     probes = []
     for layer, output in before.items():
         if layer in after and after[layer].shape == output.shape:
             change = _spatial_sum((after[layer] - output).square())[0].cpu()
-            dy, dx = (
-                (torch.arange(cells) + 0.5) * side / cells - 0.5 - at
-                for cells, side, at in zip(change.shape, image.shape[2:], spot, strict=True)
-            )
+            axes = zip(change.shape, image.shape[2:], spot, strict=True)
+            dy, dx = ((torch.arange(cells) + 0.5) * length / cells - 0.5 - at for cells, length, at in axes)
             if min(change.shape) > 1:
                 spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum() - (side**2 - 1) / 6
                 probes.append(ProbeLayer(engine, layer, change.shape, float(spread.clamp(min=0).sqrt())))
@@ -145,6 +153,7 @@ def _candidates(engine: Engine, image: Tensor) -> list[ProbeLayer]:
 
 
 def _maps(engine: Engine, image: Tensor) -> tuple[Tensor, dict[nn.Module, Tensor]]:
+    """The logits of one image, and the feature map of each layer that runs once."""
     outputs: dict[nn.Module, Tensor | None] = {}
 
     def watch(layer: nn.Module, inputs: Any, output: Any) -> None:

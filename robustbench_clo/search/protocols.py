@@ -1,7 +1,7 @@
-"""What an attack plugin must offer. It is a class whose constructor takes the attack's options."""
+"""The interface of an attack plugin."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -15,19 +15,52 @@ from robustbench_clo.search.arena import Arena
 
 @runtime_checkable
 class Attack(Protocol):
+    """What an attack plugin must have. It is a class whose constructor takes the attack's options.
+
+    It need not inherit from this protocol. docs/plugins.md lists the members that it may add.
+
+    Example:
+        >>> import torch
+        >>> from robustbench_clo import Edits
+        >>> class WhiteDots:
+        ...     version, searches = 1, True
+        ...
+        ...     def default_queries(self, pixels):
+        ...         return 1000
+        ...
+        ...     def run(self, arena):
+        ...         while len(rows := arena.open()):
+        ...             shape = len(rows), arena.threat.count
+        ...             positions = torch.randint(arena.pixels, shape, generator=arena.generator)
+        ...             arena.margins(rows, Edits(positions, torch.ones(*shape, 3)))
+        >>> isinstance(WhiteDots(), Attack)
+        True
+    """
+
     @property
     def version(self) -> int:
-        """Raise it when results change, so that old records are not reused."""
+        """A number to raise whenever the attack's results change, so that stored records are not reused."""
 
     @property
     def searches(self) -> bool:
-        """True: a success holds for every larger budget. False: one independent trial per image and budget."""
+        """True if a success also holds for larger budgets, and False for one independent trial per budget."""
 
     def default_queries(self, pixels: int) -> int:
-        """Passes per image and budget that suffice on images of this many pixels."""
+        """Choose the effort for a user who gives no `queries`.
+
+        Args:
+            pixels: The number of pixels in an image.
+
+        Returns:
+            The passes for each image and budget.
+        """
 
     def run(self, arena: Arena) -> None:
-        """Try edits in the arena, which keeps the best and has the verifier judge them."""
+        """Attack one batch of images at one budget.
+
+        Args:
+            arena: Where to try edits. It keeps the best ones and has the verifier judge them, so nothing is returned.
+        """
 
 
 @runtime_checkable
@@ -35,50 +68,78 @@ class Trainable(Protocol):
     """An attack that learns one patch for all images."""
 
     def train_patch(self, training: PatchTraining) -> Tensor:
-        """An RGBA picture [4, side, side] in [0, 1]. It is stored as a PNG, and comes back as `arena.trained`."""
+        """Train the universal patch for one budget.
+
+        Args:
+            training: The training images, the patch's size and the classifier.
+
+        Returns:
+            An RGBA picture [4, side, side] in [0, 1]. It is stored as a PNG, and comes back as `arena.trained`.
+        """
 
 
 @dataclass(frozen=True)
 class Traits:
-    """The members that an attack may leave out."""
+    """The optional members of an attack, with their defaults."""
 
     threats: Sequence[str] = ("pixels",)
     gradients: bool | None = None
-    """True if it relies on gradients, False if on scores alone."""
+    """True if the attack relies on gradients, and False if it uses scores alone."""
     score_stages: Sequence[str] = ()
     """The names of those stages of a cascade that use scores alone."""
     converges: bool = False
-    """True if a lull in its successes shows that few are left. A weak search has lulls far from the truth."""
+    """True if, once its successes stop, few are left for any attack. A weak search stalls long before that."""
     target: int | str | None = None
-    """A class that it aims at unasked."""
+    """The class that it aims at if the user names no target."""
     effort: str | None = None
-    """A level that the user has named. Its passes are not cut on the 20-photo sample."""
+    """The effort level, if the user named one. The attack's passes are then not reduced on the 20-photo sample."""
 
     @classmethod
     def of(cls, attack: Attack) -> Traits:
         default = cls(threats=("patch",)) if isinstance(attack, Trainable) else cls()
-        return replace(
-            default, **{trait.name: getattr(attack, trait.name) for trait in fields(cls) if hasattr(attack, trait.name)}
-        )
+        return cls(**{name: getattr(attack, name, value) for name, value in vars(default).items()})
 
 
 @dataclass(frozen=True)
 class PatchTraining:
+    """What an attack's `train_patch` gets to train a universal patch.
+
+    Attributes:
+        images: Training images, as uint8 [n, 3, height, width] on the CPU. None of them is scored.
+        patch: The threat, with the patch's `side`, `random_corners` and `edits`.
+        target: The class to aim at, or None.
+        generator: The source of randomness.
+        report: A function to call with the fraction of the training that is done.
+
+    Example:
+        >>> import torch
+        >>> def train_patch(training: PatchTraining) -> torch.Tensor:
+        ...     side = training.patch.side
+        ...     colors = torch.rand(3, side, side, generator=training.generator)
+        ...     return torch.cat([colors, torch.ones(1, side, side)])
+    """
+
     images: Tensor
-    """uint8 [n, 3, height, width], on the CPU."""
     patch: Patch
     target: int | None
     generator: torch.Generator
     report: Callable[[float], None]
-    """Hears the share of the training that is done."""
     _engine: Engine
 
     @property
     def batch_size(self) -> int:
+        """The most images that one call of `forward` should get."""
         return self._engine.batch_size
 
     def forward(self, images: Tensor) -> Tensor:
-        """Differentiable logits for one batch of images in [0, 1], on the CPU."""
+        """Run the classifier on one batch.
+
+        Args:
+            images: Images [n, 3, height, width] in [0, 1].
+
+        Returns:
+            Differentiable logits [n, classes], on the CPU.
+        """
         return self._engine.averaged(images).cpu()
 
 

@@ -1,4 +1,4 @@
-"""The only judge of success: an in-budget 8-bit edit that fools the original fp32 model."""
+"""The only judge of success, which is an 8-bit edit within the budget that fools the original fp32 model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,11 +19,14 @@ from robustbench_clo.runtime.devices import exact_fp32
 from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.slicing.cache import SliceCache
 
+MAJORITY_VOTES = 25
+"""A random model's label is the majority of this many runs."""
+
 
 class Outcome(IntEnum):
     ROBUST = 0
     WRONG_CLASS = 1
-    """Misclassified, but not yet as the target class."""
+    """The image is misclassified, but not as the target class."""
     SUCCESS = 2
 
 
@@ -36,11 +39,11 @@ class Verifier:
         self.labels = labels
         self.target = target
         self.required_margin = torch.zeros(len(labels))
-        """How far past the boundary a win must lie."""
+        """How far past the decision boundary a success must lie."""
         self.noise = torch.zeros(len(labels))
         """The standard deviation of the margin that one pass gives."""
         self.clean_logits = self._scores(torch.arange(len(labels)), Edits.empty(len(labels)))
-        self._last_marks, self._last_logits = torch.zeros_like(labels), self.clean_logits.clone()
+        self._last_hashes, self._last_logits = torch.zeros_like(labels), self.clean_logits.clone()
 
     def replay(self, rows: Tensor, edits: Edits, threat: Threat) -> Tensor:
         """The original model's logits under the edits, which must fit the threat."""
@@ -48,25 +51,23 @@ class Verifier:
         if not threat.fits(edits.positions).all():
             raise CloBenchError(f"An edit changes more pixels than the budget of {threat} allows.")
         logits = self.clean_logits[rows]
-        # A unit ends by judging every best edit, and most of those were judged when they won.
-        marks = [
-            hash((edit.tobytes(), color.tobytes()))
-            for edit, color in zip(edits.positions.numpy(), edits.colors.numpy(), strict=True)
-        ]
-        known = torch.tensor(marks) == self._last_marks[rows]
+        # Each image's last result is cached, since its best edit is judged when it succeeds and again at the end.
+        arrays = zip(edits.positions.numpy(), edits.colors.numpy(), strict=True)
+        hashes = [hash((positions.tobytes(), colors.tobytes())) for positions, colors in arrays]
+        known = torch.tensor(hashes) == self._last_hashes[rows]
         logits[known] = self._last_logits[rows[known]]
         new = (edits.positions != UNUSED).any(1) & ~known
         if new.any():
             logits[new] = self._scores(rows[new], edits[new])
         for entry in new.nonzero()[:, 0].tolist():  # rows may repeat
-            self._last_marks[rows[entry]], self._last_logits[rows[entry]] = marks[entry], logits[entry]
+            self._last_hashes[rows[entry]], self._last_logits[rows[entry]] = hashes[entry], logits[entry]
         return logits
 
     def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
         return finite(self._original.logits(self.images, rows, edits))
 
     def validated(self, edits: Edits) -> Edits:
-        """The canonical form of edits that lie within the image."""
+        """Refuse malformed edits and those outside the image, and return the canonical form of the others."""
         pixels = self.images.shape[2] * self.images.shape[3]
         if edits.positions.ndim != 2 or edits.colors.shape != (*edits.positions.shape, 3):
             raise CloBenchError("Edits need positions [edits, slots] and colors [edits, slots, 3].")
@@ -75,10 +76,11 @@ class Verifier:
         return edits.canonical()
 
     def outcomes(self, rows: Tensor, logits: Tensor) -> Tensor:
+        """The `Outcome` that each row's logits stand for."""
         predicted = logits.argmax(1)
         wrong = predicted != self.labels[rows]
-        won = wrong if self.target is None else wrong & (predicted == self.target)
-        return wrong.long() + won.long()
+        success = wrong if self.target is None else wrong & (predicted == self.target)
+        return wrong.long() + success.long()
 
     def margins(self, rows: Tensor, logits: Tensor) -> Tensor:
         """How far logits are from the attacker's goal; below zero it is reached."""
@@ -88,7 +90,7 @@ class Verifier:
 
 
 class UnmaskedVerifier(Verifier):
-    """Speaks to a search in the scores that it sees, but with the real verifier's verdicts."""
+    """Gives a search the unmasked scores that it works with, with the real verifier's label as their top class."""
 
     def __init__(self, view: Engine, images: Tensor, real: Verifier) -> None:
         self._real = real
@@ -96,39 +98,37 @@ class UnmaskedVerifier(Verifier):
 
     def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
         scores = super()._scores(rows, edits)
-        winners = self._real.replay(rows, edits, Pixels(edits.positions.shape[1])).argmax(1)
-        return torch.where((scores.argmax(1) == winners)[:, None], scores, with_top_class(scores, winners))
+        predicted = self._real.replay(rows, edits, Pixels(edits.positions.shape[1])).argmax(1)
+        return torch.where((scores.argmax(1) == predicted)[:, None], scores, with_top_class(scores, predicted))
 
 
 class MajorityVote(Verifier):
-    """Judges a random model by the majority of its labels under fixed seeds. Its scores are shares of the votes."""
+    """Judges a random model by its majority label under fixed seeds. A class's score is its share of the votes."""
 
-    def __init__(
-        self, original: Engine, images: Tensor, labels: Tensor, target: int | None, seeds: Sequence[int]
-    ) -> None:
+    def __init__(self, model: Engine, images: Tensor, labels: Tensor, target: int | None, seeds: Sequence[int]) -> None:
         self._seeds = seeds
-        super().__init__(original, images, labels, target)
+        super().__init__(model, images, labels, target)
 
     def _scores(self, rows: Tensor, edits: Edits) -> Tensor:
-        # An image's noise depends on its place in the batch, so all images run, and verdicts can be replayed.
-        everyone = Edits.empty(len(self.labels), edits.positions.shape[1])
-        everyone[rows] = edits
+        # An image's noise depends on its place in the batch, so the whole batch runs to make votes repeatable.
+        all_edits = Edits.empty(len(self.labels), edits.positions.shape[1])
+        all_edits[rows] = edits
         votes = []
         for seed in self._seeds:
             with seeded(seed, self._original.device):
-                logits = super()._scores(torch.arange(len(everyone)), everyone)[rows]
+                logits = super()._scores(torch.arange(len(all_edits)), all_edits)[rows]
             votes.append(F.one_hot(logits.argmax(1), logits.shape[1]))
         return torch.stack(votes).float().mean(0)
 
 
 class TrialVote(Verifier):
-    """The attacker's stand-in for a verifier whom it may not ask. It only tells a search when to stop.
+    """Stands in for the verifier where the attacker may not query it. It only tells a search when to stop.
 
-    On a random model a win must clear the noise of the attacker's own draws. For a transfer nothing is enough,
-    since the most confident edit travels best.
+    On a random model, a success must exceed the noise in the attacker's own runs. In a transfer no margin is enough,
+    since the most confident edit transfers best.
     """
 
-    DRAWS = 12
+    SAMPLES = 12
 
     def __init__(self, view: Engine, images: Tensor, labels: Tensor, target: int | None, transfer: bool) -> None:
         self._transfer = transfer
@@ -140,8 +140,8 @@ class TrialVote(Verifier):
         if self._transfer:
             return super()._scores(rows, edits)
         single = replace(self._original, eot_samples=1)
-        logits = torch.stack([finite(single.logits(self.images, rows, edits)) for _ in range(self.DRAWS)])
-        self.required_margin[rows] = torch.stack([self.margins(rows, draw) for draw in logits]).std(0)
+        logits = torch.stack([finite(single.logits(self.images, rows, edits)) for _ in range(self.SAMPLES)])
+        self.required_margin[rows] = torch.stack([self.margins(rows, sample) for sample in logits]).std(0)
         self.noise[rows] = self.required_margin[rows] / self._original.eot_samples**0.5
         return logits.mean(0)
 
@@ -151,18 +151,17 @@ class TrialVote(Verifier):
 
 
 def verifier_for(
-    original: Engine, images: Tensor, labels: Tensor, target: int | None, vote_seeds: Sequence[int]
+    original: Engine, images: Tensor, labels: Tensor, target: int | None, seeds: Sequence[int]
 ) -> Verifier:
-    if vote_seeds:
-        return MajorityVote(original, images, labels, target, vote_seeds)
+    """A majority vote under these seeds, or the plain verifier if there are none."""
+    if seeds:
+        return MajorityVote(original, images, labels, target, seeds)
     return Verifier(original, images, labels, target)
 
 
-MAJORITY_VOTES = 25
-
-
 def vote_seeds(seed: int, flags: Sequence[str]) -> list[int]:
-    return [seed_of("jury", seed, draw) for draw in range(MAJORITY_VOTES)] if "random" in flags else []
+    """The seeds of the majority vote for a model that is flagged as random, and none for any other."""
+    return [seed_of("jury", seed, vote) for vote in range(MAJORITY_VOTES)] if "random" in flags else []
 
 
 def certificates(
