@@ -1,4 +1,4 @@
-"""Several attacks on the same images: their worst case, and what their difference gives away."""
+"""Compares several attacks on the same images: their worst case, and whether scores did better than gradients."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,23 +13,26 @@ from robustbench_clo.records.scores import STILL_ARRIVING, Row, scores_beat_grad
 from robustbench_clo.records.store import Store
 
 WORST_CASE = "worst-case"
+COSTS = "queries", "passes", "seconds"
+"""The fields of a row that the worst case sums over its attacks."""
 
 
 def worst_records(manifests: Sequence[Manifest], store: Store) -> Iterator[Record]:
-    """For each image and budget, the record of the first attack that did most."""
+    """For each image and budget, the record of the attack with the best outcome. Ties go to the first attack."""
     choices = (at for _, choice in _strongest(manifests, store) for at in choice.flat)
     for at, *records in zip(choices, *map(store.records, manifests), strict=True):
         yield records[at]
 
 
 def _strongest(manifests: Sequence[Manifest], store: Store) -> Iterator[tuple[Sequence[RecordArrays], Any]]:
-    """For each unit, all attacks' arrays, and the number of the first attack that did most to each record."""
+    """For each unit, all attacks' arrays, and for each record the index of the attack with the best outcome."""
     target = _common_target(manifests)
     for units in zip(*map(store.arrays, manifests), strict=True):
         yield units, np.argmin([2 * each.robust + (each.attacked_scores.argmax(2) != target) for each in units], 0)
 
 
 def _chosen(units: Sequence[RecordArrays], choice: Any) -> RecordArrays:
+    """One unit's arrays, in which each record comes from the attack that `choice` names."""
     where = choice, *np.indices(choice.shape)
     names = (name for name in RecordArrays.COLUMNS if name != "positions")  # no score needs them
     return replace(units[0], **{name: np.stack([getattr(each, name) for each in units])[where] for name in names})
@@ -42,24 +45,17 @@ def worst_case(manifests: Sequence[Manifest], store: Store, rows: Sequence[Row])
     combined = []
     for row in summarise(manifest, starmap(_chosen, _strongest(manifests, store))):
         parts = [part for part in rows if part.budget == row.budget]
-        combined.append(
-            replace(
-                row,
-                attack_version=None,
-                queries=sum(part.queries for part in parts),
-                passes=sum(part.passes for part in parts),
-                seconds=sum(part.seconds for part in parts),
-                converged=not row.n_robust or _has_converged(row, parts),
-            )
-        )
+        costs: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in COSTS}
+        converged = not row.n_robust or _has_converged(row, parts)
+        combined.append(replace(row, attack_version=None, converged=converged, **costs))
     return combined
 
 
 def _has_converged(worst: Row, parts: Sequence[Row]) -> bool:
-    """A search has converged, and the other attacks found next to nothing beyond it."""
+    """Whether some search has converged, and the other attacks broke almost no image beyond those that it broke."""
     searches = [part for part in parts if part.setting == "adaptive"]
-    margin = STILL_ARRIVING * worst.n_correct
-    return not searches or any(part.converged and part.n_robust - worst.n_robust <= margin for part in searches)
+    tolerance = STILL_ARRIVING * worst.n_correct
+    return not searches or any(part.converged and part.n_robust - worst.n_robust <= tolerance for part in searches)
 
 
 def flag_beaten_gradients(manifests: Sequence[Manifest], tables: Sequence[Sequence[Row]]) -> list[Row]:

@@ -1,4 +1,4 @@
-"""What no run of `evaluate` could have stored. It needs no model, so the leaderboard checks it as `verify` does."""
+"""Finds stored results that `evaluate` could not have written. It needs no model, so the leaderboard uses it too."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -18,24 +18,21 @@ STANDARD = "standard"
 
 
 def manifest_problems(manifest: Manifest) -> Iterator[str]:
-    """The units' keys are hashes of the identity, and the fields that reports show must agree with that."""
+    """Describe each field of the manifest that contradicts its identity, which the keys of its units vouch for."""
     identity = manifest.identity
     if not manifest.units or any(unit.key != key_of(identity, unit.images_digest) for unit in manifest.units):
         yield "Its settings are not those under which its records were stored."
         return
-    is_current = manifest.converges is not None
+    is_current = manifest.converges is not None  # manifests from before 0.7.0 lack the traits and the image keys
+    traits = {"searches": manifest.searches, "converges": manifest.converges} if is_current else {}
+    defenses = listed(manifest.setup.defense) or _split_chain(manifest.defense)
+    trained_with = list(map(_plugin_name, _split_chain(manifest.trained_with)))
     pairs: dict[str, tuple[object, object]] = {
         "attack": (_plugin_name(manifest.attack), identity.attack.name),
-        "defense": (_defense_names(manifest), [each.name for each in identity.defense]),
+        "defense": (list(map(_plugin_name, defenses)), [each.name for each in identity.defense]),
         "defense's options": (manifest.defense, joined(manifest.setup.defense) or manifest.defense),
-        "trained defense": (
-            list(map(_plugin_name, manifest.trained_with.split(" + "))) if manifest.trained_with else [],
-            [each.name for each in identity.trained_with],
-        ),
-        "kind of attack": (
-            {"searches": manifest.searches, "converges": manifest.converges} if is_current else {},
-            identity.traits,
-        ),
+        "trained defense": (trained_with, [each.name for each in identity.trained_with]),
+        "kind of attack": (traits, identity.traits),
         "latency": (manifest.latency_ms is None or manifest.latency_ms > 0, True),
         "budgets": (manifest.budgets, identity.budgets),
         "order of budgets": (manifest.budgets, list(map(str, threats_of(manifest.budgets, manifest.framing.size)))),
@@ -46,22 +43,16 @@ def manifest_problems(manifest: Manifest) -> Iterator[str]:
         "flags": (manifest.flags, identity.flags),
         "source": (manifest.source is not None, identity.source is not None),
         "setting": (manifest.searches, manifest.searches and manifest.source is None),
-        "random draws": (manifest.vote_seeds, vote_seeds(identity.seed, manifest.flags)),
+        "majority vote": (manifest.vote_seeds, vote_seeds(identity.seed, manifest.flags)),
         "number of images": (len(manifest.image_keys), sum(len(unit.indices) for unit in manifest.units) * is_current),
     }
     if standard := _installed_standard(manifest):
-        traits = Traits.of(standard.instance)
+        queries = standard.instance.default_queries(manifest.framing.pixels)
+        expected = queries, list(Traits.of(standard.instance).score_stages), not manifest.source
         pairs["attack's options"] = standard.identity, identity.attack
-        pairs["attack's traits"] = (
-            (manifest.default_queries, manifest.score_stages, manifest.searches),
-            (
-                standard.instance.default_queries(manifest.framing.pixels),
-                list(traits.score_stages),
-                not manifest.source,
-            ),
-        )
-    for what, (shown, true) in pairs.items():
-        if shown != true:
+        pairs["attack's traits"] = (manifest.default_queries, manifest.score_stages, manifest.searches), expected
+    for what, (stated, true) in pairs.items():
+        if stated != true:
             yield f"What it says of its {what} contradicts the settings under which its records were stored."
 
 
@@ -69,13 +60,15 @@ def _plugin_name(spec: str) -> str:
     return split_spec(spec)[0].rpartition(":")[2]
 
 
-def _defense_names(manifest: Manifest) -> list[str]:
-    specs = listed(manifest.setup.defense) or (manifest.defense.split(" + ") if manifest.defense else [])
-    return list(map(_plugin_name, specs))
+def _split_chain(defenses: str | None) -> list[str]:
+    return defenses.split(" + ") if defenses else []
 
 
 def _installed_standard(manifest: Manifest) -> Plugin[Attack] | None:
-    """Other attacks are not loaded on a stranger's word, since their options may name files."""
+    """The installed `standard` attack, if the manifest names it and has its version.
+
+    No other attack is loaded, since the manifest may come from a stranger and an attack's options may name files.
+    """
     if split_spec(manifest.attack)[0] != STANDARD:
         return None
     plugin = _standard(manifest.attack)
@@ -86,36 +79,32 @@ _standard = cache(load_attack)
 
 
 def record_problems(manifest: Manifest, unit: Unit, arrays: RecordArrays) -> Iterator[str]:
+    """Describe the first record of the unit that breaks each rule."""
     threats, broken = threats_of(manifest.budgets, manifest.framing.size), arrays.clean_correct & ~arrays.robust
     if arrays.index.shape[1] != len(unit.indices) or (arrays.index != unit.indices).any():
         yield f"Images {unit.indices[0]} to {unit.indices[-1]}: the records are those of other images."
         return
     pixels, sides = arrays.extents(manifest.framing.size[1])
-    fits = np.stack(
-        [
-            sides[at] <= threat.side if isinstance(threat, Patch) else pixels[at] <= threat.count
-            for at, threat in enumerate(threats)
-        ]
-    )
-    broke_before = (
-        np.concatenate([np.zeros_like(broken[:1]), np.logical_or.accumulate(broken)[:-1]]) & manifest.searches
-    )
+    over_budget = [
+        sides[at] > threat.side if isinstance(threat, Patch) else pixels[at] > threat.count
+        for at, threat in enumerate(threats)
+    ]
+    broke_before = np.zeros_like(broken)
+    broke_before[1:] = np.logical_or.accumulate(broken)[:-1] & manifest.searches
+    clean_varies = (arrays.label != arrays.label[0]) | (arrays.clean_scores != arrays.clean_scores[0]).any(2)
+    fewest, most = np.fmin(arrays.passes, arrays.found_at), np.fmax(arrays.passes, arrays.found_at)
+    # Before 0.7.0, found_at was also 0 for a success that only the final verification showed.
+    claims_inherited = (arrays.found_at == 0) & (manifest.converges is not None)
     impossible = {
         "its scores are not finite": ~np.isfinite(arrays.clean_scores + arrays.attacked_scores).all(2),
-        "its label or clean scores change with the budget": (arrays.label != arrays.label[0])
-        | (arrays.clean_scores != arrays.clean_scores[0]).any(2),
-        "its edit changes more pixels than the budget allows": ~fits,
+        "its label or clean scores change with the budget": clean_varies,
+        "its edit changes more pixels than the budget allows": np.stack(over_budget),
         "it is broken without an edit": broken & (pixels == 0),
         "it is certified, yet gets another label": arrays.certified.astype(bool) & ~arrays.robust,
         "it withstands this budget, though a smaller one broke it": broke_before & arrays.robust,
         "found_at contradicts whether it broke": np.isnan(arrays.found_at) == broken,
-        "its passes are outside the effort": (arrays.passes < 0)
-        | (arrays.found_at < 0)
-        | (np.fmax(arrays.passes, arrays.found_at) > manifest.queries),
-        # Before 0.7.0, a success that only the last look at an edit showed was stored so.
-        "found_at says that a smaller budget broke it, and none did": (arrays.found_at == 0)
-        & ~broke_before
-        & (manifest.converges is not None),
+        "its passes are outside the effort": (fewest < 0) | (most > manifest.queries),
+        "found_at says that a smaller budget broke it, and none did": claims_inherited & ~broke_before,
     }
     for what, where in impossible.items():
         for budget, image in np.argwhere(where)[:1] if where.any() else ():

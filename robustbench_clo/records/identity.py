@@ -16,7 +16,7 @@ DefenseIdentities = Annotated[
 
 
 class Identity(StoredValue, frozen=True, extra="allow"):
-    """A unit's key is a hash of this and of the unit's images."""
+    """The settings that decide an evaluation's records. A unit's key is a hash of these and of the unit's images."""
 
     format_version: int = FORMAT_VERSION
     model: str

@@ -25,7 +25,7 @@ class Unit(BaseModel, frozen=True):
 
 
 class Manifest(StoredValue, frozen=True):
-    """One attack on one task. It is written first, so a manifest may name units that are not finished."""
+    """Describes one attack on one task. It is written before the records, so it may name unfinished units."""
 
     format_version: int = FORMAT_VERSION
     model: str
@@ -49,11 +49,11 @@ class Manifest(StoredValue, frozen=True):
     flags: list[str] = []
     """What the checks found in the model."""
     vote_seeds: Annotated[list[int], Field(alias="jury_seeds")] = []
-    """Seeds of the draws whose majority labels a random model."""
+    """The seeds of the majority vote that labels images for a random model."""
     gradients: bool | None = None
     score_stages: list[str] = []
     converges: bool | None = None
-    """The attack's trait. Evaluations from before 0.7.0 lack it."""
+    """The attack's trait of this name. Evaluations from before 0.7.0 lack it."""
     patches: dict[str, str] = {}
     """For each budget, the key of the universal patch that was trained."""
     chance: float = 0.0
@@ -61,16 +61,16 @@ class Manifest(StoredValue, frozen=True):
     trained_with: str | None = None
     """The defense inside a trained model."""
     images_key: str = ""
-    """A hash of the images and their labels as the data set holds them, whatever the model makes of them."""
+    """A hash of the images and their labels as the data set holds them, before any preprocessing for the model."""
     image_keys: list[str] = []
     """A hash of each image alone, by which evaluations in different orders are paired."""
     trained_on: int = 0
-    """How many of them the model is known to have been trained on."""
+    """How many of the images the model is known to have been trained on."""
     class_names: dict[int, str] = {}
-    """Of the labels."""
+    """The name of the class of each label."""
     parameters: int | None = None
     latency_ms: float | None = None
-    """For one image of a batch, in fp32: the lowest of all the times that the evaluation was run."""
+    """The fp32 time per image in a batch. It is the lowest of all runs of this evaluation."""
     history: list[HistoryPoint] = []
 
     @property

@@ -1,4 +1,4 @@
-"""What is stored: one record per image, attack and budget, and a manifest per evaluation."""
+"""The record of one attack on one image at one budget, and its forms as a Parquet table and as arrays."""
 
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Record:
+    """What one attack did to one image at one budget."""
+
     index: int
     """The image's row in its data set."""
     image: str
@@ -25,17 +27,17 @@ class Record:
     budget: str
     clean_scores: NDArray[np.float32]
     attacked_scores: NDArray[np.float32]
-    """The verifier's logits under the edit below: the winning one, or else the best that was tried."""
+    """The verifier's logits under the edit below: the successful one, or else the best that was tried."""
     positions: list[int]
-    """`y * width + x` of each edited pixel."""
+    """The position of each edited pixel, as `y * width + x`."""
     colors: list[int]
-    """Red, green and blue, 0 to 255, of each edited pixel in turn."""
+    """The red, green and blue values, from 0 to 255, of each edited pixel in turn."""
     passes: int
-    """Spent at this budget."""
+    """The passes spent at this budget."""
     found_at: int | None
-    """Passes spent at this budget when the image broke: 0 if a smaller budget broke it, None if it did not break."""
+    """The passes spent at this budget until the image broke: 0 if a smaller budget broke it, and None if none did."""
     late_gain: float
-    """How far the margin fell during the second half of the effort."""
+    """How far the margin fell during the second half of the allowed passes."""
     seconds: float
     """The image's share, by passes, of the time that its work unit took at this budget."""
     stage: str = ""
@@ -51,11 +53,11 @@ class Record:
 
     @property
     def clean_correct(self) -> bool:
-        return bool(_give_label(self.label, self.clean_scores))
+        return bool(_all_predict(self.label, self.clean_scores))
 
     @property
     def robust(self) -> bool:
-        return bool(_give_label(self.label, self.clean_scores, self.attacked_scores))
+        return bool(_all_predict(self.label, self.clean_scores, self.attacked_scores))
 
     @property
     def broken(self) -> bool:
@@ -82,7 +84,7 @@ SCHEMA = pa.schema(
     metadata={"format_version": str(FORMAT_VERSION)},
 )
 REQUIRED = {field.name for field in fields(Record) if field.default is MISSING}
-UNSCORED = "image", "budget", "colors"
+"""The columns that every file has. Older files may lack the others."""
 
 
 def to_table(records: Sequence[Record]) -> pa.Table:
@@ -90,19 +92,16 @@ def to_table(records: Sequence[Record]) -> pa.Table:
 
 
 def from_table(table: pa.Table) -> list[Record]:
-    columns = [
-        table[field.name].to_numpy() if field.name.endswith("_scores") else table[field.name].to_pylist()
-        for field in fields(Record)
-        if field.name in table.column_names
-    ]
+    names = [field.name for field in fields(Record) if field.name in table.column_names]
+    columns = [table[name].to_numpy() if name.endswith("_scores") else table[name].to_pylist() for name in names]
     return [Record(*values) for values in zip(*columns, strict=True)]
 
 
 @dataclass(frozen=True)
 class RecordArrays:
-    """What tables need of one unit's records, as arrays [budgets, images, ...]."""
+    """The columns of one unit's records that scoring needs, as arrays [budgets, images, ...]."""
 
-    COLUMNS: ClassVar = tuple(name for name in SCHEMA.names if name not in UNSCORED)
+    COLUMNS: ClassVar = tuple(name for name in SCHEMA.names if name not in ("image", "budget", "colors"))
 
     index: NDArray[np.int64]
     label: NDArray[np.int64]
@@ -110,7 +109,7 @@ class RecordArrays:
     attacked_scores: NDArray[np.float32]
     passes: NDArray[np.int64]
     found_at: NDArray[np.float64]
-    """NaN if the image did not break."""
+    """It is NaN if the image did not break."""
     late_gain: NDArray[np.float64]
     seconds: NDArray[np.float64]
     stage: NDArray[np.object_]
@@ -145,14 +144,15 @@ class RecordArrays:
 
     @cached_property
     def clean_correct(self) -> Any:
-        return _give_label(self.label, self.clean_scores)
+        return _all_predict(self.label, self.clean_scores)
 
     @cached_property
     def robust(self) -> Any:
-        return _give_label(self.label, self.clean_scores, self.attacked_scores)
+        return _all_predict(self.label, self.clean_scores, self.attacked_scores)
 
 
 def edits_of(records: Sequence[Record]) -> Edits:
+    """The records' edits as one batch."""
     edits = Edits.empty(len(records), max(len(record.positions) for record in records))
     for row, record in enumerate(records):
         used = len(record.positions)
@@ -161,5 +161,6 @@ def edits_of(records: Sequence[Record]) -> Edits:
     return edits
 
 
-def _give_label(label: Any, *scores: NDArray[np.float32]) -> Any:
+def _all_predict(label: Any, *scores: NDArray[np.float32]) -> Any:
+    """Whether the label is the top class in every one of the score arrays."""
     return reduce(np.logical_and, (each.argmax(-1) == label for each in scores))

@@ -1,4 +1,4 @@
-"""MoveScheduler records into the rows of a table."""
+"""Turns records into the rows of a table."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,14 +14,14 @@ from robustbench_clo.records.record import RecordArrays
 from robustbench_clo.search.checks import at_chance
 
 STILL_ARRIVING = 0.01
-"""A search has not converged if more than this share of the correct images broke late, or were about to."""
+"""A search has not converged if more than this share of the correct images broke late, or were about to break."""
 SUSPECT_SHARE, SUSPECT_COUNT = 0.05, 3
-"""Scores beat gradients if they break this many more of the correct images."""
+"""Score-based attacks beat gradients if they break this share more of the correct images, and at least this count."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """One attack at one budget. Shares are fractions, with 95% Wilson intervals."""
+    """The results of one attack at one budget. Rates are fractions, and `_ci` fields are 95% Wilson intervals."""
 
     model: str
     defense: str | None
@@ -60,27 +60,27 @@ class Row:
 
 
 def summarise(manifest: Manifest, units: Iterable[RecordArrays]) -> list[Row]:
+    """One row for each budget, from the records of all units."""
     totals: dict[str, Any] = defaultdict(int)
     for unit in units:
-        for name, values in _counted(manifest, unit).items():
+        for name, values in _to_count(manifest, unit).items():
             totals[name] += values.sum(1)
-    return [
-        _row(manifest, budget, {name: values[at].item() for name, values in totals.items()})
-        for at, budget in enumerate(manifest.budgets)
-    ]
+    counts = [{name: values[at].item() for name, values in totals.items()} for at in range(len(manifest.budgets))]
+    return [_row(manifest, budget, count) for budget, count in zip(manifest.budgets, counts, strict=True)]
 
 
-def _counted(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
+def _to_count(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
+    """The arrays [budgets, images] whose sums over the images make up a row."""
     certified, attacked = unit.certified.astype(bool), unit.label != manifest.target
-    in_doubt, aimed = unit.robust & ~certified, attacked & (manifest.target is not None)
+    undecided, aimed = unit.robust & ~certified, attacked & (manifest.target is not None)
     return {
         "n": np.ones_like(unit.label),
         "correct": unit.clean_correct,
         "robust": unit.robust,
-        "arriving": _arriving(unit, in_doubt, manifest.queries),
-        # Before a tenth of the default effort, a lull means nothing.
-        "hardly_tried": in_doubt & attacked & (10 * unit.passes < manifest.default_queries),
-        "provable": ~np.isin(unit.certified, np.array([None])),
+        "arriving": _arriving(unit, undecided, manifest.queries),
+        # With less than a tenth of the default passes, a lack of late successes does not show convergence.
+        "hardly_tried": undecided & attacked & (10 * unit.passes < manifest.default_queries),
+        "has_certificate": ~np.isin(unit.certified, np.array([None])),
         "certified": certified,
         "aimed": aimed,
         "hit": aimed & (unit.attacked_scores.argmax(2) == manifest.target),
@@ -91,21 +91,23 @@ def _counted(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
 
 
 def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int) -> bool:
+    """Whether score-based attacks broke so many more images than gradients did that masking is likely."""
     followed_gradients = manifest.searches and "no-gradients" not in manifest.flags
     return followed_gradients and by_scores_only >= max(SUSPECT_COUNT, SUSPECT_SHARE * correct)
 
 
-def _arriving(unit: RecordArrays, in_doubt: Any, queries: int) -> Any:
-    """The images that broke in the second half of the effort, or are on course to break.
+def _arriving(unit: RecordArrays, undecided: Any, queries: int) -> Any:
+    """Which images broke in the second half of the allowed passes, or would probably break with ten times as many.
 
-    The second half is one doubling of the effort, and ten times the effort is about three more.
+    The second half is one doubling of the passes, and ten times as many is about three more doublings.
     """
     runner_up, top = np.moveaxis(np.partition(unit.attacked_scores, -2)[..., -2:], 2, 0)
-    on_course = in_doubt & (top - runner_up < 3 * unit.late_gain)
+    on_course = undecided & (top - runner_up < 3 * unit.late_gain)
     return np.where(np.isnan(unit.found_at), on_course, 2 * unit.found_at > queries)
 
 
 def _converges(manifest: Manifest) -> bool:
+    """The attack's trait `converges`. Manifests from before 0.7.0 lack it, so the attack's name decides for them."""
     if manifest.converges is None:
         return manifest.attack.partition(":")[0] in ("npixel", "patch", "standard")
     return manifest.converges
@@ -126,13 +128,11 @@ def robust_shares(n: int, correct: int, robust: int) -> dict[str, Any]:
 
 def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
-    fair_try = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
-    settled = robust == count["certified"] or (fair_try and count["arriving"] <= STILL_ARRIVING * correct)
+    can_converge = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
+    settled = robust == count["certified"] or (can_converge and count["arriving"] <= STILL_ARRIVING * correct)
     threat = threat_of(budget, manifest.framing.size)
-    found = {
-        "scores-beat-gradients": scores_beat_gradients(manifest, count["by_scores"], correct),
-        "chance": at_chance(correct, n, manifest.chance),
-    }
+    beaten = ["scores-beat-gradients"] if scores_beat_gradients(manifest, count["by_scores"], correct) else []
+    guessing = ["chance"] if at_chance(correct, n, manifest.chance) else []
     return Row(
         model=manifest.model,
         defense=" + ".join(filter(None, (manifest.defense, manifest.trained_with))) or None,
@@ -144,8 +144,8 @@ def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
         clean_acc=correct / n,
         clean_acc_ci=wilson(correct, n),
         **robust_shares(n, correct, robust),
-        certified_acc=count["certified"] / n if count["provable"] else None,
-        certified_acc_ci=wilson(count["certified"], n) if count["provable"] else None,
+        certified_acc=count["certified"] / n if count["has_certificate"] else None,
+        certified_acc_ci=wilson(count["certified"], n) if count["has_certificate"] else None,
         target=manifest.target,
         target_success=count["hit"] / aimed if aimed else None,
         target_success_ci=wilson(count["hit"], aimed) if aimed else None,
@@ -159,5 +159,5 @@ def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
         attack_version=manifest.identity.attack.version,
         setting="adaptive" if manifest.searches else "non-adaptive",
         source=manifest.source,
-        flags=(*manifest.flags, *(flag for flag in found if found[flag])),
+        flags=(*manifest.flags, *beaten, *guessing),
     )

@@ -7,7 +7,7 @@ from robustbench_clo.plugins.chains import Stored
 
 
 class Setup(BaseModel, frozen=True):
-    """How to set a task up. None stands where the Python API was handed an object."""
+    """The options from which a task can be opened again. A model, defense or data set given as an object is None."""
 
     model: str | None
     checkpoint: str | None = None

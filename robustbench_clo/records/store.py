@@ -1,4 +1,4 @@
-"""The results folder. Files appear whole or not at all, under a hash of what they depend on."""
+"""The results folder. Each file is written atomically, and is named by a hash of what it depends on."""
 
 import json
 import os
@@ -30,26 +30,27 @@ HASH = re.compile(r"[0-9a-f]+")
 
 
 def same_logits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Whether two models' logits agree up to rounding."""
     return first.shape == second.shape and bool(np.abs(first - second).max() <= 1e-4 * np.abs(first).max())
 
 
 class Store:
     def __init__(self, root: str | os.PathLike[str] | None) -> None:
-        """Without a root, a temporary folder that lasts as long as the store."""
+        """Without a root, the store uses a temporary folder that lasts as long as the store does."""
         self.root = Path(mkdtemp() if root is None else root).expanduser()
         if root is None:
             weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
 
     def model_key(self, content: str, signature: Tensor) -> str:
-        """A key for a model with this content hash and these logits on fixed images.
+        """The key of a model with this content hash and this signature, which is its logits on fixed images.
 
-        Content misses what lives outside weights and layer sources, such as a constant that a factory imports.
-        Logits catch that, but vary in their last bits, so they are compared with stored ones and not hashed.
+        The content hash misses what lies outside the weights and the layers' source, such as a constant that a factory
+        imports. Logits catch that, but vary in their last bits, so they are compared with stored ones and not hashed.
         """
         key = content
         with self._writing():
             (self.root / "models").mkdir(parents=True, exist_ok=True)
-            with FileLock(self.root / "models" / LOCK):  # or two runs could claim one key for different models
+            with FileLock(self.root / "models" / LOCK):  # otherwise two runs could give two models one key
                 while (stored := self.signature(key)) is not None:
                     if same_logits(stored, signature.numpy()):
                         return key
@@ -58,6 +59,7 @@ class Store:
         return key
 
     def signature(self, key: str) -> NDArray[np.float64] | None:
+        """The stored logits on fixed images of the model with this key, or None if there are none."""
         if not (path := self._path("models", key, "json")).exists():
             return None
         with explained(f"{path} is damaged", "Delete that file and run again: the records are kept."):
@@ -78,7 +80,7 @@ class Store:
         self._write(self._manifest_path(key), manifest.model_dump_json().encode())
 
     def read_table(self, key: str, columns: Sequence[str] | None = None) -> pa.Table | None:
-        """None if the unit is unfinished or its file is damaged."""
+        """A unit's records as a table, or None if the unit is unfinished or its file is damaged."""
         path = self._records_path(key)
         with suppress(OSError, pa.ArrowException), pq.ParquetFile(path, page_checksum_verification=True) as file:
             return file.read(columns, use_threads=False) if set(file.schema_arrow.names) >= REQUIRED else None
@@ -118,12 +120,10 @@ class Store:
         return self.root / "patches" / f"{key}.png"
 
     def read_patch(self, key: str) -> Tensor | None:
-        """An RGBA picture in [0, 1]; None if it is not trained yet or its file is damaged."""
-        try:
-            with Image.open(self.patch_path(key)) as picture:
-                return to_unit(pixels_of(picture.convert("RGBA")))
-        except OSError, SyntaxError:
-            return None
+        """A trained patch as an RGBA picture in [0, 1], or None if it is not trained yet or its file is damaged."""
+        with suppress(OSError, SyntaxError), Image.open(self.patch_path(key)) as picture:
+            return to_unit(pixels_of(picture.convert("RGBA")))
+        return None
 
     def write_patch(self, key: str, picture: Tensor) -> None:
         self._write(self.patch_path(key), as_png(picture_of(to_bytes(picture).cpu())))
@@ -136,7 +136,7 @@ class Store:
 
     def _path(self, folder: str, key: str, suffix: str) -> Path:
         if not HASH.fullmatch(key):
-            raise CloBenchError(f"A manifest in {self.root} names {key!r}, which is no hash.")
+            raise CloBenchError(f"A manifest in {self.root} names {key!r}, which is not a hash.")
         return self.root / folder / f"{key}.{suffix}"
 
     def _write(self, path: Path, content: bytes) -> None:
