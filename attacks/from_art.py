@@ -19,10 +19,11 @@ from .shared.placing import Placing
 
 POPULATION = 400
 LEAST_CLASSES = 3
-"""PixelAttack takes two classes for a single output, so it gets a third that has no probability."""
+"""PixelAttack mistakes two classes for a single output, so it gets a third class with zero probability."""
 
 
 def art(name: str = "PixelAttack", **options: Any) -> ArtPixels | ArtPatch:
+    """Build the ART attack of this name. The options go to ART's class."""
     attacks: dict[str, type[ArtPixels | ArtPatch]] = {"PixelAttack": ArtPixels, "AdversarialPatch": ArtPatch}
     return attacks[choose("ART", name, attacks)](**options)
 
@@ -62,11 +63,11 @@ class ArtPatch:
     threats = ("patch",)
 
     def __init__(self, images: int = 256, **options: Any) -> None:
-        """It passes over `images` of the training images `max_iter` times."""
+        """ART trains for `max_iter` epochs on the first `images` training images."""
         check_options(AdversarialPatchPyTorch, options, ours=("estimator", "patch_shape", "targeted"))
         if not isinstance(images, int) or images < 1:
             raise CloBenchError(f"Option images={images!r} of AdversarialPatch must be a whole number of at least 1.")
-        # ART's own rate of 5 is for colours up to 255, and its 500 passes over the images take days.
+        # ART's default rate of 5 is meant for colours up to 255, and its default of 500 epochs takes days.
         defaults = {"patch_type": "square", "learning_rate": 0.1, "max_iter": 16}
         self._images, self._options = images, {**defaults, "batch_size": 8, "verbose": False, **options}
 
@@ -83,12 +84,8 @@ class ArtPatch:
         targeted, classes = training.target is not None, logits.shape[1]
         model = _Reporting(training, len(images) * self._options["max_iter"])
         with explained("AdversarialPatch failed", "Check its options."):
-            attack = AdversarialPatchPyTorch(
-                _classifier(model, images, classes),
-                patch_shape=(3, side, side),
-                targeted=targeted,
-                **sizes | self._options,
-            )
+            classifier, options = _classifier(model, images, classes), sizes | self._options
+            attack = AdversarialPatchPyTorch(classifier, patch_shape=(3, side, side), targeted=targeted, **options)
             goal = None if training.target is None else _one_hot(torch.full((len(images),), training.target), classes)
             colors, mask = map(torch.from_numpy, attack.generate(images.numpy(), goal))
         return torch.cat([colors.float(), mask[:1]])
@@ -102,6 +99,8 @@ class ArtPatch:
 
 
 class _Reporting(nn.Module):
+    """The model for ART to train on. It reports progress by counting the images that need gradients."""
+
     def __init__(self, training: PatchTraining, total: int) -> None:
         super().__init__()
         self._training, self._total, self._seen = training, total, 0

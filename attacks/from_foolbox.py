@@ -1,6 +1,7 @@
 """foolbox's sparse attacks, as foolbox:L0FMN, L0BrendelBethge, Pointwise or SaltAndPepperNoise.
 
-They seek few channel values, not few pixels. Any image that they try within the pixel budget counts.
+They minimise the number of changed channel values, not of pixels. Any image that they try counts as an edit if it is
+within the pixel budget.
 """
 
 import inspect
@@ -18,7 +19,7 @@ from .shared.libraries import check_options, choose, counted, version_with
 
 PASSES_PER_STEP = {"L0FMNAttack": 2, "L0BrendelBethgeAttack": 2, "PointwiseAttack": 1, "SaltAndPepperNoiseAttack": 1}
 NEED_A_START = ("L0BrendelBethgeAttack", "PointwiseAttack")
-"""They begin from adversarial noise, and give up a whole batch if one image has none."""
+"""These start from adversarial noise, and give up a whole batch if they find none for one image."""
 
 
 class Foolbox:
@@ -34,7 +35,7 @@ class Foolbox:
 
     def default_queries(self, pixels: int) -> int:
         steps = max(1000, int(self._options.get("steps", 0)))
-        # The search for a start, and Pointwise, have no number of steps to go by.
+        # Neither the search for a start nor Pointwise has a number of steps, so they get a fixed allowance.
         return PASSES_PER_STEP[self._name] * steps + 8000 * (self._name in NEED_A_START)
 
     def run(self, arena: Arena) -> None:
@@ -46,6 +47,6 @@ class Foolbox:
             goal: foolbox.Criterion = foolbox.Misclassification(arena.labels[rows])
             if arena.target is not None:
                 goal = foolbox.TargetedMisclassification(torch.full_like(rows, arena.target))
-            # foolbox asserts that it has found a start.
+            # foolbox fails an assertion if it finds no start.
             with counted(arena, rows, self._name) as model, suppress(AssertionError) if alone else nullcontext():
                 factory(**options).run(foolbox.PyTorchModel(model, (0, 1), "cpu"), arena.images[rows], goal)

@@ -16,7 +16,7 @@ from robustbench_clo.search.arena import Arena
 STEP = 0.5
 TRIALS_AT_ONCE = 50  # a broken image stops within its generation
 PIXELS_AT_ONCE = 7_000_000
-"""Of all populations that are held in memory together."""
+"""The most pixels that the populations in memory may hold together."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from robustbench_clo.search.arena import Arena
 BREAKS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 MOVE_EVERY = 4
 FIRST_SHIFT = 0.75
-"""Of the image's side. The largest shift falls from there to zero."""
+"""The largest shift of the patch at the start, as a share of the image's side. It falls linearly to zero."""
 FIRST_SQUARES = 1000
 
 
@@ -33,6 +33,7 @@ class PatchRS:
         return 10_000
 
     def square(self, step: int, queries: int, side: int) -> int:
+        """The side of the square that this step recolours."""
         share = self.p_init / 2 ** bisect_left(BREAKS, step * 10_000 // queries)
         return max(1, int(side * math.sqrt(share)))
 

@@ -1,6 +1,6 @@
 """One patch for all images (Brown et al. 2017), trained over random place, angle and scale on unscored images.
 
-Most steps see only a small crop around the patch, which costs a fraction of a pass, where the model allows that.
+If the model takes smaller images, most steps see only a crop around the patch, which costs a fraction of a pass.
 """
 
 import math
@@ -22,9 +22,9 @@ from .shared.placing import Placing, Rotation, Scale
 
 RATE, LAST_RATE = 0.15, 0.015
 STRIDE = 32
-"""Crops are multiples of most networks' total stride."""
+"""The side of a crop is a multiple of this, which is the total stride of most networks."""
 TIGHT_UNTIL, CROPS_UNTIL = 0.8, 0.95
-"""Shares of the steps. Then come wider crops, and last whole images."""
+"""Tight crops end after the first share of the steps, and wider crops after the second. Whole images follow."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class UniversalPatch:
 
     @property
     def target(self) -> str | None:
-        """Any class that the model has a name for. ImageNet's include toaster, goldfish and pineapple."""
+        """The class to aim at, by any name that the model knows. ImageNet has toaster, goldfish and pineapple."""
         return self.preset
 
     def default_queries(self, pixels: int) -> int:
@@ -58,9 +58,8 @@ class UniversalPatch:
         for step, window in enumerate(_windows(training, self.steps)):
             gradient = self._gradient(training, colors, window, target)
             # Coarse patterns survive turning and scaling, so they are made to learn faster.
-            blurs = [
-                math.sqrt(size) * F.avg_pool2d(gradient, size, 1, size // 2) for size in (3, 7) if 4 * size <= side
-            ]
+            sizes = [size for size in (3, 7) if 4 * size <= side]
+            blurs = [math.sqrt(size) * F.avg_pool2d(gradient, size, 1, size // 2) for size in sizes]
             gradient = gradient + 0.4 * sum(blurs)
             colors.grad = gradient / gradient.square().mean().sqrt().clamp(min=1e-30)
             optimizer.param_groups[0]["lr"] = RATE + (LAST_RATE - RATE) * step / self.steps
@@ -75,14 +74,14 @@ class UniversalPatch:
         gradient = torch.zeros_like(colors)
         for images in backgrounds.split(max(training.batch_size, 8 * (window != whole))):
             logits = training.forward(_pasted(images, colors, placing, training.generator))
-            # In a crop the patch wins easily, and must go on growing to outweigh a whole image.
+            # In a crop the cross-entropy soon saturates, but the patch must keep gaining to outweigh a whole image.
             loss = -logits.log_softmax(1)[:, target] if window == whole else logits.mean(1) - logits[:, target]
             gradient += torch.autograd.grad(loss.sum(), colors)[0].nan_to_num(0, 0, 0)
         return gradient
 
 
 def _windows(training: PatchTraining, steps: int) -> list[tuple[int, int]]:
-    """How much of an image each step sees."""
+    """The height and width of the crop that each step sees."""
     whole, tight = training.patch.size, STRIDE * max(2, math.ceil(1.25 * training.patch.side / STRIDE))
     if tight + STRIDE >= min(whole) or not _takes_crops(training, tight):
         return [whole] * steps
@@ -96,17 +95,10 @@ def _opaque(colors: Tensor) -> Tensor:
 
 def _backgrounds(training: PatchTraining, count: int, size: tuple[int, int]) -> Tensor:
     """Random crops of random training images."""
-    rows, tops, lefts = (
-        torch.randint(choices, (count,), generator=training.generator).tolist()
-        for choices in (
-            len(training.images),
-            *(whole - part + 1 for whole, part in zip(training.patch.size, size, strict=True)),
-        )
-    )
-    crops = [
-        training.images[row, :, top : top + size[0], left : left + size[1]]
-        for row, top, left in zip(rows, tops, lefts, strict=True)
-    ]
+    images, (height, width) = training.images, size
+    choices = len(images), training.patch.size[0] - height + 1, training.patch.size[1] - width + 1
+    rows, tops, lefts = (torch.randint(each, (count,), generator=training.generator).tolist() for each in choices)
+    crops = [images[row, :, y : y + height, x : x + width] for row, y, x in zip(rows, tops, lefts, strict=True)]
     return to_unit(torch.stack(crops))
 
 
@@ -117,19 +109,16 @@ def _pasted(images: Tensor, colors: Tensor, placing: Placing, generator: torch.G
 
 @torch.no_grad()
 def _easiest_class(training: PatchTraining) -> int:
-    """Without a target: the class that patches of noise raise most."""
+    """The class whose logit patches of noise raise most. It is the target if the user names none."""
     images, side = _backgrounds(training, training.batch_size, training.patch.size), training.patch.side
     noise = torch.rand(len(images), 3, side, side, generator=training.generator).round()
-    return int(
-        (training.forward(_pasted(images, noise, Placing(0, 1), training.generator)) - training.forward(images))
-        .mean(0)
-        .argmax()
-    )
+    patched = _pasted(images, noise, Placing(0, 1), training.generator)
+    return int((training.forward(patched) - training.forward(images)).mean(0).argmax())
 
 
 @torch.no_grad()
 def _takes_crops(training: PatchTraining, side: int) -> bool:
-    """A model may refuse a crop. Or it may enlarge it, and would then learn the patch at the wrong scale."""
+    """Whether the model takes a crop as it is. If it enlarged it, the patch would be trained at the wrong scale."""
     crops = _backgrounds(training, max(2, min(4, training.batch_size)), (side, side))
     with suppress(CloBenchError):
         logits = training.forward(crops.clone())

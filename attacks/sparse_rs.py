@@ -28,6 +28,7 @@ class SparseRS:
         return 10_000
 
     def swaps(self, step: int, queries: int, budget: int) -> int:
+        """The number of pixels that this step replaces."""
         share = self.p_init / DIVISORS[bisect_left(BREAKS, step * 10_000 // queries)]
         return max(1, int(share * budget))
 
@@ -48,6 +49,7 @@ class SparseRS:
 
 
 def _swap_by_rejection(trial: Edits, slots: Tensor, arena: Arena) -> None:
+    """Give the slots new positions and colours, drawing a position again while it is taken."""
     for slot in slots.T:
         where = torch.arange(len(trial)), slot
         trial.positions[where] = _free_positions(trial.positions, arena)
@@ -55,7 +57,10 @@ def _swap_by_rejection(trial: Edits, slots: Tensor, arena: Arena) -> None:
 
 
 def _swap_by_listing(trial: Edits, slots: Tensor, arena: Arena) -> None:
-    """For edits that cover much of the image. If too few positions are free, those just given up are taken again."""
+    """Give the slots new positions and colours, where an edit covers too much of the image for rejection sampling.
+
+    If too few positions are free, those just given up are taken again.
+    """
     rows = torch.arange(len(trial))[:, None]
     taken = torch.zeros(len(trial), arena.pixels + 1)  # the last column takes the unused slots
     taken[rows, trial.positions] = 2

@@ -22,7 +22,7 @@ class SparsePGD:
     step: Annotated[float, Field(gt=0, le=1)] = 0.25
     patience: Annotated[int, Field(ge=1)] = 3
     projected: bool = False
-    """True moves only the magnitudes under the mask. False moves all, weighted by their scores."""
+    """True updates only the magnitudes under the mask, and False updates all of them."""
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True

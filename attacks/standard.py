@@ -15,7 +15,7 @@ from .sparse_rs import SparseRS
 from .spgd import SparsePGD
 
 PASSES = {"quick": 500, "normal": 5000, "thorough": 25_000}
-"""Per image and budget, over all stages."""
+"""The passes for each image and budget, over all stages."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Stage:
 
 
 class SquareOfPixels(PatchSearch):
-    """The largest patch that a pixel budget can pay for."""
+    """Searches for the largest square patch that fits a pixel budget."""
 
     def run(self, arena: Arena) -> None:
         height, width = arena.images.shape[2:]
@@ -52,16 +52,16 @@ CASCADES = {
     ),
 }
 SHORTEST_STAGE = 100
-"""Passes. A shorter one would end before it had begun to climb, so the others get its share."""
+"""A stage with fewer passes than this would find little, so the other stages get its share."""
 
 
 @dataclass(frozen=True)
 class Standard:
     effort: Literal["quick", "normal", "thorough"] | None = None
-    """None is normal, except on the 20-photo sample."""
+    """None means normal, except on the 20-photo sample, where the passes are cut."""
 
     version: ClassVar[int] = 2
-    """It rises with any change to a cascade or to one of its attacks."""
+    """Raise this with any change to a cascade or to one of its attacks."""
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = tuple(CASCADES)

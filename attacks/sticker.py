@@ -47,10 +47,9 @@ def _read(file: Path) -> Image.Image:
 
 
 def _fitted(picture: Image.Image, side: int) -> Tensor:
-    """As large as fits, in its own proportions, on a transparent square."""
+    """The picture scaled to fit a transparent square of this side, with its proportions kept."""
     width, height = (max(1, round(side * length / max(picture.size))) for length in picture.size)
     square = Image.new("RGBA", (side, side))
-    square.paste(
-        picture.resize((width, height), Image.Resampling.BILINEAR), ((side - width) // 2, (side - height) // 2)
-    )
+    resized = picture.resize((width, height), Image.Resampling.BILINEAR)
+    square.paste(resized, ((side - width) // 2, (side - height) // 2))
     return to_unit(pixels_of(square))

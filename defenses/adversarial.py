@@ -19,7 +19,7 @@ ATTACKS = {"pixels": "spgd", "patch": "patch"}
 @dataclass(frozen=True)
 class AdversarialTraining:
     budget: str = "16"
-    """A short search finds weak edits, so this should exceed the budget to withstand."""
+    """A short search finds only weak edits, so this should exceed the budget that the model is to withstand."""
     attack: str | None = None
     queries: Annotated[int, Field(ge=2, le=10_000)] = 8
     share: Annotated[float, Field(gt=0, le=1)] = 0.5
@@ -35,9 +35,8 @@ class AdversarialTraining:
             raise CloBenchError(f"adversarial takes one budget, not {self.budget}.")
         attack = load_attack(self.attack or ATTACKS[threat.kind])
         if isinstance(attack.instance, Trainable) or threat.kind not in Traits.of(attack.instance).threats:
-            raise CloBenchError(
-                f"{attack.name} cannot attack a training batch at budget {threat}. Try {ATTACKS[threat.kind]}."
-            )
+            advice = f"Try {ATTACKS[threat.kind]}."
+            raise CloBenchError(f"{attack.name} cannot attack a training batch at budget {threat}. {advice}")
         return Attacker(attack.instance, threat, self.queries, self.share)
 
 
@@ -50,7 +49,7 @@ class Attacker(nn.Module):
         rows = torch.randperm(len(images))[: max(1, round(self.share * len(images)))].to(images.device)
         arena, everyone = view.arena(images[rows], labels[rows], self.threat, self.queries), torch.arange(len(rows))
         if isinstance(patch := self.threat, Patch):
-            # A short search stays where it starts. Half start anywhere, so that the network meets every place.
+            # A short search barely moves the patch. Half start at random places, so that training covers them all.
             half = everyone[::2]
             contents = torch.rand(len(half), 3, patch.side, patch.side).round()
             arena.margins(half, patch.edits(patch.random_corners(len(half), arena.generator), contents))

@@ -25,9 +25,9 @@ GREY = 0.5
 @dataclass(frozen=True)
 class BandSmoothing:
     width: Annotated[int, Field(ge=1)] | None = None
-    """An eighth of the image's unless given."""
+    """The width of a band. The default is an eighth of the image's width."""
     stride: Annotated[int, Field(ge=1)] | None = None
-    """A quarter of the width unless given."""
+    """The distance from one band to the next. The default is a quarter of a band's width."""
 
     version: ClassVar[int] = 1
 
@@ -39,7 +39,7 @@ class BandSmoothing:
 
 
 class InPlace(nn.Module):
-    """Takes bands whose fourth channel numbers their columns, so that each is classified alone."""
+    """Classifies each band in its place on a grey image. A band's fourth channel holds its column numbers."""
 
     def __init__(self, network: nn.Module, width: int) -> None:
         super().__init__()
@@ -51,21 +51,19 @@ class InPlace(nn.Module):
         places = columns[..., None] == torch.arange(self.width, device=bands.device)
         # A band that the edge cuts short repeats a column, of which one copy is shown.
         shown = places & (places.cumsum(1) == 1)
-        sources = shown.byte().argmax(1)[:, None, None].expand(-1, 3, bands.shape[2], -1)
-        images = torch.where(shown.any(1)[:, None, None], bands[:, :3].gather(3, sources), GREY)
+        band_columns = shown.byte().argmax(1)[:, None, None].expand(-1, 3, bands.shape[2], -1)
+        images = torch.where(shown.any(1)[:, None, None], bands[:, :3].gather(3, band_columns), GREY)
         with ExitStack() as hooks:
             if self._transformer is not None:
                 vit: Any = self.network.get_submodule(self._transformer)
                 kept = self._tokens(vit, columns)[..., None]
-                hooks.enter_context(
-                    vit.patch_drop.register_forward_pre_hook(lambda _, each: each[0].take_along_dim(kept, 1))
-                )
-            return self.network(
-                images if bands.is_contiguous() else images.contiguous(memory_format=torch.channels_last)
-            )
+                hook = vit.patch_drop.register_forward_pre_hook(lambda _, each: each[0].take_along_dim(kept, 1))
+                hooks.enter_context(hook)
+            laid_out = images if bands.is_contiguous() else images.contiguous(memory_format=torch.channels_last)
+            return self.network(laid_out)
 
     def _tokens(self, vit: Any, columns: Tensor) -> Tensor:
-        """[bands, tokens]: the class token, and as many columns of tokens as a band can touch."""
+        """The indices [bands, tokens] to keep: the class token, and as many columns of tokens as a band can touch."""
         down, across = vit.patch_embed.grid_size
         count = min(across, -(-(columns.shape[1] - 1) * across // self.width) + 1)
         firsts = (columns[:, 0] * across // self.width).clamp(max=across - count)
@@ -75,7 +73,10 @@ class InPlace(nn.Module):
 
 
 def _transformer_in(network: nn.Module) -> str | None:
-    """Its name, if it is sure to get each band once and in its place in the batch. Behind another defense it is not."""
+    """The path to the vision transformer in the network, or None if its tokens cannot safely be dropped.
+
+    That needs it to get each band once and in the batch's order, which another defense in front of it may not do.
+    """
     if isinstance(network, VisionTransformer):
         return None if network.dynamic_img_size else ""
     for name, layer in network.named_children() if isinstance(network, Described | nn.Sequential) else ():

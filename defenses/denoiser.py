@@ -1,7 +1,7 @@
 """The patch selection denoiser (Chen et al. 2019): only windows that a small denoiser changes much are replaced.
 
-The paper's network was out of reach. Ours has four layers, and learns to undo stray pixels and small clusters of any
-colour. Attacks get true gradients, with the choice of windows held.
+We had no access to the paper's network. Ours has four layers, and learns to undo stray pixels and small clusters of any
+colour. Attacks get true gradients, with the choice of windows held fixed.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from .shared.squares import cut
 WIDTH = 16
 BATCH, CROP = 64, 16
 RATE = 0.01
-DENSEST = 0.06
+MAX_STRAY_SHARE = 0.06
 """The largest share of stray pixels in a training crop."""
 
 
@@ -28,7 +28,7 @@ DENSEST = 0.06
 class PatchSelectionDenoiser:
     window: Annotated[int, Field(ge=1, le=32)] = 2
     threshold: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """A window is replaced if the denoiser moves one of its values further."""
+    """A window is replaced if the denoiser changes one of its values by more than this."""
     steps: Annotated[int, Field(ge=10, le=10**6)] = 2000
 
     version: ClassVar[int] = 1
@@ -54,8 +54,8 @@ class PatchSelectionDenoiser:
 
 
 def _speckled(images: Tensor) -> Tensor:
-    """Stray pixels, half of them at the corners of the RGB cube, and some with neighbours."""
-    stray = torch.rand_like(images[:, :1]) < DENSEST * torch.rand(len(images), 1, 1, 1) ** 2
+    """Add stray pixels, half of them in corner colours of the RGB cube, and some in small clusters."""
+    stray = torch.rand_like(images[:, :1]) < MAX_STRAY_SHARE * torch.rand(len(images), 1, 1, 1) ** 2
     stray |= (F.max_pool2d(stray.float(), 3, 1, 1) > 0) & (torch.rand(stray.shape) < 0.05)
     colors = torch.rand_like(images)
     return torch.where(stray, torch.where(torch.rand(stray.shape) < 0.5, colors.round(), colors), images)

@@ -1,7 +1,8 @@
 """Jujutsu (Chen et al. 2023), with SentiNet's test: a region whose label follows it to other images is inpainted.
 
-The most salient square is pasted onto the least salient one of each held-out image. We chose guided backpropagation for
-SmoothGrad, fixed images of different classes for random ones, and interpolation for the paper's inpainting GAN.
+The most salient square is pasted onto the least salient one of each held-out image, called a host. Unlike the paper, we
+use guided backpropagation in place of SmoothGrad, fixed hosts of different classes in place of random ones, and
+interpolation in place of an inpainting GAN.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from .shared.saliency import Inpainting
 from .shared.squares import cut, highest, paste, patch_side
 
 REGION = 0.2
-"""Of the image, unless the region is given."""
+"""The share of the image that the region covers by default."""
 CANDIDATES = 64
 REQUIRED_TRANSFERS = 2
 
@@ -28,9 +29,9 @@ REQUIRED_TRANSFERS = 2
 @dataclass(frozen=True)
 class Jujutsu:
     region: str | None = None
-    """The square that is moved, written as a budget. It should be well larger than a patch."""
+    """The square that is moved, written as a budget such as 20%. It should be much larger than a patch."""
     images: Annotated[int, Field(ge=4, le=16)] = 4
-    """How many are held out. The label must follow to two of them. With the paper's two, one bad draw blinds it."""
+    """The number of hosts. The label must follow to two, so with the paper's two, one poor host disables the test."""
 
     version: ClassVar[int] = 1
 
@@ -54,7 +55,7 @@ class Transplant(Inpainting):
         self.register_buffer("host_labels", torch.zeros(count, dtype=torch.long))
 
     def hold_out(self, images: Tensor, labels: Tensor) -> None:
-        """Random images, of as many classes as can be, and first those that the network gets right."""
+        """Choose random hosts from as many classes as possible, preferring images that the network gets right."""
         rows = torch.randperm(len(images))[:CANDIDATES]
         if len(rows) < len(self.hosts):
             raise CloBenchError(f"jujutsu holds out {len(self.hosts)} images, and there are only {len(rows)}.")
@@ -71,13 +72,10 @@ class Transplant(Inpainting):
     def suspects(self, images: Tensor, saliency: Tensor, labels: Tensor) -> Tensor:
         corners = highest(saliency, self.side)
         regions, followed = cut(images, corners, self.side), torch.zeros_like(labels)
-        able = labels[:, None] != self.host_labels  # a host that has the label anyway proves nothing
+        informative = labels[:, None] != self.host_labels  # a host that has the label anyway proves nothing
         for number, (host, site) in enumerate(zip(to_unit(self.hosts), self.sites, strict=True)):
-            undecided = (
-                able[:, number]
-                & (followed < REQUIRED_TRANSFERS)
-                & (followed + able[:, number:].sum(1) >= REQUIRED_TRANSFERS)
-            )
+            can_reach = followed + informative[:, number:].sum(1) >= REQUIRED_TRANSFERS
+            undecided = informative[:, number] & (followed < REQUIRED_TRANSFERS) & can_reach
             if len(rows := undecided.nonzero()[:, 0]):
                 moved = paste(host.expand(len(rows), -1, -1, -1), site.expand(len(rows), -1), regions[rows])
                 followed[rows] += self.scores(moved.contiguous(memory_format=_layout(images))).argmax(1) == labels[rows]

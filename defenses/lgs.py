@@ -1,6 +1,6 @@
 """Local gradient smoothing (Naseer et al. 2019): darkens the edges in windows that are unusually busy.
 
-The gradient is taken by central differences of the grey image. Attacks get true gradients, with the windows held.
+Edges are central differences of the grey image. Attacks get true gradients, with the choice of windows held fixed.
 """
 
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from torchvision.transforms.functional import rgb_to_grayscale
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.types import Size
 
-PHOTO_FROM = 100
-"""Pixels a side. In a smaller image every window is as busy as a patch is in a photo."""
+MIN_PHOTO_SIDE = 100
+"""Smaller images get other defaults, since each of their windows is as busy as a patch is in a photo."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class LocalGradientSmoothing:
     version: ClassVar[int] = 1
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        photo = min(size) >= PHOTO_FROM
+        photo = min(size) >= MIN_PHOTO_SIDE
         window = self.window or (15 if photo else min(5, *size))
         overlap = (window // 3 if photo else window - 1) if self.overlap is None else self.overlap
         threshold = (0.1 if photo else 0.45) if self.threshold is None else self.threshold
@@ -52,6 +52,5 @@ class Smoothing(nn.Module):
             # The last windows are cut short by the image's edge, so that every pixel lies in one.
             busy = F.avg_pool2d(edges, self.window, self.stride, ceil_mode=True) > self.threshold
             kept = F.conv_transpose2d(busy.float(), edges.new_ones(1, 1, self.window, self.window), stride=self.stride)
-        return images * (
-            1 - (self.strength * edges).clamp(0, 1) * (kept[..., : images.shape[2], : images.shape[3]] > 0.5)
-        )
+        in_busy_window = kept[..., : images.shape[2], : images.shape[3]] > 0.5
+        return images * (1 - (self.strength * edges).clamp(0, 1) * in_busy_window)

@@ -1,6 +1,7 @@
 """PatchCleanser (Xiang et al. 2022): two rounds of masks remove a patch, and prove it where all pairs of masks agree.
 
-Masks are mid grey. The scores are the logarithms of the first round's mean probabilities, led by the decision.
+Masks are mid grey. The scores are the logarithms of the first round's mean probabilities, adjusted so that the class
+which the two rounds decide on comes out on top.
 """
 
 import math
@@ -30,9 +31,9 @@ GREY = 0.5
 @dataclass(frozen=True)
 class PatchCleanser:
     patch: str | None = None
-    """The largest that it removes, written as a budget."""
+    """The largest patch that it removes, written as a budget such as 5x5 or 2%."""
     masks: Annotated[int, Field(ge=2, le=12)] = 6
-    """Along each axis."""
+    """The number of masks along each axis."""
 
     version: ClassVar[int] = 1
 
@@ -41,7 +42,7 @@ class PatchCleanser:
 
 
 def covering(length: int, side: int, count: int) -> Tensor:
-    """[masks, length], at most `count`, such that every run of `side` lies within one."""
+    """At most `count` masks [masks, length] along one axis, such that any `side` adjacent pixels lie within one."""
     stride = math.ceil((length - side + 1) / count)
     width = side + stride - 1
     starts = torch.arange(0, length - side + 1, stride).clamp(max=length - width)
@@ -65,7 +66,7 @@ class DoubleMasking(nn.Module):
         return with_top_class(log_mean_probability(as_logits(logits)), self._decide(images, logits))
 
     search_scores = forward
-    """They are smooth as they are. No layer inside gives better ones."""
+    """The output already changes gradually, so attacks need not look for better scores in an inner layer."""
 
     def parts(self, images: Tensor) -> Tensor:
         """Training sees each image under two masks, as the certificate will."""
@@ -92,7 +93,7 @@ class DoubleMasking(nn.Module):
         return (SliceCache.current() or SliceCache()).once(self._agreed, images) == labels
 
     def _first_round(self, images: Tensor) -> Tensor:
-        """Logits [n, masks, classes]. A backward pass runs each batch again, so that memory holds only one."""
+        """The logits [n, masks, classes] under each single mask. Gradient checkpointing keeps one batch in memory."""
         entries = torch.cartesian_prod(torch.arange(len(images)), torch.arange(len(self.masks)))
         pieces = [
             checkpoint(self._masked_rows, images, *piece.T, use_reentrant=False)
@@ -104,7 +105,7 @@ class DoubleMasking(nn.Module):
 
     @torch.no_grad()
     def _decide(self, images: Tensor, logits: Tensor) -> Tensor:
-        """The majority, unless a dissenting mask keeps its label under every second mask. The first such one wins."""
+        """The majority's label, or that of the first dissenting mask which keeps its label under every second mask."""
         votes = logits.argmax(2).cpu()
         decided = votes.mode(1).values
         rows, firsts = (votes != decided[:, None]).nonzero(as_tuple=True)
@@ -127,19 +128,22 @@ class DoubleMasking(nn.Module):
         return torch.full((len(images),), UNSURE).index_copy(0, rows, votes[rows, 0]).to(images.device)
 
     def _unanimous(
-        self, images: Tensor, rows: Tensor, firsts: Tensor, seconds: Tensor, labels: Tensor, clearly: bool
+        self, images: Tensor, rows: Tensor, firsts: Tensor, seconds: Tensor, labels: Tensor, without_ties: bool
     ) -> Tensor:
-        """Whether each entry keeps its label under all its pairs of masks [entries, pairs]. A miss ends its turn."""
-        holds, done = torch.ones(len(rows), dtype=torch.bool), 0
-        while done < firsts.shape[1] and len(left := holds.nonzero()[:, 0]):
+        """Whether each entry keeps its label under all its pairs of masks [entries, pairs].
+
+        An entry is not tested further once it has failed. With `without_ties`, a near tie between classes fails too.
+        """
+        keeps_label, done = torch.ones(len(rows), dtype=torch.bool), 0
+        while done < firsts.shape[1] and len(left := keeps_label.nonzero()[:, 0]):
             until = min(firsts.shape[1], done + max(1, self._batch_size // len(left)))
-            for entries, at in (
-                piece.T for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self._batch_size)
-            ):
+            for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self._batch_size):
+                entries, at = piece.T
                 logits = self._masked(images[rows[entries]], firsts[entries, at], seconds[entries, at]).cpu()
-                holds[entries[(votes_of(logits) if clearly else logits.argmax(1)) != labels[entries]]] = False
+                votes = votes_of(logits) if without_ties else logits.argmax(1)
+                keeps_label[entries[votes != labels[entries]]] = False
             done = until
-        return holds
+        return keeps_label
 
     def _masked_rows(self, images: Tensor, rows: Tensor, masks: Tensor) -> Tensor:
         return self._masked(images[rows], masks, masks)

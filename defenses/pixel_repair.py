@@ -1,8 +1,8 @@
 """Pixel repair, after Liu et al. 2020: pixels unlike their neighbours are rebuilt from them.
 
-The paper's rules were out of reach, so these are ours. A pixel is suspect if a channel lies more than `threshold` from
-the median of its 3×3 window. It is confirmed if at most one neighbour is within half of that in every channel, which
-spares lines and corners. It then takes the mean of its unconfirmed neighbours.
+We had no access to the paper's rules, so these are ours. A pixel is suspect if a channel lies more than `threshold`
+from the median of its 3×3 window. It is confirmed if at most one neighbour is within half of that in every channel,
+which spares lines and corners. It then takes the mean of its unconfirmed neighbours.
 """
 
 from dataclasses import dataclass

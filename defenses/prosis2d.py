@@ -16,7 +16,7 @@ from .shared.ranking import Ranking
 @dataclass(frozen=True)
 class Prosis2D(Ranking):
     originals: bool = False
-    """Train on each image as it is, too."""
+    """Whether to train on the unchanged images too."""
 
     version: ClassVar[int] = 1
     output: ClassVar[Literal["2d", "3d"]] = "2d"

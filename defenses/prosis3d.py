@@ -25,6 +25,6 @@ class Prosis3D(Ranking):
         return input_size(self.prosis().partition(size), self.resize)
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        # Slices that do not meet give the same answer in any order.
+        # At depth 1 the slices do not interact, so their order does not matter.
         ranking = self.prosis() if self.depth > 1 else None
         return sliced(classifier, self.prosis().partition(size), self.resize, self.vote, self.depth, ranking)

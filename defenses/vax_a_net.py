@@ -25,7 +25,7 @@ MAX_TARGETS = 50
 @dataclass(frozen=True)
 class VaxANet:
     patch: str | None = None
-    """Written as a budget."""
+    """The size of the generated patches, written as a budget such as 5x5 or 2%."""
 
     version: ClassVar[int] = 1
 
@@ -52,9 +52,9 @@ class PatchGenerator(nn.Module):
 
     def forward(self, view: AdversaryView, images: Tensor, labels: Tensor) -> Tensor:
         rows = torch.randperm(len(images))[: len(images) // 2].to(images.device)
-        aims, side = torch.randint(len(self.targets), (len(rows),)).to(images.device), self.patch.side
-        seeds = torch.cat([self.codes(aims), torch.randn(len(rows), NOISE).to(images.device)], 1)
-        contents = self.layers(seeds[..., None, None])[..., :side, :side].sigmoid()
+        target_indices, side = torch.randint(len(self.targets), (len(rows),)).to(images.device), self.patch.side
+        latents = torch.cat([self.codes(target_indices), torch.randn(len(rows), NOISE).to(images.device)], 1)
+        contents = self.layers(latents[..., None, None])[..., :side, :side].sigmoid()
         patched = paste(images[rows], self.patch.random_corners(len(rows), torch.default_generator), contents)
-        F.cross_entropy(view.forward(patched.clone()), self.targets[aims]).backward()
+        F.cross_entropy(view.forward(patched.clone()), self.targets[target_indices]).backward()
         return images.index_copy(0, rows, patched.detach())

@@ -14,8 +14,8 @@ from robustbench_clo.slicing.partitions import Partition
 from .shared.slicing import Resize, input_size, sliced
 
 Count = Annotated[int, Field(ge=1)]
-GRID = "4"
-"""Where no partition is named. Stored models depend on it."""
+DEFAULT_GRID = "4"
+"""The grid to use if no partition is named. Stored models depend on it, so it must not change."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Volumizer:
     stride: Count = 1
     resize: Resize = None
     sample: Count = 1
-    """Slices of each image in a training step. They are alike, so more images teach more than more slices."""
+    """How many slices of each image a training step sees. Slices are alike, so more images teach more."""
 
     version: ClassVar[int] = 1
 
@@ -41,7 +41,7 @@ class Volumizer:
             return partitions.tiles(size, self.tiles)
         if self.bands:
             return partitions.bands(size, self.bands, self.stride)
-        steps = str(self.grid or GRID).lower().replace("×", "x").split("x")
+        steps = str(self.grid or DEFAULT_GRID).lower().replace("×", "x").split("x")
         return partitions.grids(size, (int(steps[0]), int(steps[-1])))
 
     def input_size(self, size: Size) -> Size:

@@ -1,7 +1,7 @@
 """Digital watermark removal (Hayes 2018): inpaints dense clusters of salient pixels.
 
-The paper's settings were out of reach, so these are ours. Pixels whose saliency is above `threshold` times
-their image's mean are closed, opened and then grown.
+We had no access to the paper's settings, so these are ours. A mask marks the pixels whose saliency is above `threshold`
+times their image's mean. It is morphologically closed, opened and then dilated.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from .shared.saliency import Inpainting
 class Watermarking:
     threshold: Annotated[float, Field(gt=0, le=1000)] = 5
     radius: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Of the morphology's square. A 64th of the image's side unless given."""
+    """The radius of the square that dilates and erodes the mask. The default is a 64th of the image's side."""
 
     version: ClassVar[int] = 1
 
@@ -35,10 +35,10 @@ class WatermarkRemoval(Inpainting):
 
     def suspects(self, images: Tensor, saliency: Tensor, labels: Tensor) -> Tensor:
         salient = saliency > self.threshold * saliency.mean((2, 3), keepdim=True)
-        closed = ~self._grown(~self._grown(salient))
-        return self._grown(self._grown(~self._grown(~closed)))
+        closed = ~self._dilated(~self._dilated(salient))
+        return self._dilated(self._dilated(~self._dilated(~closed)))
 
-    def _grown(self, mask: Tensor) -> Tensor:
+    def _dilated(self, mask: Tensor) -> Tensor:
         side, radius = 2 * self.radius + 1, self.radius
         return F.max_pool2d(F.max_pool2d(mask.float(), (side, 1), 1, (radius, 0)), (1, side), 1, (0, radius)) > 0
 

@@ -1,8 +1,8 @@
-"""Our strongest search for pixels: probes propose, forward passes decide.
+"""Our strongest search for pixels: a hill climb on groups of pixels, guided by gradients where they help.
 
-A hill climb that moves one group of pixels at a time. Most new places come from surveys, which rate dozens of
-distant groups in one pass. The other moves need scores only, and each kind of move gets passes as it earns them, so
-the search stays strong where gradients mislead. docs/attacks.md gives the reasons for each part.
+Each trial moves one group. Most new places come from surveys, which rate dozens of distant groups in one pass. The
+other moves need only scores, and each kind of move gets passes by its recent gain, so the search stays strong where
+gradients mislead. docs/attacks.md gives the reasons for each part.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from . import moves
 from .climb import Climb
 
 CLIMB_BEFORE_EXHAUSTING = 1000
+"""If the passes suffice to try every single-pixel edit in corner colours, at most this many go to a climb first."""
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,23 @@ class NPixel:
         if self.gradients:
             first_order_step(arena, arena.queries // 2)
         climb = Climb(arena, loss_for(arena))
-        descends = self.gradients and arena.has_gradients
-        scheduler = MoveScheduler(climb, greediness=2, delays=moves.DELAYS if _surveys(arena, descends) else None)
+        uses_gradients = self.gradients and arena.has_gradients
+        scheduler = MoveScheduler(
+            climb, greediness=2, delays=moves.DELAYS if _can_survey(arena, uses_gradients) else None
+        )
         while len(arena.open()):
-            scheduler.step(_shares(climb, descends))
+            scheduler.step(_shares(climb, uses_gradients))
             climb.restart_stuck()
 
 
-def _surveys(arena: Arena, descends: bool) -> bool:
-    return descends and arena.reach is not None
+def _can_survey(arena: Arena, uses_gradients: bool) -> bool:
+    return uses_gradients and arena.reach is not None
 
 
-def _shares(climb: Climb, descends: bool) -> dict[moves.Move, float]:
-    """Of the passes, while all moves do equally well. They follow what the proposals have shown of the model."""
+def _shares(climb: Climb, uses_gradients: bool) -> dict[moves.Move, float]:
+    """Each move's share of the passes while all gain equally. It depends on the groups that have worked so far."""
     grouped, mild = min(1, climb.proposals.usual_size - 1), 1 - climb.proposals.corner_share
-    surveys = _surveys(climb.arena, descends)
+    surveys = _can_survey(climb.arena, uses_gradients)
     trust = surveys * climb.trust_in_surveys
     shares: dict[moves.Move, float] = {moves.follow_survey: 0.02 + 0.48 * trust} if surveys else {}
     shares |= {moves.jump: 0.4 - 0.37 * trust, moves.nudge: 0.36 - 0.28 * grouped}
@@ -73,7 +76,7 @@ def _shares(climb: Climb, descends: bool) -> dict[moves.Move, float]:
         shares |= {moves.shift: 0.15 * grouped, moves.join: 0.03 + 0.04 * grouped, moves.borrow: 0.03 * grouped}
         shares |= {moves.recolor_group: 0.04 * grouped, moves.tint_group: 0.06 * grouped * mild}
     shares = {move: share for move, share in shares.items() if share > 0.004}
-    return shares | ({moves.descend: 0.005 + 0.1 * mild + 0.03 * grouped} if descends else {})
+    return shares | ({moves.descend: 0.005 + 0.1 * mild + 0.03 * grouped} if uses_gradients else {})
 
 
 def _try_every_corner(arena: Arena) -> None:

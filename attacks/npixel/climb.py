@@ -1,4 +1,4 @@
-"""The state of `npixel`'s hill climb: each image's current pixels, their groups and worth, and what was tried."""
+"""The state of `npixel`'s hill climb: each image's current pixels, what each one gains, and the edits tried so far."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,16 @@ from robustbench_clo.search.best_edits import NOISE_DECAY, lowest_per_row
 from ..shared.loss import SoftMargin
 from .proposals import Proposals
 
-PROGRESS = 0.03
-"""Of the loss that is left. A smaller fall is kept, but does not put off a restart."""
+MIN_PROGRESS = 0.03
+"""A gain counts as progress if it exceeds this share of the loss. A smaller one is kept, but delays no restart."""
 PATIENCE, PATIENCE_PER_FURTHER_GROUP, PATIENCE_PER_FURTHER_PIXEL = 30, 60, 10
-"""Trials without progress before a restart."""
-RUNNER_UP, AFRESH = 0.7, 0.4
-"""How often a restart takes the runner-up, and how often one that does not drops every group, not half of them."""
+"""A climb restarts after this many trials without progress. More groups, and larger ones, get more trials."""
+RUNNER_UP_SHARE, AFRESH_SHARE = 0.7, 0.4
+"""The share of restarts that take the runner-up, and the share of the rest that drop all groups instead of half."""
 SINGLE_MOVES_UP_TO = 16
 """With a larger budget, a trial changes many groups for as long as that succeeds."""
 TRIED_BITS = 2**15
+"""The size of each image's hash table of tried edits."""
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,23 @@ class Climb:
         self.total_gain = 0.0
         inherited_gain = loss(rows, loss.clean_logits) - self.current_loss
         self._worth = self.current.used * (inherited_gain / self.current.used.sum(1).clamp(min=1))[:, None]
+        """An estimate of how much each slot's pixel lowers the loss."""
         self._failures, self._noise = torch.zeros(len(rows)), arena.noise
         self._runner_up, self._runner_up_loss = self.current[rows], torch.full((len(rows),), torch.inf)
-        """The best distant edit that lost to the current one, which may only be more refined."""
+        """The best rejected edit with a group in another place. Refining it may yet beat the current edit."""
         self._loss_at_progress = self.current_loss.clone()
         self._tried = torch.zeros(len(rows), TRIED_BITS, dtype=torch.bool)
         self.far_steps = torch.full((len(rows),), max(1.0, self.slots / 8 * (self.slots > SINGLE_MOVES_UP_TO)))
-        """How many groups a trial replaces, and below how many it changes a little."""
+        """How many groups a far trial replaces with new ones."""
         self.near_steps = torch.ones(len(rows))
-        self.surveys_won, self.surveys_lost = 3, 0
+        """How many pixels or groups a near trial nudges or recolours."""
+        self.surveys_better, self.surveys_worse = 3, 0
         """How often a survey's best group did better than a random one, and how often worse."""
 
     @property
     def trust_in_surveys(self) -> float:
-        """0 where they do no better than chance, and 1 from five wins in eight."""
-        return min(1, max(0, 8 * self.surveys_won / (self.surveys_won + self.surveys_lost) - 4))
+        """This rises from 0, if surveys do no better than chance, to 1, if they do better five times in eight."""
+        return min(1, max(0, 8 * self.surveys_better / (self.surveys_better + self.surveys_worse) - 4))
 
     def random(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.arena.generator)
@@ -82,10 +85,10 @@ class Climb:
         return self.random(len(pixels.groups), 4 * self.slots, width).take_along_dim(pixels.groups[..., None], 1)
 
     def weakest_first(self, rows: Tensor) -> Tensor:
-        """Each row's slots: the free ones, and then group after group by what it seems to be worth."""
+        """Each row's slots in the order of replacement: free slots first, then groups by their estimated worth."""
         worth, pixels = self._worth[rows], self.current[rows]
-        doubt = 0.3 * worth.abs().mean(1, keepdim=True) + 1e-6
-        guess: Tensor = worth + doubt * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
+        uncertainty = 0.3 * worth.abs().mean(1, keepdim=True) + 1e-6
+        guess: Tensor = worth + uncertainty * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
         return guess.masked_fill(~pixels.used, -torch.inf).argsort(dim=1, stable=True)
 
     def with_groups(self, rows: Tensor, new: Edits, order: Tensor | None = None) -> GroupedEdits:
@@ -101,7 +104,7 @@ class Climb:
         return trial
 
     def are_new(self, rows: Tensor, trial: GroupedEdits) -> Tensor:
-        """As far as a hash tells. On a random model a second trial does show something."""
+        """Whether each trial is untried, going by its hash. On a random model, every trial counts as new."""
         return ~self._tried[rows, _hashes(trial)] | (self._noise[rows] > 0)
 
     def attempt(self, rows: Tensor, trial: GroupedEdits, far: bool) -> Tensor:
@@ -111,7 +114,10 @@ class Climb:
         return losses
 
     def record(self, rows: Tensor, trial: GroupedEdits, losses: Tensor, far: bool) -> None:
-        """Losses are NaN where a trial was not run."""
+        """Update the climb from scored trials, whose losses are NaN where no pass was left.
+
+        `far` says whether the trials placed new groups, or only adjusted the current ones.
+        """
         edits = trial.edits.canonical()
         trial, before = GroupedEdits(edits.positions, edits.colors, trial.groups), self.current[rows]
         gains = self.current_loss[rows] - losses
@@ -123,7 +129,7 @@ class Climb:
             steps = self.far_steps if far else self.near_steps
             steps[rows] = (steps[rows] * torch.where(gains > 0, 1.3, 0.85)).clamp(1, self.slots / 4)
         if far:
-            # A failed swap loses the pixels' worth, less that of their replacements: about half the average.
+            # A failed swap loses the old pixels' worth and gains that of the new ones, about half the average.
             failed = lowest_per_row(rows, losses, gains < 0)
             worth = self._worth[rows[failed]]
             seen = (-gains / counts)[failed] + worth.mean(1) / 2
@@ -135,9 +141,8 @@ class Climb:
         self.current[rows], self.current_loss[rows] = trial[kept], losses[kept]
         shared = ((worth * changed).sum(1) + gains) / counts[kept]
         self._worth[rows] = worth = torch.where(changed, shared[:, None], worth) * trial.used[kept]
-        progressed = rows[
-            self._loss_at_progress[rows] - losses[kept] > PROGRESS * losses[kept].abs() + self._noise[rows]
-        ]
+        progress = self._loss_at_progress[rows] - losses[kept]
+        progressed = rows[progress > MIN_PROGRESS * losses[kept].abs() + self._noise[rows]]
         self._failures[progressed], self._loss_at_progress[progressed] = 0, self.current_loss[progressed]
         self.total_gain += float(gains.sum())
 
@@ -147,7 +152,7 @@ class Climb:
         self.current_loss += NOISE_DECAY * self._noise * counts
 
     def restart_stuck(self) -> None:
-        """Where nothing has helped for long, climb again from elsewhere. The arena keeps the best edit."""
+        """Restart the climbs that have made no progress for long. The arena keeps their best edits."""
         arena, size = self.arena, self.proposals.usual_size
         patience = PATIENCE + PATIENCE_PER_FURTHER_GROUP * max(0, self.slots / size - 1)
         patience = (patience + PATIENCE_PER_FURTHER_PIXEL * (size - 1)) * (4 if arena.labels_only else 1)
@@ -155,33 +160,32 @@ class Climb:
             return
         start, draws = self.current[rows], self.random(2, len(rows))
         # With many groups, the runner-up differs in one of them, and would only lead back.
-        second = (draws[0] < RUNNER_UP) & self._runner_up_loss[rows].isfinite() & (self.slots < 1.9 * size)
-        afresh = ~second & (draws[1] < AFRESH)
+        to_runner_up = (draws[0] < RUNNER_UP_SHARE) & self._runner_up_loss[rows].isfinite() & (self.slots < 1.9 * size)
+        afresh = ~to_runner_up & (draws[1] < AFRESH_SHARE)
         dropped = (self.for_each_group(start)[..., 0] < 0.5) | afresh[:, None]
         dropped[~(dropped & start.used).any(1)] = True
         start = start.without(dropped)
-        start[second] = self._runner_up[rows[second]]
+        start[to_runner_up] = self._runner_up[rows[to_runner_up]]
         self.loss.choose_rivals(rows[afresh])
         self.current[rows], self._failures[rows], self._runner_up_loss[rows] = start, 0, torch.inf
         self._worth[rows] *= start.used
         self._tried[rows[self._tried[rows].sum(1) > TRIED_BITS // 2]] = False
         logits, edited = self.loss.clean_logits[rows], start.used.any(1)
         if edited.any():
-            logits[edited] = self.loss.logits(
-                rows[edited], start.edits[edited], torch.full((int(edited.sum()),), torch.inf)
-            )
+            to_beat = torch.full((int(edited.sum()),), torch.inf)
+            logits[edited] = self.loss.logits(rows[edited], start.edits[edited], to_beat)
         self.current_loss[rows] = self._loss_at_progress[rows] = self.loss(rows, logits)
 
 
 def _hashes(pixels: GroupedEdits) -> Tensor:
-    """The same for any order of the slots."""
+    """A hash of each edit that does not depend on the order of its slots."""
     codes = (pixels.positions << 24) + (to_bytes(pixels.colors).long() << torch.tensor([16, 8, 0])).sum(2)
     mixed = codes * 0x2545F4914F6CDD1D
     return (((mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D >> 40) * pixels.used).sum(1) % TRIED_BITS
 
 
 def _groups_of(edits: Edits, width: int) -> Tensor:
-    """Each pixel is in the group of the first one within two rows and columns."""
+    """Group an inherited edit's pixels: each joins the first pixel that lies within two rows and columns of it."""
     groups = torch.arange(edits.positions.shape[1]).repeat(len(edits), 1)
     for row in (edits.positions != UNUSED).any(1).nonzero()[:, 0]:
         places = torch.stack([edits.positions[row] // width, edits.positions[row] % width], 1).float()

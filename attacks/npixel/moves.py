@@ -1,4 +1,4 @@
-"""The ways in which `npixel` changes the edit of each open image."""
+"""The moves of `npixel`: the ways in which it changes the edit of each image that is still under attack."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,29 +13,32 @@ from .climb import SINGLE_MOVES_UP_TO, Climb, GroupedEdits
 from .survey import SURVEY_PASSES, survey
 
 type Move = Callable[[Climb], None]
-type Change = Callable[[Climb, Tensor, GroupedEdits, Tensor, Callable[[int], Tensor]], GroupedEdits]
-"""From rows, their edits, the slots to change and a source of random numbers for each slot, to new edits."""
+type Random = Callable[[int], Tensor]
+"""Returns the given number of uniform random values for each slot."""
+type Change = Callable[[Climb, Tensor, GroupedEdits, Tensor, Random], GroupedEdits]
+"""Takes the climb, some rows, their edits and a mask of the slots to change, and returns the new edits."""
 
-DRAWS = 4
-"""Candidates drawn for each trial, so that one of them is new."""
+CANDIDATES = 4
+"""A near trial draws this many candidates, so that one of them is likely to be untried."""
 BEST_PROBES = 5
-"""Trials after a survey, and one more for every two free groups."""
-CHECKED, CONVINCING_WINS = 0.25, 12
-"""At most this share of the surveys is checked against chance, until their wins lead by so many."""
+"""A survey is followed by this many trials, and by one more for every two groups that the budget has room for."""
+CHECKED_SHARE, CONVINCING_SURPLUS = 0.25, 12
+"""At most this share of surveys is compared with a random group, until they were better this much more often."""
 JUMPS = 6
+"""A jump tries this many places for each image."""
 DESCENT_STEPS = 4
 
 
 def follow_survey(climb: Climb) -> None:
-    """The weakest pixels go where a survey promises most."""
+    """Move the weakest pixels to the places that a survey rates best."""
     if not len(rows := climb.arena.open(SURVEY_PASSES + BEST_PROBES + 1)):
         return
     climb.proposals.learn_greys(climb.current.edits)
     free = int((~climb.current.used[rows]).sum(1).median() / climb.proposals.usual_size)
     trials = BEST_PROBES + min(free, SINGLE_MOVES_UP_TO) // 2
     probes = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
-    in_doubt = climb.total_gain and climb.surveys_won - climb.surveys_lost < CONVINCING_WINS
-    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED, CONVINCING_WINS / len(rows))).any():
+    in_doubt = climb.total_gain and climb.surveys_better - climb.surveys_worse < CONVINCING_SURPLUS
+    if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED_SHARE, CONVINCING_SURPLUS / len(rows))).any():
         _check_against_chance(climb, rows[checked], probes[checked])
     first = torch.zeros(len(rows), 1, dtype=torch.long)
     for _ in range(trials):
@@ -50,22 +53,21 @@ def follow_survey(climb: Climb) -> None:
 
 
 def _check_against_chance(climb: Climb, rows: Tensor, probes: Edits) -> None:
-    """The best group and a random one try the same slots, which shows whether the gradients mislead."""
+    """Try the survey's best group and a random one in the same slots, to learn whether the gradients mislead."""
     proposals, both = climb.proposals, rows.repeat(2)
     chance = proposals.groups(rows, proposals.bandit.draw(len(rows), 1), proposals.places(rows, 1))
     order = climb.weakest_first(rows)
     trials = climb.current[both]
-    for half, groups in zip(
-        torch.arange(len(both)).chunk(2), (Edits(probes.positions[:, :1], probes.colors[:, :1]), chance), strict=True
-    ):
+    best = Edits(probes.positions[:, :1], probes.colors[:, :1])
+    for half, groups in zip(torch.arange(len(both)).chunk(2), (best, chance), strict=True):
         trials[half] = climb.with_groups(rows, groups, order)
-    led, drawn = climb.attempt(both, trials, far=True).chunk(2)
-    climb.surveys_won += int((led < drawn).sum())
-    climb.surveys_lost += int((led > drawn).sum())
+    surveyed, drawn = climb.attempt(both, trials, far=True).chunk(2)
+    climb.surveys_better += int((surveyed < drawn).sum())
+    climb.surveys_worse += int((surveyed > drawn).sum())
 
 
 def jump(climb: Climb) -> None:
-    """New groups take the place of the weakest pixels. Several try the same slots, and so show what each gains."""
+    """Replace the weakest pixels with random groups. Several are tried in the same slots, so their gains compare."""
     arena, proposals = climb.arena, climb.proposals
     rows = _parallel_rows(arena, JUMPS)
     proposals.learn_greys(climb.current.edits)
@@ -82,7 +84,7 @@ def jump(climb: Climb) -> None:
 
 
 def borrow(climb: Climb) -> None:
-    """A group of another image takes the place of the weakest pixels: what passed a filter there may pass it here."""
+    """Replace the weakest pixels with a group from another image: what passed a filter there may pass it here."""
     arena = climb.arena
     rows, (height, width) = _parallel_rows(arena), arena.images.shape[2:]
     lenders = (climb.random(len(rows)) * len(arena.labels)).long()
@@ -100,7 +102,7 @@ def borrow(climb: Climb) -> None:
 
 
 def join(climb: Climb) -> None:
-    """The weakest pixel moves next to another and takes its colour, so that groups can take any form."""
+    """Move a pixel, often the weakest, next to another and give it that colour, so that groups can take any shape."""
 
     def joined(rows: Tensor) -> GroupedEdits:
         pixels, entries = climb.current[rows], torch.arange(len(rows))
@@ -115,7 +117,7 @@ def join(climb: Climb) -> None:
 
 
 def descend(climb: Climb) -> None:
-    """Gradient steps on the colours of all pixels."""
+    """Take a few gradient steps on the colours of all edited pixels."""
     arena = climb.arena
     rows = arena.open(2 * DESCENT_STEPS + 1)
     if not len(rows := rows[climb.current.used[rows].any(1)]):
@@ -134,14 +136,9 @@ def descend(climb: Climb) -> None:
 
 
 def _moved(
-    climb: Climb,
-    rows: Tensor,
-    pixels: GroupedEdits,
-    slots: Tensor,
-    random: Callable[[int], Tensor],
-    farthest: float = 0,
+    climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Random, farthest: float = 0
 ) -> GroupedEdits:
-    """To a place nearby. A corner colour stays unless the image there is much like it; others keep their shift."""
+    """Move the slots to a place nearby. Corner colours stay, and others mostly keep their offset from the image."""
     arena, (height, width) = climb.arena, climb.arena.images.shape[2:]
     length, turn, keeps = random(3).unbind(2)
     reach = farthest or 3 * max(1, min(height, width) / 64)
@@ -154,10 +151,8 @@ def _moved(
     return GroupedEdits(positions, colors, pixels.groups)
 
 
-def _recolored(
-    climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Callable[[int], Tensor]
-) -> GroupedEdits:
-    """Mostly one channel goes the other way from the image's own value: to the corner, or as far as the others."""
+def _recolored(climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Random) -> GroupedEdits:
+    """Flip a channel, or at times several: to the opposite corner, or to the other side of the image's own value."""
     draws, clean = random(3), climb.arena.colors_at(rows, pixels.positions)
     flipped = ((draws == draws.amin(2, keepdim=True)) | (draws < 0.2)) & slots[..., None]
     shifts = pixels.colors - clean
@@ -167,10 +162,8 @@ def _recolored(
     return GroupedEdits(pixels.positions, torch.where(flipped, colors, pixels.colors), pixels.groups)
 
 
-def _tinted(
-    climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Callable[[int], Tensor]
-) -> GroupedEdits:
-    """A random step in colour, or one that scales the change, as up to a defense's threshold."""
+def _tinted(climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Random) -> GroupedEdits:
+    """Take a random step in colour, or scale the change, which can bring it just under a defense's threshold."""
     draws, clean = random(6), climb.arena.colors_at(rows, pixels.positions)
     size, shifts = 0.04 * 12 ** draws[..., 3:4], pixels.colors - clean
     outward = shifts.sign() * torch.where(draws[..., 5:] < 0.75, 0.6, -0.6)
@@ -179,6 +172,8 @@ def _tinted(
 
 
 def _change(change: Change, whole_groups: bool, climb: Climb) -> None:
+    """Try a change on random pixels of each edit, or on random whole groups."""
+
     def changed(rows: Tensor) -> GroupedEdits:
         pixels = climb.current[rows]
 
@@ -191,25 +186,25 @@ def _change(change: Change, whole_groups: bool, climb: Climb) -> None:
 
 
 def _chosen(climb: Climb, rows: Tensor, pixels: GroupedEdits, draws: Tensor, single: bool = False) -> Tensor:
-    """The used slots with the lowest draw, and others by the row's number of steps."""
+    """Mask the used slots with the lowest random draw. Unless `single`, add more as the row's `near_steps` grows."""
     draws = draws.masked_fill(~pixels.used, 2)
     further = 0 if single else (climb.near_steps[rows, None] - 1) / climb.slots
     return ((draws == draws.amin(1, keepdim=True)) | (draws < further)) & pixels.used
 
 
 def _attempt_new(climb: Climb, draw: Callable[[Tensor], GroupedEdits]) -> None:
-    """Try each row's first draw that is new. A row without one pays no pass."""
+    """Try each row's first untried candidate. A row that has none spends no pass."""
     rows = _parallel_rows(climb.arena)
-    drawn = rows.repeat_interleave(DRAWS)
+    drawn = rows.repeat_interleave(CANDIDATES)
     trials = draw(drawn)
-    new, first = (climb.are_new(drawn, trials) & trials.used.any(1)).view(-1, DRAWS).max(1)
+    new, first = (climb.are_new(drawn, trials) & trials.used.any(1)).view(-1, CANDIDATES).max(1)
     climb.count_failures(rows[~new])
     if new.any():
-        climb.attempt(rows[new], trials[(DRAWS * torch.arange(len(rows)) + first)[new]], far=False)
+        climb.attempt(rows[new], trials[(CANDIDATES * torch.arange(len(rows)) + first)[new]], far=False)
 
 
 def _parallel_rows(arena: Arena, trials: int = 1) -> Tensor:
-    """The open rows, repeated to fill a batch. Side-by-side trials waste little once most trials fail."""
+    """The open rows, repeated to fill a batch. Late in a search most trials fail, so parallel ones waste little."""
     rows = arena.open()
     return rows.repeat(max(1, min(arena.batch_size // len(rows), int(arena.passes[rows].min()) // 100) // trials))
 
@@ -218,4 +213,4 @@ nudge, shift = (partial(_change, _moved, whole) for whole in (False, True))
 recolor, recolor_group = (partial(_change, _recolored, whole) for whole in (False, True))
 tint, tint_group = (partial(_change, _tinted, whole) for whole in (False, True))
 DELAYS: dict[Move, float] = {jump: JUMPS, descend: 2 * DESCENT_STEPS, borrow: 1, tint: 1, tint_group: 1, join: 1}
-"""Long or rarely useful moves wait, since most images of a weak model break within the first passes."""
+"""Costly or rarely useful moves wait this many passes, since most images of a weak model break in the first few."""

@@ -1,4 +1,4 @@
-"""New groups of pixels for `npixel`: the shapes, colours and places that have moved this model so far."""
+"""Proposes new groups of pixels for `npixel`, in the shapes, colours and places that have worked on this model."""
 
 import torch
 import torch.nn.functional as F
@@ -23,16 +23,18 @@ SHAPES = {
     ("### ### ###",): 0.7,
     ("#### #### #### ####",): 0.4,
 }
-"""Each kind's forms, row by row, and its prior weight. All are turned and mirrored at random."""
-PALETTES = torch.tensor([6.0, 1, 1, 0.5, 1, 1, 0.7, 0.7])
+"""The variants of each shape, drawn row by row, and its prior weight. All are turned and mirrored at random."""
+PALETTE_PRIORS = torch.tensor([6.0, 1, 1, 0.5, 1, 1, 0.7, 0.7])
 """The prior weight of each palette."""
 FIRST_EXPLORATION, FULL_EXPLORATION_AFTER = 0.08, 100
-"""Most images of a weak model fall to lone pixels within so many passes, so other groups are tried little at first."""
+"""The bandit's exploration rises to 1 over these passes, in which single pixels break most images of a weak model."""
 CELLS = 16
-"""A side of the map of each image's sensitive places."""
+"""Each image's map of sensitive places has this many cells a side."""
 
 
 class Proposals:
+    """Each arm of its bandit is one shape in one palette."""
+
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         shapes = [forms for forms in SHAPES if forms[0].count("#") <= arena.threat.count]
@@ -47,23 +49,25 @@ class Proposals:
         self._shapes, self._palettes = torch.tensor(arms).T
         self.sizes = torch.tensor([forms[0].count("#") for forms in shapes])[self._shapes]
         """Each arm's number of pixels."""
-        priors = torch.tensor([SHAPES[forms] for forms in shapes])[self._shapes] * PALETTES[self._palettes]
+        priors = torch.tensor([SHAPES[forms] for forms in shapes])[self._shapes] * PALETTE_PRIORS[self._palettes]
         self.bandit = Bandit(priors, arena.generator)
         self.bandit.exploration = FIRST_EXPLORATION
         self._grey_share = 0.7
         self._gains, self._trials = torch.zeros(2, len(arena.labels), CELLS * CELLS)
-        self._sensitivity, self._news = torch.ones_like(self._gains), 0
+        self._sensitivity, self._new_trials = torch.ones_like(self._gains), 0
 
     @property
     def usual_size(self) -> float:
+        """The mean number of pixels in a proposed group."""
         return float(self.bandit.shares @ self.sizes.float())
 
     @property
     def corner_share(self) -> float:
+        """The share of proposed groups that have corner colours."""
         return float(self.bandit.shares[self._palettes <= Palette.CORNERS].sum())
 
     def groups(self, rows: Tensor, arms: Tensor, places: Tensor) -> Edits:
-        """Groups [rows, groups, slots] of these arms [rows, groups] at these (y, x)."""
+        """Draw groups [rows, groups, slots] of the bandit's arms [rows, groups], placed at these (y, x)."""
         arena, size = self._arena, torch.tensor(self._arena.images.shape[2:])
         slots = int(self.sizes[arms].max())
         forms = torch.randint(self._offsets.shape[1], arms.shape, generator=arena.generator)
@@ -76,14 +80,14 @@ class Proposals:
         return Edits(positions.masked_fill(torch.arange(slots) >= self.sizes[arms, None], UNUSED), colors)
 
     def places(self, rows: Tensor, count: int) -> Tensor:
-        """[rows, count, 2] of (y, x), mostly where earlier groups gained."""
+        """Draw places [rows, count, 2] as (y, x), mostly where earlier groups lowered the loss."""
         generator, size = self._arena.generator, torch.tensor(self._arena.images.shape[2:])
         cells = torch.multinomial(self._sensitivity[rows], count, True, generator=generator)
         within = torch.rand(len(rows), count, 2, generator=generator)
         return ((torch.stack([cells // CELLS, cells % CELLS], 2) + within) * size / CELLS).long().minimum(size - 1)
 
     def learn(self, rows: Tensor, arms: Tensor, positions: Tensor, gains: Tensor) -> None:
-        """From the gains [rows, trials] of groups at these positions. The trials of a row share its arm."""
+        """Update the bandit and the maps from the gains [rows, trials] at these positions. Each row has one arm."""
         rewards = (gains.clamp(min=0) / self.sizes[arms, None]) ** 2
         self.bandit.reward(arms, rewards.amax(1))  # only the best are ever kept
         self.bandit.exploration = min(1, FIRST_EXPLORATION + int(self._arena.passes.max()) / FULL_EXPLORATION_AFTER)
@@ -91,19 +95,19 @@ class Proposals:
         cells = positions // width * CELLS // height * CELLS + positions % width * CELLS // width
         self._gains.index_put_((rows[:, None], cells), rewards.sqrt(), accumulate=True)
         self._trials.index_put_((rows[:, None], cells), torch.ones(()), accumulate=True)
-        self._news += gains.numel()
-        if self._news >= 3 * len(self._gains):
-            self._sensitivity, self._news = self._smoothed(), 0
+        self._new_trials += gains.numel()
+        if self._new_trials >= 3 * len(self._gains):
+            self._sensitivity, self._new_trials = self._smoothed(), 0
 
     def learn_greys(self, kept: Edits) -> None:
-        """Changes of brightness alone become as common as they are among the pixels that were kept."""
+        """Propose pure changes of brightness as often as they occur among the pixels that were kept."""
         used = kept.positions != UNUSED
         shifts = kept.colors - self._arena.colors_at(torch.arange(len(kept)), kept.positions)
         greys = ((shifts >= 0).all(2) | (shifts <= 0).all(2))[used]
         self._grey_share = min(0.9, max(0.1, (int(greys.sum()) + 7) / (len(greys) + 10)))
 
     def _smoothed(self) -> Tensor:
-        """Each image's own mean gains nearby, drawn toward those of all images where it has few trials."""
+        """Each image's local mean gains, shrunk toward the mean of all images where it has had few trials."""
         means = self._gains.sum(1, keepdim=True) / self._trials.sum(1, keepdim=True).clamp(min=1)
         maps = torch.stack([self._gains / means.clamp(min=1e-30), self._trials]).view(2, -1, CELLS, CELLS)
         gains, trials = F.avg_pool2d(F.avg_pool2d(maps, 3, 1, 1), 3, 1, 1).flatten(2)
@@ -112,7 +116,7 @@ class Proposals:
 
 
 def _offsets(forms: tuple[str, ...], slots: int) -> Tensor:
-    """[24, slots, 2] of the pixels' (y, x) from the middle one, which is first, for each form and turn."""
+    """The pixels' (y, x) from the middle one, which comes first, as [24, slots, 2]: 3 variants in 8 orientations."""
     turned = []
     for form in forms * (3 // len(forms)) + forms[: 3 % len(forms)]:
         pixels = torch.tensor([[mark == "#" for mark in line] for line in form.split()]).nonzero()

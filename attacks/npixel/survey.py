@@ -1,4 +1,4 @@
-"""Where `npixel` looks for new groups: the best probes of a few lattices."""
+"""A survey rates many new groups for `npixel` in a few passes, by probing lattices of them."""
 
 import math
 
@@ -15,17 +15,16 @@ SURVEY_PASSES = 2 * LATTICES
 
 
 def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
-    """For each row, the `count` groups that promise most for each of their pixels, the best first."""
+    """For each row, the `count` groups with the highest estimated gain per pixel, best first."""
     arena, proposals = climb.arena, climb.proposals
     reach = reach_of(arena)
     # A group that takes most of the budget would replace the current pixels, and not join them.
     base = climb.current[rows].edits if climb.slots > 1.5 * proposals.usual_size else Edits.empty(len(rows))
     distance = 2 * reach + max(0, math.sqrt(proposals.usual_size) - 2)
-    lattices = Lattices.draw(
-        arena, len(rows), LATTICES, 1, distance, proposals.places(rows, LATTICES) if climb.total_gain else None
-    )
+    through = proposals.places(rows, LATTICES) if climb.total_gain else None
+    lattices = Lattices.draw(arena, len(rows), LATTICES, 1, distance, through)
     places = lattices.corners
-    # One arm to a lattice, or a probe without effect would be credited with some of its neighbours'.
+    # Each lattice has one shape and palette, or a useless probe would be credited with its neighbours' effect.
     arms = proposals.bandit.draw(len(rows), LATTICES)
     each_arm = arms.repeat_interleave(places.shape[1] // LATTICES, 1)
     probes = proposals.groups(rows, each_arm, places)

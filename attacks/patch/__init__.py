@@ -1,7 +1,7 @@
 """Our strongest patch for each image: content and place are both searched, by gradients and by scores.
 
-Many climbs, each from a promising start: another image's best patch, or a place that a survey has found.
-docs/attacks.md gives the reasons for each part.
+It runs many hill climbs, each from a promising start: another image's best patch, or a place that a survey rates
+highly. docs/attacks.md gives the reasons for each part.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from .starts import borrow, restart
 Move = Callable[[Climbs], None]
 
 STARTING_AT_ONCE, STARTING_PASSES = 32, 10
-"""So many images are within their first passes at a time, so that later ones can start from what they found."""
+"""Only this many images are within their first passes at a time, so that later ones can borrow their patches."""
 
 
 @dataclass(frozen=True)
@@ -42,35 +42,35 @@ class PatchSearch:
         change_the_order(arena, arena.queries)
         if self.gradients:
             first_order_step(arena, arena.queries // 2)
-        side, descends = arena.patch.side, self.gradients and arena.has_gradients
-        surveys = descends and arena.reach is not None
-        shares = _shares(side, descends)
+        side, uses_gradients = arena.patch.side, self.gradients and arena.has_gradients
+        surveys = uses_gradients and arena.reach is not None
+        shares = _shares(side, uses_gradients)
         climbs, waiting = Climbs(arena), arena.open()
         scheduler = MoveScheduler(climbs, greediness=1, delays={tint: 2, reframe: 2})
         most = max(STARTING_AT_ONCE, arena.batch_size // 4)
         while len(arena.open()):
             room = most - int((arena.passes[climbs.rows()] < STARTING_PASSES).sum())
             if len(waiting) and 2 * room >= most:
-                _join(climbs, waiting[:room], descends)
+                _admit(climbs, waiting[:room], uses_gradients)
                 waiting = waiting[room:]
             if len(climbs.rows()):
                 scheduler.step(shares)
-            restart(climbs, surveys, shortest=2 * side + 1 if descends else 2 * side**2)
+            restart(climbs, surveys, shortest=2 * side + 1 if uses_gradients else 2 * side**2)
 
 
-def _shares(side: int, descends: bool) -> dict[Move, float]:
-    """Of the passes, while all moves do equally well. The smaller the patch, the more hangs on its place."""
-    if descends:
+def _shares(side: int, uses_gradients: bool) -> dict[Move, float]:
+    """Each move's share of the passes while all gain equally. The smaller the patch, the more its place matters."""
+    if uses_gradients:
         return {descend: 0.8, nudge: 0.6 / side, recolor: 0.1 / side, tint: 0.05 / side, reframe: 0.05 / side}
     return {nudge: 0.25, recolor: 0.6, tint: 0.1, reframe: 0.05}
 
 
-def _join(climbs: Climbs, rows: Tensor, descends: bool) -> None:
-    """A first climb starts from the inherited patch, or else from a borrowed one."""
-    climbs.joined[rows] = True
+def _admit(climbs: Climbs, rows: Tensor, uses_gradients: bool) -> None:
+    """Start these images' first climbs, from the patch that they inherited or else from a borrowed one."""
+    climbs.admitted[rows] = True
     if len(bare := rows[climbs.best_loss[rows].isinf()]):
         climbs.begin(bare, borrow(climbs, bare))
-    if descends:
+    if uses_gradients:
         descend_rows(climbs, rows)
     else:
         climbs.attempt(rows, climbs.current[rows])

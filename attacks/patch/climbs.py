@@ -11,15 +11,15 @@ from robustbench_clo.search.best_edits import NOISE_DECAY, lowest_per_row
 
 from ..shared.boundary import loss_for
 
-RATE = 0.25
+STEP_SIZE = 0.25
 
 
 @dataclass(frozen=True)
 class Patches:
     corners: Tensor
-    """[n, 2] of (y, x)."""
+    """The top left corners, as [n, 2] of (y, x)."""
     contents: Tensor
-    """[n, 3, side, side]."""
+    """The colours, as [n, 3, side, side]."""
 
     def __getitem__(self, rows: Tensor) -> Patches:
         return Patches(self.corners[rows], self.contents[rows])
@@ -32,28 +32,28 @@ class Climbs:
     def __init__(self, arena: Arena) -> None:
         self.arena, self.loss = arena, loss_for(arena)
         everyone = torch.arange(len(arena.labels))
-        self.joined = torch.zeros(len(everyone), dtype=torch.bool)
+        self.admitted = torch.zeros(len(everyone), dtype=torch.bool)
         self.total_gain, self._noise = 0.0, arena.noise
 
         self.best, inherited = self._inherited()
         self.best_logits = self.loss.best_logits
         self.best_loss = self.loss(everyone, self.best_logits).masked_fill(~inherited, torch.inf)
         self.borrowed = torch.eye(len(everyone), dtype=torch.bool)
-        """Whether an image has tried another's present best."""
+        """Entry [i, j] says whether image i has tried the best patch of image j since that last changed."""
 
         self.current, self.current_loss = self.best[everyone], self.best_loss.clone()
         self.pace = torch.zeros(len(everyone))
-        """The climb's recent gain per pass."""
+        """Each climb's recent gain per pass."""
         self.age = torch.zeros(len(everyone))
-        """The climb's passes."""
+        """The passes that each climb has used."""
 
         self.next_contents = self.current.contents.clone()
-        """Where the gradient steps have got to, which may be worse than the current patch."""
+        """The iterate of the gradient steps, which may be worse than the current patch."""
         self.momentum = torch.zeros_like(self.next_contents)
-        self.rate = torch.full((len(everyone),), RATE)
+        self.step_size = torch.full((len(everyone),), STEP_SIZE)
 
     def _inherited(self) -> tuple[Patches, Tensor]:
-        """The squares around the arena's best edits, which come from a smaller budget or an earlier stage."""
+        """The squares around the best edits of a smaller budget or an earlier stage, and which images have one."""
         arena, patch, edits = self.arena, self.arena.patch, self.arena.best
         used = edits.positions != UNUSED
         places = torch.stack([edits.positions // patch.size[1], edits.positions % patch.size[1]], 1)
@@ -63,12 +63,15 @@ class Climbs:
         return Patches(corners, self.crop(painted, corners)), used.any(1)
 
     def rows(self, passes: int = 1) -> Tensor:
-        return (self.joined & (self.arena.remaining() >= passes)).nonzero()[:, 0]
+        """The images whose search has started, and which have this many passes left."""
+        return (self.admitted & (self.arena.remaining() >= passes)).nonzero()[:, 0]
 
     def ahead(self, rows: Tensor) -> Patches:
+        """The patches that the gradient steps have reached."""
         return Patches(self.current.corners[rows], self.next_contents[rows])
 
     def within(self, corners: Tensor) -> Tensor:
+        """The corners, clamped so that the patch lies inside the image."""
         return corners.clamp(min=0).minimum(self.arena.patch.places - 1)
 
     def crop(self, images: Tensor, corners: Tensor) -> Tensor:
@@ -86,9 +89,8 @@ class Climbs:
 
     def attempt(self, rows: Tensor, patches: Patches) -> None:
         """Score the patches, and go on from each row's best unless it is worse."""
-        logits = self.loss.logits(
-            rows, self.arena.patch.edits(patches.corners, patches.contents), self.current_loss[rows]
-        )
+        edits = self.arena.patch.edits(patches.corners, patches.contents)
+        logits = self.loss.logits(rows, edits, self.current_loss[rows])
         moved = self.record(rows, patches, logits, 1)
         self.next_contents[moved] = self.current.contents[moved]
 
@@ -109,8 +111,9 @@ class Climbs:
 
         loss = self.loss.against_all(rows, logits)
         kept = kept[loss[kept] < self.best_loss[moved]]
-        leaders = rows[kept]
-        self.best[leaders], self.best_loss[leaders], self.best_logits[leaders] = patches[kept], loss[kept], logits[kept]
-        self.borrowed[:, leaders] = False
-        self.borrowed[leaders, leaders] = True
+        improved = rows[kept]
+        self.best[improved], self.best_logits[improved] = patches[kept], logits[kept]
+        self.best_loss[improved] = loss[kept]
+        self.borrowed[:, improved] = False
+        self.borrowed[improved, improved] = True
         return moved

@@ -8,12 +8,12 @@ from robustbench_clo.core.edits import CORNERS
 from .climbs import Climbs, Patches
 
 MOMENTUM = 0.5
-SLOWING = 0.95
-"""Of the step size, after each step that did not help."""
+STEP_DECAY = 0.95
+"""The step size is multiplied by this after each step that did not help."""
 
 
 def descend(climbs: Climbs) -> None:
-    """A gradient step on the content."""
+    """Take a gradient step on the content of each patch."""
     descend_rows(climbs, climbs.rows())
 
 
@@ -28,18 +28,18 @@ def descend_rows(climbs: Climbs, rows: Tensor) -> None:
     edits = arena.patch.edits(patches.corners, patches.contents)
     logits, gradients = arena.gradients(rows, edits, climbs.loss, edited_only=True)
     helped = torch.isin(rows, climbs.record(rows, patches, logits, passes=2))
-    climbs.rate[rows[~helped]] *= SLOWING
+    climbs.step_size[rows[~helped]] *= STEP_DECAY
     gradients = climbs.crop(gradients, patches.corners)
-    slope = gradients.sign() * gradients.abs().sqrt()  # between the gradient and its sign, which both do worse
+    slope = gradients.sign() * gradients.abs().sqrt()  # works better than the gradient or its sign alone
     slope /= slope.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-30)
     momentum = climbs.momentum[rows]
     climbs.momentum[rows] = slope.lerp(momentum, MOMENTUM * momentum.flatten(1).any(1).view(-1, 1, 1, 1))
-    step = climbs.rate[rows].view(-1, 1, 1, 1) * climbs.momentum[rows]
+    step = climbs.step_size[rows].view(-1, 1, 1, 1) * climbs.momentum[rows]
     climbs.next_contents[rows] = (patches.contents - step).clamp(0, 1)
 
 
 def nudge(climbs: Climbs) -> None:
-    """The patch moves a little."""
+    """Move the patch a short way."""
     rows, arena = _parallel_rows(climbs), climbs.arena
     patches = climbs.current[rows]
     turns, lengths = torch.rand(2, len(rows), generator=arena.generator)
@@ -48,7 +48,7 @@ def nudge(climbs: Climbs) -> None:
 
 
 def reframe(climbs: Climbs) -> None:
-    """The square moves by a pixel, and its content stays where it is. The new edge repeats the old one."""
+    """Move the square by a pixel, and leave its content in place. The new edge repeats the old one."""
     rows, side = _parallel_rows(climbs), climbs.arena.patch.side
     patches = climbs.current[rows]
     turns = 2 * torch.pi * torch.rand(len(rows), generator=climbs.arena.generator)
@@ -59,7 +59,7 @@ def reframe(climbs: Climbs) -> None:
 
 
 def recolor(climbs: Climbs) -> None:
-    """A rectangle takes another corner colour."""
+    """Give a rectangle of the patch another corner colour."""
     rows, generator = _parallel_rows(climbs), climbs.arena.generator
     patches, (inside, starts) = climbs.current[rows], _rectangles(climbs, rows)
     old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
@@ -68,7 +68,7 @@ def recolor(climbs: Climbs) -> None:
 
 
 def tint(climbs: Climbs) -> None:
-    """A rectangle's colours take a random step, or fade into the image: a defense may let only mild ones pass."""
+    """Shift a rectangle's colours at random, or fade them into the image, since a defense may pass only mild ones."""
     rows, generator = _parallel_rows(climbs), climbs.arena.generator
     patches, (inside, _) = climbs.current[rows], _rectangles(climbs, rows)
     sizes, kinds, scales = torch.rand(3, len(rows), 1, 1, 1, generator=generator)
@@ -79,7 +79,7 @@ def tint(climbs: Climbs) -> None:
 
 
 def _rectangles(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Masks [rows, 1, side, side] and their top left corners. They shrink as the climb goes on."""
+    """Random rectangles as masks [rows, 1, side, side], and their top left corners. Older climbs get smaller ones."""
     generator, side = climbs.arena.generator, climbs.arena.patch.side
     largest = (0.7 * side / (1 + climbs.age[rows, None] / 10).sqrt()).clamp(min=1)
     lengths = (largest ** torch.rand(len(rows), 2, generator=generator).sqrt()).round()
@@ -90,6 +90,6 @@ def _rectangles(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _parallel_rows(climbs: Climbs) -> Tensor:
-    """The climbing rows, repeated to fill a batch. Side-by-side trials waste little once most trials fail."""
+    """The climbing rows, repeated to fill a batch. Late in a climb most trials fail, so parallel ones waste little."""
     rows = climbs.rows()
     return rows.repeat(max(1, min(climbs.arena.batch_size // len(rows), int(climbs.age[rows].median()) // 50)))

@@ -7,33 +7,31 @@ from robustbench_clo.core.edits import Edits
 
 from ..shared.lattices import Lattices, reach_of
 from ..shared.palettes import Palette, draw_colors
-from .climbs import RATE, Climbs, Patches
+from .climbs import STEP_SIZE, Climbs, Patches
 
 LATTICES, BEST_PROBES, GUESSES = 3, 5, 10
-"""A new climb starts from the best of a survey's leads, or without gradients from the best of a few guesses."""
+"""A new climb tries a survey's `BEST_PROBES` best places, or without gradients `GUESSES` random ones."""
 LENDERS = 8
+"""A start borrows its content from one of this many most promising images."""
 FRESH_SHARE, VARIED_SHARE, VARIED_AFTER = 0.25, 0.15, 150
-"""Of the starts, those that borrow nothing and are noise in corner colours, and those in any palette.
+"""The shares of starts that borrow nothing: fresh ones are noise in corner colours, and varied ones use any palette.
 
-The latter share is reached after so many passes, since a weak model falls sooner without them.
+The varied share is reached only after `VARIED_AFTER` passes, since a weak model breaks sooner without such starts.
 """
 
 
 def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
     """Replace the climbs that are too slow, once there are enough of them to fill batches."""
     arena, rows = climbs.arena, climbs.rows(passes=1 + 2 * LATTICES + BEST_PROBES)
-    passes, loss, age = (
-        arena.passes[rows],
-        climbs.current_loss[rows],
-        climbs.age[rows] / (4 if arena.labels_only else 1),
-    )
-    # The longer the search has run, the more time each climb gets, and the one that leads gets most.
+    passes, loss = arena.passes[rows], climbs.current_loss[rows]
+    age = climbs.age[rows] / (4 if arena.labels_only else 1)
+    # The longer the search has run, the more time each climb gets, and an image's best climb gets most.
     slow = climbs.pace[rows] * (10 + passes / 2) <= loss.abs()
     slow &= (age >= shortest + passes / 20) & ((loss > climbs.best_loss[rows]) | (age >= 0.3 * passes))
     if not slow.any() or slow.sum() < min(arena.batch_size / 2, len(rows) / 3):
         return
     rows = rows[slow]
-    climbs.rate[rows] = RATE * 4 ** (torch.rand(len(rows), generator=arena.generator) - 0.4)
+    climbs.step_size[rows] = STEP_SIZE * 4 ** (torch.rand(len(rows), generator=arena.generator) - 0.4)
     climbs.loss.choose_rivals(rows)
     climbs.begin(rows, borrowed := borrow(climbs, rows))
     climbs.attempt(rows, borrowed)
@@ -44,10 +42,10 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
 
 
 def borrow(climbs: Climbs, rows: Tensor) -> Patches:
-    """The untried patch of another image that promises most, at its place. Failing that, noise in the middle."""
+    """For each row, the most promising untried patch of another image, or else noise in the middle of the image."""
     arena = climbs.arena
     patches = Patches((arena.patch.places - 1).repeat(len(rows), 1) // 2, _noise(climbs, len(rows)))
-    lenders, losses = _prospects(climbs, rows)
+    lenders, losses = _predicted_losses(climbs, rows)
     if len(lenders):
         loss, choice = losses.masked_fill(climbs.borrowed[rows[:, None], lenders], torch.inf).min(1)
         found = loss.isfinite().nonzero()[:, 0]
@@ -56,26 +54,27 @@ def borrow(climbs: Climbs, rows: Tensor) -> Patches:
     return patches
 
 
-def _prospects(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Images with a patch, and each row's loss [rows, lenders] if their patches moved its logits as they did theirs."""
+def _predicted_losses(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The images that can lend a patch, and the loss [rows, lenders] that each patch is expected to give.
+
+    A patch is assumed to shift the borrower's logits as it shifted the lender's.
+    """
     arena, clean = climbs.arena, climbs.loss.clean_logits
     lenders = climbs.best_loss.isfinite().nonzero()[:, 0]
     affordable = max(LENDERS, 2**21 // (len(rows) * clean.shape[1]))
     lenders = lenders[torch.randperm(len(lenders), generator=arena.generator)[:affordable]]
     logits = clean[rows, None] + (climbs.best_logits - clean)[lenders]
-    return lenders, climbs.loss(rows.repeat_interleave(len(lenders)), logits.flatten(0, 1)).view(
-        len(rows), len(lenders)
-    )
+    losses = climbs.loss(rows.repeat_interleave(len(lenders)), logits.flatten(0, 1))
+    return lenders, losses.view(len(rows), len(lenders))
 
 
 def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
-    """Contents for corners [rows, places, 2]: noise, or a promising patch."""
+    """Patches at the corners [rows, places, 2], filled with noise or with a promising patch of another image."""
     generator = climbs.arena.generator
-    lenders, losses = _prospects(climbs, rows)
+    lenders, losses = _predicted_losses(climbs, rows)
     ranked = lenders[losses.argsort(1)[:, :LENDERS]]
-    lent = climbs.best[
-        ranked.gather(1, torch.randint(ranked.shape[1], corners.shape[:2], generator=generator)).flatten()
-    ]
+    picks = torch.randint(ranked.shape[1], corners.shape[:2], generator=generator)
+    lent = climbs.best[ranked.gather(1, picks).flatten()]
     corners = corners.flatten(0, 1)
     each, draws = rows.repeat_interleave(len(corners) // len(rows)), torch.rand(len(corners), generator=generator)
     varied = draws < VARIED_SHARE * (climbs.arena.passes[each] / VARIED_AFTER).clamp(max=1)
@@ -87,7 +86,7 @@ def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
 
 
 def _varied(climbs: Climbs, rows: Tensor, corners: Tensor) -> Tensor:
-    """Contents in any palette. Some keep most of the image, since a few pixels inside the square are a patch too."""
+    """Contents in any palette. Some change only a few pixels of the square, which the threat also allows."""
     generator, clean = climbs.arena.generator, climbs.clean_under(rows, corners)
     palettes = torch.randint(len(Palette), (len(rows),), generator=generator)
     contents = draw_colors(clean.flatten(2).mT, palettes, 0.5, generator).mT.reshape(clean.shape)
@@ -96,7 +95,7 @@ def _varied(climbs: Climbs, rows: Tensor, corners: Tensor) -> Tensor:
 
 
 def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
-    """The most promising of many places, rated a lattice at a time."""
+    """The most promising of many patches, which are rated a whole lattice at a time."""
     arena, patch = climbs.arena, climbs.arena.patch
     lattices = Lattices.draw(arena, len(rows), LATTICES, patch.side, patch.side + 1.3 * reach_of(arena))
     probes = _fill(climbs, rows, lattices.corners)
@@ -114,7 +113,7 @@ def _guesses(climbs: Climbs, rows: Tensor) -> list[Patches]:
 
 
 def _noise(climbs: Climbs, count: int) -> Tensor:
-    """Corner colours, or in half of the patches black and white."""
+    """Random contents in corner colours. Half of the patches use only black and white."""
     side, generator = climbs.arena.patch.side, climbs.arena.generator
     draws = torch.rand(count, 3, side, side, generator=generator).round()
     return torch.where(torch.rand(count, 1, 1, 1, generator=generator) < 0.5, draws[:, :1], draws)

@@ -1,6 +1,7 @@
-"""A loss for models that give only labels: how far an edited image must be blended into a misclassified one.
+"""A loss for models that give only labels: how far an edited image must be blended into a guide to be misclassified.
 
-The blends exceed the budget, so they never count. An edit wins when it needs no blending at all.
+A guide is any image that the model gives another label. Blended images exceed the budget, so they never count as a
+success. An edit succeeds when it needs no blending at all.
 """
 
 import torch
@@ -12,39 +13,46 @@ from robustbench_clo.search.arena import Arena
 
 from .loss import SoftMargin
 
-GUIDES, GUIDES_SHARE = 32, 0.03
-"""So many images are tried as guides, with at most this share of the passes."""
+MAX_GUIDES, GUIDES_SHARE = 32, 0.03
+"""Each image tries at most this many guides, with at most this share of its passes, and keeps the nearest."""
 SEARCH_SHARE = 0.25
-"""An image goes on looking for its first guide for this share of the passes. Without one, its edits are guesses."""
+"""An image that has no guide yet keeps looking for this share of its passes. After that, it gets random edits."""
 MOSAIC_SHARE = 0.1
+"""The share of guides that are random mosaics, although another image would do."""
 UNGUIDED = 1.05
+"""The blend that marks an image without a guide. Real blends are at most 1."""
 FINEST = 1 / 512
 """A smaller blend changes no 8-bit value."""
 
 
 def loss_for(arena: Arena) -> SoftMargin:
+    """The boundary distance if the model gives only labels, and otherwise the soft margin."""
     return BoundaryDistance(arena) if arena.labels_only else SoftMargin(arena)
 
 
 class BoundaryDistance(SoftMargin):
-    """Its logits are made up: the guide's class has the negated blend, and the others less."""
+    """Reports each blend as made-up logits, so that searches written for scores run unchanged.
+
+    The guide's class gets the negated blend, and all other classes get less.
+    """
 
     def __init__(self, arena: Arena) -> None:
         super().__init__(arena)
         count, rows = len(arena.labels), arena.open()
         self._guides, self._classes = arena.images.clone(), arena.labels.clone()
         self._steps = torch.full((count,), 0.05)
-        """The least fall of the blend that a trial must show. Each trial then needs one pass unless it is better."""
-        blends, draws = torch.full((count,), UNGUIDED), min(GUIDES, 1 + int(GUIDES_SHARE * arena.queries / 2))
-        for draw in range(max(draws, int(SEARCH_SHARE * arena.queries))):
-            if not len(seeking := rows[(blends[rows] == UNGUIDED) | (draw < draws)]):
+        """How far a trial must lower the blend to count as better. One pass then suffices to reject a trial."""
+        blends = torch.full((count,), UNGUIDED)
+        tries = min(MAX_GUIDES, 1 + int(GUIDES_SHARE * arena.queries / 2))
+        for attempt in range(max(tries, int(SEARCH_SHARE * arena.queries))):
+            if not len(seeking := rows[(blends[rows] == UNGUIDED) | (attempt < tries)]):
                 break
             guides, classes = self._draw_guides(seeking)
             found = self._lowest_blends(seeking, arena.images[seeking], guides, blends[seeking])
             nearer = found < blends[seeking]
             kept = seeking[nearer]
             blends[kept], self._guides[kept], self._classes[kept] = found[nearer], guides[nearer], classes[nearer]
-        _guess(arena, blends == UNGUIDED)
+        _try_random_edits(arena, blends == UNGUIDED)
         self.clean_logits = self._as_logits(torch.arange(count), blends)
         self.best_logits = self.clean_logits.clone()
         rows = arena.open()
@@ -57,55 +65,57 @@ class BoundaryDistance(SoftMargin):
     def logits(self, rows: Tensor, edits: Edits, to_beat: Tensor) -> Tensor:
         images = edits.canonical().paint(self._arena.images, rows)
         blends = self._lowest_blends(rows, images, self._guides[rows], to_beat)
-        # About one trial in ten should pass.
+        # The step adapts so that about one trial in ten is accepted.
         self._steps[rows] = (self._steps[rows] * torch.where(blends < to_beat, 1.3, 0.97)).clamp(FINEST, 0.05)
         return self._as_logits(rows, blends)
 
     def choose_rivals(self, rows: Tensor) -> None:
-        """The guide decides the rival."""
+        """Do nothing, since the guide's class is the only rival."""
 
     def _as_logits(self, rows: Tensor, blends: Tensor) -> Tensor:
         logits = torch.full((len(rows), self._arena.clean_logits.shape[1]), -2.0)
         return logits.scatter(1, self._classes[rows, None], -blends[:, None])
 
     def _draw_guides(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Other images with a label that would win, or else mosaics."""
+        """A guide for each row, and its class: another image whose label would be a success, or else a mosaic."""
         arena, predicted = self._arena, self._arena.clean_logits.argmax(1)
-        wins = self._wins(rows[:, None], predicted.expand(len(rows), -1))
-        merit, others = (wins + torch.rand(wins.shape, generator=arena.generator)).max(1)
+        suitable = self._is_success(rows[:, None], predicted.expand(len(rows), -1))
+        merit, others = (suitable + torch.rand(suitable.shape, generator=arena.generator)).max(1)
         is_mosaic = (merit < 1) | (torch.rand(len(rows), generator=arena.generator) < MOSAIC_SHARE)
-        return torch.where(is_mosaic.view(-1, 1, 1, 1), self._mosaics(len(rows)), arena.images[others]), predicted[
-            others
-        ]
+        guides = torch.where(is_mosaic.view(-1, 1, 1, 1), self._mosaics(len(rows)), arena.images[others])
+        return guides, predicted[others]
 
     def _mosaics(self, count: int) -> Tensor:
-        """Random colours in cells of any size. Fine noise alone gets nearly always the same label."""
+        """Grids of random colours with cells of any size, since fine noise nearly always gets the same label."""
         generator, size = self._arena.generator, self._arena.images.shape[2:]
         cells = [round(side ** float(torch.rand((), generator=generator))) for side in size]
         return F.interpolate(torch.rand(count, 3, *cells, generator=generator), size)
 
-    def _wins(self, rows: Tensor, labels: Tensor) -> Tensor:
+    def _is_success(self, rows: Tensor, labels: Tensor) -> Tensor:
         return labels != self._arena.labels[rows] if self._arena.target is None else labels == self._arena.target
 
     def _lowest_blends(self, rows: Tensor, images: Tensor, guides: Tensor, to_beat: Tensor) -> Tensor:
-        """By growing steps down from `to_beat`, and then bisection. A blend that does not beat it is only a guess."""
+        """The lowest blend that fools the model, found by doubling steps down from `to_beat` and then by bisection.
+
+        Where no blend below `to_beat` fools it, the result is only known to be above `to_beat`.
+        """
         steps, unknown = self._steps[rows], to_beat.isinf()
         start = torch.where(unknown, 1, to_beat)
-        wins_at, fails_at, jumps = start.clone(), torch.full_like(start, -1), torch.where(unknown, 0.5, steps)
-        going = torch.arange(len(rows))
-        while len(going):
-            lower = (wins_at - jumps)[going]
-            blends = torch.where(fails_at[going] < 0, lower * (lower >= FINEST), (wins_at + fails_at)[going] / 2)
-            blended = images[going].lerp(guides[going], blends.view(-1, 1, 1, 1))
-            won = self._wins(rows[going], self._arena.forward(rows[going], blended).argmax(1))
-            wins_at[going[won]], fails_at[going[~won]] = blends[won], blends[~won]
+        succeeds_at, fails_at, jumps = start.clone(), torch.full_like(start, -1), torch.where(unknown, 0.5, steps)
+        active = torch.arange(len(rows))
+        while len(active):
+            lower = (succeeds_at - jumps)[active]
+            blends = torch.where(fails_at[active] < 0, lower * (lower >= FINEST), (succeeds_at + fails_at)[active] / 2)
+            blended = images[active].lerp(guides[active], blends.view(-1, 1, 1, 1))
+            succeeded = self._is_success(rows[active], self._arena.forward(rows[active], blended).argmax(1))
+            succeeds_at[active[succeeded]], fails_at[active[~succeeded]] = blends[succeeded], blends[~succeeded]
             jumps *= 2
-            going = going[((wins_at - fails_at > 1.5 * steps) & (wins_at > 0))[going]]
-        return torch.where(wins_at < start, wins_at, start + steps)
+            active = active[((succeeds_at - fails_at > 1.5 * steps) & (succeeds_at > 0))[active]]
+        return torch.where(succeeds_at < start, succeeds_at, start + steps)
 
 
-def _guess(arena: Arena, images: Tensor) -> None:
-    """The images under this mask spend all their passes on random edits in corner colours."""
+def _try_random_edits(arena: Arena, images: Tensor) -> None:
+    """Spend all passes of the images under this mask on random edits in corner colours of the RGB cube."""
     generator, count = arena.generator, arena.threat.count
     while len(rows := (images & (arena.remaining() > 0)).nonzero()[:, 0]):
         positions = torch.randint(arena.pixels, (len(rows), count), generator=generator)

@@ -8,26 +8,26 @@ from robustbench_clo.core.edits import Edits
 from robustbench_clo.core.threats import Patch
 from robustbench_clo.search.arena import Arena
 
-SHALLOW = 2.5
-"""A model whose probes reach farther has depth enough to make the input gradient a poor guide."""
-PASSES = 3
+MAX_SHALLOW_REACH = 2.5
+"""A model in which one pixel's effect spreads farther is too deep for the input gradient to predict it."""
+PASSES_PER_RIVAL = 3
 TOLERANCE = 0.25
-"""Of the predicted gain. A larger error shows that the model is not nearly linear."""
+"""The error allowed, as a share of the predicted gain. A larger one shows that the model is far from linear."""
 
 
 def first_order_step(arena: Arena, passes: int) -> None:
-    """On a shallow model, try the first-order optimum against one rival class after another, while it predicts well."""
-    if not arena.has_gradients or (arena.reach or 0) > SHALLOW:
+    """On a shallow model, try the first-order optimum against each rival class, until the gradient predicts badly."""
+    if not arena.has_gradients or (arena.reach or 0) > MAX_SHALLOW_REACH:
         return
     rivals = arena.clean_logits.scatter(1, arena.labels[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
     if arena.target is not None:
         rivals = torch.full((len(rivals), 1), arena.target)
-    for rival in rivals.T[: passes // PASSES]:
+    for rival in rivals.T[: passes // PASSES_PER_RIVAL]:
 
         def margin(rows: Tensor, logits: Tensor, rival: Tensor = rival) -> Tensor:
             return (logits.gather(1, arena.labels[rows, None]) - logits.gather(1, rival[rows, None]))[:, 0]
 
-        if not len(rows := arena.open(PASSES)):
+        if not len(rows := arena.open(PASSES_PER_RIVAL)):
             return
         clean, gradients = arena.gradients(rows, Edits.empty(len(rows)), margin)
         colors = (gradients < 0).float()

@@ -1,4 +1,4 @@
-"""Lattices of distant probes, each of which is read off the arena's map of effects."""
+"""Rates many small edits, called probes, in one pass. They lie on a lattice, far enough apart not to interact."""
 
 import math
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ from robustbench_clo.search.arena import Arena
 
 MAX_PROBES_A_SIDE = 32
 AMPLITUDE = 0.7
-"""Without an inner layer, the gradient is read where the probes have gone this far from the image's own colours."""
-SEALED_REACH = 0.6
-"""Without an inner layer, the reach is taken to be this share of the root of the image's side."""
-R2 = torch.tensor([0.7549, 0.5698])
-"""Successive multiples fall evenly between each other."""
+"""Without a probe layer, the gradient is taken with the pixels moved this share of the way to the probes' colours."""
+DEFAULT_REACH = 0.6
+"""Without a probe layer, the reach is taken to be this multiple of the square root of the image's side."""
+R2_SEQUENCE = torch.tensor([0.7549, 0.5698])
+"""The step of a low-discrepancy sequence, so that each lattice falls into the gaps of the earlier ones."""
 
 
 @dataclass(frozen=True)
 class Lattices:
     ys: Tensor
-    """[rows, lattices, probes down] of the probes' top rows."""
+    """The probes' top rows, as [rows, lattices, probes]. `xs` holds their left columns."""
     xs: Tensor
     spacing: Tensor
     side: int
@@ -32,33 +32,33 @@ class Lattices:
     def draw(
         cls, arena: Arena, rows: int, lattices: int, side: int, distance: float, through: Tensor | None = None
     ) -> Lattices:
-        """For squares of `side` pixels, at least `distance` apart. `through` is a place for each lattice to include."""
+        """Random lattices of squares with this side, at least `distance` apart.
+
+        `through` gives each lattice a (y, x) that one of its probes must lie on.
+        """
         size = torch.tensor(arena.images.shape[2:])
         places = size - side + 1
         probes = (places / max(side, distance)).long().clamp(1, MAX_PROBES_A_SIDE)
         spacing = places / probes
-        offsets = (torch.rand(rows, 1, 2, generator=arena.generator) + torch.arange(lattices)[:, None] * R2) % 1
+        shifts = torch.arange(lattices)[:, None] * R2_SEQUENCE
+        offsets = (torch.rand(rows, 1, 2, generator=arena.generator) + shifts) % 1
         if through is not None:
             offsets = (through + 0.5) / spacing % 1
-        ys, xs = (
-            ((torch.arange(int(probes[axis])) + offsets[..., axis, None]) * spacing[axis])
-            .long()
-            .minimum(places[axis] - 1)
-            for axis in (0, 1)
-        )
+        starts = [(torch.arange(int(probes[axis])) + offsets[..., axis, None]) * spacing[axis] for axis in (0, 1)]
+        ys, xs = (starts[axis].long().minimum(places[axis] - 1) for axis in (0, 1))
         return cls(ys, xs, spacing, side, size)
 
     @property
     def corners(self) -> Tensor:
-        """[rows, probes, 2] of (y, x), lattice after lattice."""
+        """The probes' top left corners as [rows, probes, 2] of (y, x), lattice after lattice."""
         return torch.stack(torch.broadcast_tensors(self.ys[..., None], self.xs[:, :, None]), -1).flatten(1, 3)
 
     def gains(self, arena: Arena, rows: Tensor, base: Edits, probes: Edits, loss: Loss) -> Tensor:
-        """[rows, probes] of the fall in loss that each of the probes [rows, probes, slots] would add to the base."""
+        """Estimate how much each of the probes [rows, probes, slots] would lower the loss if added to `base`."""
         shape = len(rows), self.ys.shape[1], -1
         positions, colors = probes.positions.reshape(shape), probes.colors.reshape(*shape, 3)
         variants = list(map(Edits, positions.unbind(1), colors.unbind(1), strict=True))
-        if not _has_inner_layer(arena):
+        if not _has_probe_layer(arena):
             gains = [_by_input_gradient(arena, rows, base, each, loss) for each in variants]
             return torch.cat(gains, 1).view_as(probes.positions).sum(2)
         maps = arena.probe(rows, base, [each.followed_by(base) for each in variants], loss)
@@ -66,22 +66,22 @@ class Lattices:
         return -(down @ maps @ across.mT).flatten(1)
 
     def _windows(self, starts: Tensor, axis: int, cells: int) -> Tensor:
-        """Flat-topped weights, along one axis, of the map's cells that belong to each probe."""
+        """Flat-topped weights along one axis, which assign the cells of the arena's map to the nearest probe."""
         distances = torch.arange(cells) * self.size[axis] / cells - (starts[..., None] + (self.side - 1) / 2)
         return torch.exp(-((distances / (0.55 * self.spacing[axis])) ** 4))
 
 
 def reach_of(arena: Arena) -> float:
-    """How far a probe's effect spreads. Without an inner layer it is a guess."""
-    return arena.reach or 0 if _has_inner_layer(arena) else SEALED_REACH * math.sqrt(min(arena.images.shape[2:]))
+    """How many pixels a probe's effect spreads. Without a probe layer this is a guess."""
+    return arena.reach or 0 if _has_probe_layer(arena) else DEFAULT_REACH * math.sqrt(min(arena.images.shape[2:]))
 
 
-def _has_inner_layer(arena: Arena) -> bool:
+def _has_probe_layer(arena: Arena) -> bool:
     return (arena.reach or 0) >= 1
 
 
 def _by_input_gradient(arena: Arena, rows: Tensor, base: Edits, probes: Edits, loss: Loss) -> Tensor:
-    """Each probing pixel's gain. The clean image's gradient says little of it, but one on the way to it does."""
+    """Estimate each pixel's gain from the gradient part of the way to its colour, since the clean one says little."""
     positions = probes.positions.clamp(min=0)
     clean = arena.colors_at(rows, positions)
     on_the_way = Edits(probes.positions, clean.lerp(probes.colors, AMPLITUDE))

@@ -1,4 +1,4 @@
-"""What the attacks of foolbox and ART share: a counted model, and options checked before any work."""
+"""What the attacks of foolbox and ART share: a model that counts its passes, and checks of their options."""
 
 import inspect
 import re
@@ -13,8 +13,8 @@ from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.search.arena import Arena
 
 
-class _Spent(BaseException):
-    """Ends a library's loop, which knows no limit on queries. Not an Exception, so that it cannot catch it."""
+class _OutOfPasses(BaseException):
+    """Ends a library's loop, which has no limit on queries. It is no Exception, so the library cannot catch it."""
 
 
 class _Counted(nn.Module):
@@ -24,22 +24,23 @@ class _Counted(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if not self._arena.remaining()[self._rows].any():
-            raise _Spent
+            raise _OutOfPasses
         return self._arena.forward(self._rows.expand(len(images)), images)
 
 
 @contextmanager
 def counted(arena: Arena, rows: Tensor, what: str) -> Iterator[nn.Module]:
-    """A model for versions of these rows, in their order, or for any number of versions of a single row.
+    """Yield a model whose passes the arena counts, and end the block when they run out.
 
-    The arena tries every image that passes through, so the library's answer is not needed.
+    The model takes one image for each of `rows`, in their order, or any number of images if there is a single row. The
+    arena tries each of them as an edit, so the library's result is not needed.
     """
-    with suppress(_Spent), explained(f"{what} failed", "Check its options."):
+    with suppress(_OutOfPasses), explained(f"{what} failed", "Check its options."):
         yield _Counted(arena, rows).eval()
 
 
 def version_with(ours: int, package: str) -> int:
-    """One number that changes with our wrapper and with the library."""
+    """Combine our wrapper's version and the library's into one number, which changes if either does."""
     major, minor, micro = (*map(int, re.findall(r"\d+", installed(package))), 0, 0)[:3]
     return ((ours * 100 + major) * 100 + minor) * 100 + micro
 
@@ -57,7 +58,7 @@ def choose(library: str, name: str, known: Collection[str]) -> str:
 
 
 def check_options(factory: Callable[..., Any], options: Mapping[str, Any], ours: Collection[str] = ()) -> None:
-    """`ours` are the parameters that follow from the model, the budget and the target."""
+    """Refuse options that `factory` lacks, invalid numbers, and the parameters in `ours`, which the wrapper sets."""
     known = {name: each.default for name, each in inspect.signature(factory).parameters.items() if name not in ours}
     for option, value in options.items():
         if option in ours:
@@ -67,7 +68,5 @@ def check_options(factory: Callable[..., Any], options: Mapping[str, Any], ours:
         least = int(option in ("steps", "max_iter", "batch_size"))
         kind = type(known[option])
         if kind in (int, float) and not (isinstance(value, kind | int) and value >= least):
-            number = "whole number" if kind is int else "number"
-            raise CloBenchError(
-                f"Option {option}={value!r} of {factory.__name__} must be a {number} of at least {least}."
-            )
+            expected = f"a {'whole number' if kind is int else 'number'} of at least {least}"
+            raise CloBenchError(f"Option {option}={value!r} of {factory.__name__} must be {expected}.")

@@ -1,4 +1,4 @@
-"""What our searches minimise."""
+"""The loss that our searches minimise."""
 
 import torch
 from torch import Tensor
@@ -8,11 +8,12 @@ from robustbench_clo.search.arena import Arena
 
 SOFTNESS = 0.05
 """The temperature, as a share of the clean logits' spread, so that a model's scale does not matter."""
-RIVALS, AIMS_AFTER = 9, 600
+NEAREST_RIVALS, SINGLE_RIVAL_AFTER = 9, 600
+"""After this many passes, a restart may aim at a single one of the classes with the highest clean logits."""
 
 
 class SoftMargin:
-    """The margin over a soft maximum of the rivals, so that progress toward any near class counts."""
+    """The margin over a soft maximum of the rival classes, so that progress toward any near class counts."""
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
@@ -25,7 +26,7 @@ class SoftMargin:
         return self.against_all(rows, logits + self._excluded[rows])
 
     def against_all(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """Whichever rivals were chosen."""
+        """The loss against all classes, also for rows that `choose_rivals` has aimed at a single one."""
         target = self._arena.target
         own = self._arena.labels[rows, None] if target is None else torch.full((len(rows), 1), target)
         temperature, others = self._temperature[rows], logits.scatter(1, own, -torch.inf)
@@ -33,17 +34,17 @@ class SoftMargin:
         return margin if target is None else -margin
 
     def logits(self, rows: Tensor, edits: Edits, to_beat: Tensor) -> Tensor:
-        """Try the edits. Their losses need be exact only where they are below those `to_beat`."""
+        """Try the edits. A subclass may return inexact logits where the loss is not below `to_beat`."""
         return self._arena.logits(rows, edits)
 
     def choose_rivals(self, rows: Tensor) -> None:
-        """In a long search, some rows aim at one near class alone, since the nearest is not always the easiest."""
+        """Late in a search, aim some rows at a single near class, since the nearest is not always the easiest."""
         arena = self._arena
         if arena.target is None:
             scores = arena.clean_logits[rows].scatter(1, arena.labels[rows, None], -torch.inf)
-            nearest = scores.topk(min(RIVALS, scores.shape[1] - 1)).indices
+            nearest = scores.topk(min(NEAREST_RIVALS, scores.shape[1] - 1)).indices
             draws = torch.rand(2, len(rows), 1, generator=arena.generator)
             rivals = nearest.gather(1, (nearest.shape[1] * draws[0] ** 1.5).long())
-            share = 0.5 * (arena.passes[rows, None] / AIMS_AFTER - 1).clamp(0, 1)
+            share = 0.5 * (arena.passes[rows, None] / SINGLE_RIVAL_AFTER - 1).clamp(0, 1)
             only = torch.full_like(scores, -torch.inf).scatter(1, rivals, 0)
             self._excluded[rows] = torch.where(draws[1] < share, only, 0)

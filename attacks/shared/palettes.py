@@ -8,13 +8,15 @@ from torch import Tensor
 
 class Palette(IntEnum):
     CORNER = 0
-    """One corner of the RGB cube for the whole group, far from the image's own colours."""
+    """The whole group takes one corner of the RGB cube, far from the image's own colours."""
     CORNERS = 1
-    """Such a corner for each pixel."""
+    """Each pixel takes such a corner of its own."""
     NEAR_CORNER = 2
+    """The group takes a colour a little inside a corner."""
     FREE = 3
+    """The group takes any colour."""
     STRONG = 4
-    """The image's own colours, shifted alike by about 0.55. The next two shift by 0.33 and 0.17."""
+    """The image's own colours are all shifted by about 0.55. `MEDIUM` shifts by 0.33 and `MILD` by 0.17."""
     MEDIUM = 5
     MILD = 6
     MIXED = 7
@@ -22,24 +24,26 @@ class Palette(IntEnum):
 
 
 SHIFTS = torch.tensor([[1, 1], [1, 1], [1, 1], [1, 1], [0.42, 0.7], [0.25, 0.42], [0.1, 0.25], [0.1, 0.5]])
+"""The smallest and the largest shift of each palette."""
 
 
 def draw_colors(clean: Tensor, palettes: Tensor, grey_share: float, generator: torch.Generator) -> Tensor:
-    """Colours for groups whose clean ones are [..., pixels, 3], each by its palette [...]."""
+    """Draw colours for groups with the clean colours [..., pixels, 3], each group from its own palette [...].
+
+    In `grey_share` of the groups, all three channels move in the same direction.
+    """
     kind = palettes[..., None, None]
-    apart = (kind == Palette.CORNERS) | (kind == Palette.MIXED)
+    per_pixel = (kind == Palette.CORNERS) | (kind == Palette.MIXED)
     shared = torch.rand(*clean.shape[:-2], 1, 5, generator=generator)
-    draws = torch.where(apart, torch.rand(clean.shape, generator=generator), shared[..., :3])
-    under = torch.where(apart, clean, clean[..., :1, :])
-    # A lone pixel gains most by going the longer way. In a group, contrast within it counts too.
-    doubt = torch.where(apart | (kind >= Palette.MEDIUM), 1.2, 0.1)
-    grey = under.mean(-1, keepdim=True) < 0.5 + doubt * (draws[..., :1] - 0.5)
-    corners = torch.where(
-        shared[..., 3:4] < grey_share, grey, under < 0.5 + doubt.clamp(min=0.8) * (draws - 0.5)
-    ).float()
+    draws = torch.where(per_pixel, torch.rand(clean.shape, generator=generator), shared[..., :3])
+    under = torch.where(per_pixel, clean, clean[..., :1, :])
+    # A lone pixel gains most from the colour farthest from its own. A group also gains from contrast within it.
+    randomness = torch.where(per_pixel | (kind >= Palette.MEDIUM), 1.2, 0.1)
+    grey = under.mean(-1, keepdim=True) < 0.5 + randomness * (draws[..., :1] - 0.5)
+    colored = under < 0.5 + randomness.clamp(min=0.8) * (draws - 0.5)
+    corners = torch.where(shared[..., 3:4] < grey_share, grey, colored).float()
     shift = torch.lerp(SHIFTS[kind, 0], SHIFTS[kind, 1], shared[..., 4:])
     colors = (clean + shift * (2 * corners - 1)).clamp(0, 1)
-    colors = torch.where(
-        kind == Palette.NEAR_CORNER, corners + (0.5 - corners) * (0.1 + 0.35 * shared[..., 4:]), colors
-    )
+    near_corners = corners + (0.5 - corners) * (0.1 + 0.35 * shared[..., 4:])
+    colors = torch.where(kind == Palette.NEAR_CORNER, near_corners, colors)
     return torch.where(kind == Palette.FREE, draws, colors)

@@ -21,7 +21,7 @@ class Ranking:
     output: ClassVar[Literal["2d", "3d"]]
 
     def __post_init__(self) -> None:
-        self.prosis()  # a misspelt measure fails now
+        self.prosis()  # so that a misspelt measure fails before any work
 
     def prosis(self) -> Prosis:
         return Prosis(output=self.output, **{option.name: getattr(self, option.name) for option in fields(Ranking)})

@@ -1,4 +1,4 @@
-"""What the defenses share that find a patch by its saliency, and paint over it."""
+"""The base of the defenses that find a patch by its saliency, and inpaint it."""
 
 import re
 
@@ -14,9 +14,9 @@ ACTIVATION = re.compile("(Relu|LeakyRelu|Hardtanh|Elu|Gelu|Silu|Hardswish|Mish)B
 
 
 class Inpainting(nn.Module):
-    """Classifies each image with the pixels that `suspects` names filled in from their surroundings.
+    """Inpaints the pixels that `suspects` marks, and classifies the result.
 
-    The true gradient is zero on a patch that was found, so the backward pass treats the inpainting as the identity.
+    The true gradient is zero on a patch that was found, so the backward pass treats inpainting as the identity (BPDA).
     """
 
     def __init__(self, network: nn.Module) -> None:
@@ -24,7 +24,7 @@ class Inpainting(nn.Module):
         self.network = network
 
     def suspects(self, images: Tensor, saliency: Tensor, labels: Tensor) -> Tensor:
-        """A mask [n, 1, height, width], from the saliency of each image's predicted label."""
+        """Mark the pixels to inpaint, as [n, 1, height, width], given the predicted labels and their saliency."""
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class Inpainting(nn.Module):
 
     @torch.enable_grad()
     def saliency(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and maps [n, 1, height, width] of the highest one's guided backpropagation.
+        """The logits, and saliency maps [n, 1, height, width] of the top class by guided backpropagation.
 
         The plain gradient would not do: on an optimised patch it is weaker than elsewhere.
         """
@@ -55,12 +55,12 @@ class Inpainting(nn.Module):
         if not smooth.requires_grad:
             raise CloBenchError("The defense finds patches by their gradients, and the model gives none.")
         margin = (smooth.amax(1) - smooth.mean(1)).sum()
-        _guide(margin)
+        _use_guided_backpropagation(margin)
         return logits.detach(), torch.autograd.grad(margin, leaf)[0].nan_to_num(0, 0, 0).abs().sum(1, keepdim=True)
 
 
-def _guide(output: Tensor) -> None:
-    """Let only positive gradients back through activations. The graph shows them also where they are no layers."""
+def _use_guided_backpropagation(output: Tensor) -> None:
+    """Let only positive gradients back through activations. Walking the autograd graph also finds functional ones."""
     seen, unread = set(), [output.grad_fn]
     while unread:
         if (node := unread.pop()) is not None and node not in seen:
@@ -71,7 +71,7 @@ def _guide(output: Tensor) -> None:
 
 
 def inpaint(images: Tensor, holes: Tensor) -> Tensor:
-    """Holes take the colours of a half-sized image, whose own holes are filled likewise (push-pull)."""
+    """Fill the holes from a half-sized image, whose own holes are filled in the same way (push-pull)."""
     if max(images.shape[2:]) == 1:
         return torch.where(holes, 0.5, images)
     known = (~holes).to(images.dtype)

@@ -1,4 +1,4 @@
-"""How the defenses that cut an image put a network behind its slices."""
+"""What the defenses share that cut an image into slices, and run a network on each."""
 
 from typing import Annotated
 
@@ -14,10 +14,11 @@ from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.prosis import Prosis
 
 Resize = Annotated[int, Field(ge=1, le=MAX_SIDE)] | None
-"""The side to which each slice is scaled. That comes after the cut, or one pixel would reach many slices."""
+"""The side to which each slice is scaled. Scaling follows the cut, so that a pixel does not leak into more slices."""
 
 
 def input_size(partition: Partition, resize: Resize) -> Size:
+    """The height and width of what the network sees."""
     return (resize, resize) if resize else partition.slice_size
 
 
@@ -30,6 +31,7 @@ def sliced(
     ranking: Prosis | None = None,
     sample: int | None = None,
 ) -> Sliced:
+    """Wrap the classifier's 3D counterpart so that it runs on the partition's slices."""
     size = input_size(partition, resize)
     network = resizing(to_3d(classifier, size, len(partition), depth), size if resize else None)
     return Sliced(partition, network, vote, ranking, size, sample)

@@ -13,7 +13,7 @@ SHARE = 0.025
 
 
 def patch_side(defense: str, budget: str | None, size: Size, share: float = SHARE) -> int:
-    """From an option that is written as a budget. Without it, the patch has this share of the image."""
+    """The side of a patch written as a budget, such as 5x5 or 2%. By default it covers `share` of the image."""
     if budget is None:
         return max(1, min(*size, math.isqrt(int(share * size[0] * size[1]))))
     threat, *others = threats_of(parse_budgets(budget), size)
@@ -28,6 +28,7 @@ def cut(images: Tensor, corners: Tensor, side: int) -> Tensor:
 
 
 def paste(images: Tensor, corners: Tensor, squares: Tensor) -> Tensor:
+    """Copies of the images with the squares at these top left corners [n, 2]."""
     positions = _positions(corners, squares.shape[2], images).expand(-1, images.shape[1], -1)
     return images.flatten(2).scatter(2, positions, squares.flatten(2).to(images)).view(images.shape)
 
