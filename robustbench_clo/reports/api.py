@@ -30,7 +30,7 @@ FORMATS = ".csv", ".md", ".tex", ".html"
 @dataclass(frozen=True)
 class Leaderboard:
     rows: list[dict[str, Any]]
-    """As in the CSV file."""
+    """One row for each evaluation and budget, with the columns of the CSV file."""
     tables: list[Table]
     notes: list[str]
 
@@ -44,9 +44,26 @@ def leaderboard(
     dataset: Any = None,
     progress: Progress = no_progress,
 ) -> Leaderboard:
-    """Rank the evaluations in results folders. No model is loaded, and no code of theirs runs.
+    """Rank the evaluations in results folders, without loading a model or running any code of theirs.
 
-    The options are those of `clo-bench leaderboard`.
+    Args:
+        folders: One results folder or several, which are searched to any depth.
+        out: The files to write. Each one's ending sets its format: .csv, .md, .tex or .html.
+        figures: A folder to write the figures to, as PNG and PDF.
+        gallery: How many attacked images of each model the HTML page shows, up to 24.
+        dataset: Where the gallery finds its images, if they have moved or were a Python object.
+        progress: Called with the name of the current stage and the share of it that is done.
+
+    Returns:
+        The `rows` of the CSV file, the `tables` for reading, and the `notes` that go with them.
+
+    Example:
+        >>> import robustbench_clo as clo
+        >>> trained = clo.train("mlp", "shapes", "my-model", steps=20)
+        >>> report = clo.evaluate("my-model", "shapes", "standard:quick", budget=1, limit=4, out="runs")
+        >>> board = clo.leaderboard("runs", out="leaderboard.md")
+        >>> board.rows[0]["rank"]
+        1
     """
     files = [Path(each).expanduser() for each in listed(out)]
     for file in files:
@@ -69,12 +86,17 @@ def publish(
     dataset: Any,
     progress: Progress,
 ) -> Leaderboard:
-    """`files` are formats with their writers, and `figures` a folder with the start of the figures' names."""
+    """Rank the evaluations, and write the files and figures.
+
+    `files` pairs each format's ending with a function that writes its bytes. `figures` is a folder, and a prefix for
+    the names of the figures in it.
+    """
     results, left_out = read_results(evaluations, progress)
-    places, notes = rank(results), [LEGEND, *left_out]
-    if not places[0].rank:
+    board_rows, notes = rank(results), [LEGEND, *left_out]
+    if not board_rows[0].rank:
         notes.append("Nothing is ranked. A ranking needs `evaluate --attack standard`.")
-    board, shown = Leaderboard([place.flat for place in places], boards(places), notes), figure_sets(places)
+    board = Leaderboard([board_row.flat for board_row in board_rows], boards(board_rows), notes)
+    shown = figure_sets(board_rows)
     without = (curve.name for figure_set in shown for curve in figure_set.curves if not has_images(curve, dataset))
     for name in dict.fromkeys(without) if gallery else ():
         notes.append(f"{name} has no gallery, since it was scored on a Python object. Give that as `dataset`.")
@@ -92,7 +114,7 @@ def publish(
         folder, prefix = figures
         named = {f"{prefix}{at}-{name}": figure for at, (_, each) in enumerate(drawn(), 1) for name, figure in each}
         folder.require_free(f"{name}.{form}" for name in named for form in ("png", "pdf"))
-        folder.remove_ours(bool, f"{prefix}[0-9]*-*.p[nd][gf]")  # or they would pass for this board's
+        folder.remove_ours(bool, f"{prefix}[0-9]*-*.p[nd][gf]")  # older figures would be mistaken for these
         for name, figure in named.items():
             export(figure, folder, name)
     return board

@@ -1,4 +1,4 @@
-"""Ranked places as tables for reading."""
+"""The leaderboard's tables, and the columns that they show."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -18,24 +18,23 @@ LEGEND = (
 )
 
 
-def boards(places: Sequence[BoardRow]) -> list[Table]:
-    return [
-        Table.of(title or "Not ranked", list(map(_cells, group)))
-        for title, group in groupby(places, lambda place: place.board)
-    ]
+def boards(board_rows: Sequence[BoardRow]) -> list[Table]:
+    """One table for each board, and one for the rows that are not ranked."""
+    by_board = groupby(board_rows, lambda board_row: board_row.board)
+    return [Table.of(title or "Not ranked", list(map(_cells, group))) for title, group in by_board]
 
 
-def _cells(place: BoardRow) -> dict[str, Cell]:
-    flat, row = place.flat, place.result.row
-    cells = {"rank": number(place.rank), "model": Cell(place.name)}
-    if not place.board:
+def _cells(board_row: BoardRow) -> dict[str, Cell]:
+    flat, row = board_row.flat, board_row.result.row
+    cells = {"rank": number(board_row.rank), "model": Cell(board_row.name)}
+    if not board_row.board:
         source = f" from {row.source}" if row.source else ""
         cells |= {
             "data": Cell(row.dataset),
-            "budget": Cell(str(row.budget), place.result.pixels),
+            "budget": Cell(str(row.budget), board_row.result.pixels),
             "attack": Cell(row.attack + source),
             "passes": number(row.queries),
-            "why not": Cell(place.reason),
+            "why not": Cell(board_row.reason),
         }
     for share, title in TITLES.items():
         if (value := flat[share]) is None:
@@ -45,7 +44,7 @@ def _cells(place: BoardRow) -> dict[str, Cell]:
             cells[title] = Cell(BOUNDS.get(share, "") * (not flat["converged"]) + text, value, interval)
     return cells | {
         "all passes": number(flat["best_known_queries"]),
-        "p": number(place.p_next, ".2g"),
+        "p": number(board_row.p_next, ".2g"),
         "n": number(row.n),
         "parameters": number(flat["parameters"]),
         "ms": number(flat["latency_ms"], ".3g" if (flat["latency_ms"] or 0) < 999 else ",.0f"),

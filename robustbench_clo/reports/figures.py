@@ -1,4 +1,4 @@
-"""The leaderboard's figures. A classifier keeps its colour throughout a subject."""
+"""The leaderboard's figures. A classifier has the same colour in all figures of a set."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +15,7 @@ MARKERS = "osD^vP*X<>"
 
 
 def figures(figure_set: FigureSet) -> Iterator[tuple[str, Figure]]:
+    """Draw the figures of a set, each with its name."""
     yield "budgets", _budgets(figure_set)
     yield "roc", _roc(figure_set)
     yield "classes", _classes(figure_set)
@@ -24,25 +25,22 @@ def figures(figure_set: FigureSet) -> Iterator[tuple[str, Figure]]:
 
 @styled
 def _budgets(figure_set: FigureSet) -> Figure:
-    figure, panels = _with_legend(
-        figure_set, "Best known accuracy; dashed, certified", "δ, accuracy lost", "β, share kept"
-    )
+    titles = "Best known accuracy; dashed, certified", "δ, accuracy lost", "β, share kept"
+    figure, panels = _with_legend(figure_set, *titles)
     budgets = {result.pixels: str(result.row.budget) for curve in figure_set.curves for result in curve.results}
     for number, curve in enumerate(figure_set.curves):
         for panel, share in zip(panels, ("attack_acc", "delta", "beta"), strict=True):
-            if known := [
-                pair for pair in zip(curve.results, curve.rows, strict=True) if getattr(pair[1], share) is not None
-            ]:
+            pairs = zip(curve.results, curve.rows, strict=True)
+            if known := [(result, row) for result, row in pairs if getattr(row, share) is not None]:
                 values = np.array([getattr(row, share) for _, row in known])
                 ends = np.array([getattr(row, f"{share}_ci") for _, row in known]).T
-                # Side by side, so that equal values do not hide each other.
-                places = np.array([result.pixels for result, _ in known]) * 1.025 ** (
-                    number - len(figure_set.curves) / 2
-                )
-                panel.errorbar(places, values, abs(ends - values), elinewidth=0.6, **_look(number))
+                # Each curve is shifted sideways a little, so that equal values do not hide each other.
+                offset = 1.025 ** (number - len(figure_set.curves) / 2)
+                positions = np.array([result.pixels for result, _ in known]) * offset
+                panel.errorbar(positions, values, abs(ends - values), elinewidth=0.6, **_style(number))
                 if share == "attack_acc" and known[0][1].certified_acc is not None:
                     proven = np.array([row.certified_acc for _, row in known], float)
-                    panel.plot(places, proven, linestyle="--", fillstyle="none", **_look(number))
+                    panel.plot(positions, proven, linestyle="--", fillstyle="none", **_style(number))
     for panel in panels:
         unit = "pixels" if figure_set.curves[0].focus.row.threat == "pixels" else "patch"
         panel.set(xscale="log", xlabel=unit, ylim=(-0.02, 1.02), xlim=(min(budgets) / 1.3, max(budgets) * 1.3))
@@ -54,7 +52,9 @@ def _budgets(figure_set: FigureSet) -> Figure:
 
 @styled
 def _roc(figure_set: FigureSet) -> Figure:
-    figure, panels = _with_legend(figure_set, "ROC, clean", f"ROC at {_focus(figure_set)}, where each attack stopped")
+    figure, panels = _with_legend(
+        figure_set, "ROC, clean", f"ROC at {_focus_budget(figure_set)}, where each attack stopped"
+    )
     for panel, state in zip(panels, ("clean", "attacked"), strict=True):
         for number, curve in enumerate(figure_set.curves):
             metrics = getattr(curve.focus, state)
@@ -66,20 +66,20 @@ def _roc(figure_set: FigureSet) -> Figure:
 
 @styled
 def _classes(figure_set: FigureSet) -> Figure:
-    """With many classes, those that the first classifier loses most."""
+    """Plot each class's recall. With many classes, only those on which the first classifier does worst under attack."""
     first = figure_set.curves[0]
     count = len(first.focus.attacked.classes)
     shown = sorted(np.argsort([each.recall for each in first.focus.attacked.classes], stable=True)[:CLASSES_SHOWN])
     labels = [first.focus.attacked.classes[at].label for at in shown]
-    titles = "Recall, clean", f"Recall, attacked at {_focus(figure_set)}"
+    titles = "Recall, clean", f"Recall, attacked at {_focus_budget(figure_set)}"
     figure, panels = _with_legend(figure_set, *titles, height=max(3.4, 1 + len(shown) / 4))
     names = [first.class_name(each) for each in labels]
     for panel, state in zip(panels, ("clean", "attacked"), strict=True):
         for number, curve in enumerate(figure_set.curves):
             # By name, since models may number their classes differently.
             recalls = {curve.class_name(each.label): each.recall for each in getattr(curve.focus, state).classes}
-            places = np.arange(len(names)) + 0.6 * ((number + 0.5) / len(figure_set.curves) - 0.5)
-            panel.plot([recalls.get(name, np.nan) for name in names], places, linestyle="", **_look(number))
+            positions = np.arange(len(names)) + 0.6 * ((number + 0.5) / len(figure_set.curves) - 0.5)
+            panel.plot([recalls.get(name, np.nan) for name in names], positions, linestyle="", **_style(number))
         panel.set_yticks(range(len(names)), [label(name, 24) for name in names])
         panel.set_yticks(np.arange(len(names)) + 0.5, minor=True)
         panel.grid(axis="y", which="minor", linewidth=0.4)
@@ -95,7 +95,7 @@ def _training(figure_set: FigureSet) -> Figure:
     for panel, name in zip(panels, ("loss", "validation_accuracy"), strict=True):
         for number, curve in enumerate(figure_set.curves):
             history = curve.focus.manifest.history
-            panel.plot([point.step for point in history], [getattr(point, name) for point in history], **_look(number))
+            panel.plot([point.step for point in history], [getattr(point, name) for point in history], **_style(number))
         panel.set_xlabel("step")
     panels[1].yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     return figure
@@ -107,16 +107,16 @@ def _with_legend(figure_set: FigureSet, *titles: str, height: float = 3.8) -> tu
     panels = figure.subplots(1, len(titles))
     for panel, title in zip(panels, titles, strict=True):
         panel.set_title(title, fontsize=10)
-    handles = [Line2D([], [], **_look(number)) for number in range(len(figure_set.curves))]
+    handles = [Line2D([], [], **_style(number)) for number in range(len(figure_set.curves))]
     names = [" " + label(curve.name, 80) for curve in figure_set.curves]  # a leading underscore would hide it
     figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     return figure, panels
 
 
-def _focus(figure_set: FigureSet) -> str:
+def _focus_budget(figure_set: FigureSet) -> str:
     budgets = {curve.focus.pixels: str(curve.focus.row.budget) for curve in figure_set.curves}
     return " or ".join(budgets.values()) + " px" * (figure_set.curves[0].focus.row.threat == "pixels")
 
 
-def _look(number: int) -> dict[str, Any]:
+def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{number}", "marker": MARKERS[number], "markersize": 4}

@@ -1,4 +1,4 @@
-"""Attacked images for the page, painted from the records onto the data set's own."""
+"""Attacked images for the HTML page, made by painting the stored edits onto the data set's images."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,30 +25,28 @@ class Example:
 
 
 def has_images(curve: Curve, dataset: Any) -> bool:
+    """Whether the scored images can be read again. Those of a Python object must be given as `dataset`."""
     return dataset is not None or curve.focus.manifest.setup.dataset is not None
 
 
 def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
-    """The first successes. `dataset` stands in for one that has moved, or was a Python object."""
+    """The first `count` successful edits. `dataset` replaces a data set that has moved or was a Python object."""
     result, manifest = curve.focus, curve.focus.manifest
     if not has_images(curve, dataset):
         return
-    image_set = open_image_set(
-        manifest.setup.dataset if dataset is None else dataset, manifest.setup.split, manifest.setup.limit
-    )
+    setup = manifest.setup
+    image_set = open_image_set(setup.dataset if dataset is None else dataset, setup.split, setup.limit)
+    changed = f"{image_set.name} no longer holds the images that were scored. Name them with --dataset."
     for unit in manifest.units:
         records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]
         if not (broken := [at for at, record in enumerate(records) if record.broken][:count]):
             continue
-        changed = CloBenchError(
-            f"{image_set.name} no longer holds the images that were scored. Name them with --dataset."
-        )
         if unit.indices[-1] >= image_set.size:
-            raise changed
+            raise CloBenchError(changed)
         names, images = zip(*manifest.framing.read(image_set, unit.indices), strict=True)
         batch = Batch(unit.indices, names, torch.stack(images), torch.tensor([record.label for record in records]))
         if batch.digest() != unit.images_digest:
-            raise changed
+            raise CloBenchError(changed)
         for at in broken:
             record = records[at]
             rings = record.positions if result.row.threat == "pixels" else []

@@ -1,4 +1,4 @@
-"""Tables as LaTeX that fits a page. Users' text stays text."""
+"""Tables as LaTeX that fits a page. Text from users is escaped, so that it cannot run as commands."""
 
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
@@ -28,12 +28,12 @@ ESCAPES = str.maketrans(
 )
 PAGE_LINES, CELL_WIDTH = 44, 36
 MAX_FLOATS = 16
-"""LaTeX can hold back only so many tables."""
-FITTED = r"\ifdefined\resizebox\ifdim\wd0>\textwidth\sbox0{\resizebox{\textwidth}{!}{\usebox0}}\fi\fi\usebox0"
+"""LaTeX can queue only a limited number of floats, so the page is cleared after this many tables."""
+FIT_TO_PAGE = r"\ifdefined\resizebox\ifdim\wd0>\textwidth\sbox0{\resizebox{\textwidth}{!}{\usebox0}}\fi\fi\usebox0"
 
 
 def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
-    """To be included with \\input. It needs no package, and with graphicx a wide table shrinks to the page."""
+    """A fragment for \\input. It needs no package, and with graphicx a wide table shrinks to the page."""
     lines = [line for note in notes for line in (_text(note), "")]
     parts = [(table, number, rows) for table in tables for number, rows in enumerate(_pages(table))]
     for count, (table, number, rows) in enumerate(parts, 1):
@@ -42,7 +42,13 @@ def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> bytes:
         lines += [r"\centering\scriptsize\setlength{\tabcolsep}{3pt}", rf"\sbox0{{\begin{{tabular}}{{{columns}}}"]
         lines += [r"\hline", " & ".join(map(_text, table.header)) + r" \\", r"\hline"]
         lines += [" & ".join(map(_cell, row)) + r" \\[2pt]" for row in rows]
-        lines += [r"\hline", r"\end{tabular}}%", FITTED, r"\end{table*}", r"\clearpage" * (count % MAX_FLOATS == 0)]
+        lines += [
+            r"\hline",
+            r"\end{tabular}}%",
+            FIT_TO_PAGE,
+            r"\end{table*}",
+            r"\clearpage" * (count % MAX_FLOATS == 0),
+        ]
     return "\n".join(lines).encode()
 
 

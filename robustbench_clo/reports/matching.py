@@ -14,31 +14,32 @@ from robustbench_clo.plugins.usercode import names_file
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.store import same_logits
 
-SAME_SCORES = 1e-3
-"""Of the largest. Two devices agree within this."""
+SCORE_TOLERANCE = 1e-3
+"""Scores count as equal within this share of the largest one, which allows for rounding on different devices."""
 
 
 @dataclass(frozen=True)
 class Images:
     key: str
-    """The same for the same images in any order, at the same size and among equally many classes."""
+    """Equal for the same images in any order, at the same size and among equally many classes."""
     order: NDArray[np.intp]
+    """The permutation that sorts the evaluation's images by their content."""
     pairing: str
-    """The same for evaluations whose images are known to correspond one by one, once they are in `order`."""
+    """Equal for evaluations whose images are known to correspond one by one, once they are in `order`."""
 
     def with_classes(self, labels: NDArray[np.int64]) -> str:
-        """Classes may have any numbers, but a run that merges two has another problem to solve."""
+        """A key that also covers the classes. Renumbering them keeps it, and merging two does not."""
         _, firsts, classes = np.unique(labels, return_index=True, return_inverse=True)
         return key_of(self.key, firsts[classes].tolist())
 
 
 @dataclass
 class _Variant:
-    """One of the classifiers that share a hash."""
+    """One of the classifiers that share a hash but differ in their outputs."""
 
     signature: NDArray[np.float64] | None = None
     outputs: dict[tuple[str, str], tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=dict)
-    """Labels and top scores, for each set of images."""
+    """The labels and top scores on each set of images."""
 
 
 class Matcher:
@@ -50,7 +51,11 @@ class Matcher:
         self._variants: dict[str, list[_Variant]] = defaultdict(list)
 
     def images(self, manifest: Manifest) -> Images:
-        """Evaluations from before 0.7.0 have no key for each image, and are paired only where all rows are equal."""
+        """Identify an evaluation's images.
+
+        Evaluations from before 0.7.0 have no key for each image, so they pair only with the same images in the same
+        order.
+        """
         exact = manifest.image_keys or self._keys_by_units.get(_units(manifest))
         keys = exact or self._keys_by_hash.get(manifest.images_key)
         order = np.argsort(keys, stable=True) if keys else np.arange(sum(len(unit.indices) for unit in manifest.units))
@@ -66,18 +71,18 @@ class Matcher:
         labels: NDArray[Any],
         top_scores: NDArray[Any],
     ) -> str:
-        """No hash sees all of a model, so evaluations whose scores or labels conflict are kept apart."""
+        """Identify an evaluation's classifier.
+
+        No hash covers all of a model, so evaluations with equal hashes get different keys if their outputs conflict.
+        """
         identity, where = manifest.identity, (images.key, images.pairing)
         model = self._weights.get(identity.model, identity.model)
         key = key_of(model, stored(identity.defense), stored(identity.trained_with), identity.framing)
-        tolerance = np.inf if "random" in manifest.flags else SAME_SCORES
+        tolerance = np.inf if "random" in manifest.flags else SCORE_TOLERANCE
 
         def conflicts(variant: _Variant) -> bool:
-            if (
-                variant.signature is not None
-                and signature is not None
-                and not same_logits(variant.signature, signature)
-            ):
+            known = variant.signature
+            if known is not None and signature is not None and not same_logits(known, signature):
                 return True
             known_labels, known_scores = variant.outputs.get(where, (labels, top_scores))
             error = np.abs(known_scores - top_scores).max() / max(1e-30, np.abs(top_scores).max())
@@ -96,6 +101,6 @@ def _units(manifest: Manifest) -> str:
 
 
 def _is_named(manifest: Manifest) -> bool:
-    """Whether it holds no code of the user's. Its weights then say which it is, in any release of ours or of torch."""
+    """Whether the classifier holds no user code. Its weights then identify it across releases of ours and of torch."""
     has_code = any(each.code or each.state for each in (*manifest.identity.defense, *manifest.identity.trained_with))
     return manifest.setup.model is not None and not names_file(manifest.setup.model) and not has_code

@@ -10,8 +10,8 @@ from robustbench_clo.core.logits import are_probabilities
 
 BINS, LARGEST_LOG_ODDS = 4096, 40
 """Scores are counted in bins of their log odds, so memory does not grow with the images."""
-ALONG_THE_CURVE = np.linspace(0, 2, 200)
-"""Sums of both rates at which the ROC is drawn. It is steep at one end and flat at the other."""
+ROC_POINTS = np.linspace(0, 2, 200)
+"""The ROC is sampled evenly in the sum of both rates, since it is steep at one end and flat at the other."""
 
 Floats = NDArray[np.float64]
 
@@ -28,14 +28,14 @@ class ClassScores:
 @dataclass(frozen=True)
 class Metrics:
     labels: NDArray[np.int64]
-    """The classes that have images. The next four have a value for each."""
+    """The classes that have images. `n`, `precision`, `recall` and `f1` have a value for each of them."""
     n: NDArray[np.int64]
     precision: Floats
     recall: Floats
     f1: Floats
     auc: float
     roc: tuple[Floats, Floats]
-    """False and true positive rates, micro-averaged."""
+    """The false and the true positive rates, micro-averaged."""
 
     @property
     def classes(self) -> list[ClassScores]:
@@ -47,19 +47,19 @@ class Metrics:
 
 
 class MetricCounts:
-    """For several states of the same images: clean, and attacked at each budget."""
+    """Accumulates the counts behind `Metrics` for several states of the same images: clean, and at each budget."""
 
     def __init__(self, states: int, outputs: int) -> None:
         self._images, self._predicted, self._hits = np.zeros((3, states, outputs), np.int64)
         self._all, self._true = np.zeros((2, states, BINS + 1), np.int64)
 
     def add(self, scores: NDArray[np.float32], labels: NDArray[np.int64]) -> None:
-        """Scores are [states, images, outputs]."""
+        """Count a batch, whose scores are [states, images, outputs]."""
         exact = scores.astype(np.float64)
         shares = np.where(are_probabilities(exact)[..., None], exact.clip(0, 1), softmax(exact, 2))
-        places = (logit(shares).clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS) / LARGEST_LOG_ODDS + 1) * BINS / 2
+        scaled = (logit(shares).clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS) / LARGEST_LOG_ODDS + 1) * BINS / 2
         rows = np.arange(len(labels))
-        for state, (predicted, bins) in enumerate(zip(scores.argmax(2), places.astype(np.int64), strict=True)):
+        for state, (predicted, bins) in enumerate(zip(scores.argmax(2), scaled.astype(np.int64), strict=True)):
             counted = (self._images, labels), (self._predicted, predicted), (self._hits, labels[predicted == labels])
             for counts, values in (*counted, (self._all, bins.ravel()), (self._true, bins[rows, labels])):
                 counts[state] += np.bincount(values, minlength=counts.shape[1])
@@ -73,6 +73,6 @@ class MetricCounts:
         right, every = (np.concatenate([[0], counts[state, used].cumsum()]) for counts in (self._true, self._all))
         false, true = (every - right) / (every[-1] - right[-1]), right / right[-1]
         area = float((false[1:] - false[:-1]) @ (true[1:] + true[:-1]) / 2)
-        shown = np.searchsorted(false + true, ALONG_THE_CURVE)
+        shown = np.searchsorted(false + true, ROC_POINTS)
         scores = hits / np.maximum(1, predicted), hits / n, 2 * hits / (n + predicted)
         return Metrics(labels, n, *scores, area, (false[shown], true[shown]))

@@ -1,4 +1,4 @@
-"""The leaderboard as one HTML file that loads nothing."""
+"""The leaderboard as one self-contained HTML file."""
 
 import base64
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ def as_html(
     gallery: int,
     dataset: Any,
 ) -> bytes:
+    """Render the page, with `gallery` attacked images for each classifier."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -46,9 +47,9 @@ def as_html(
 
 
 def _classes(curve: Curve) -> Table:
-    pairs = sorted(
-        zip(curve.focus.clean.classes, curve.focus.attacked.classes, strict=True), key=lambda pair: pair[1].f1
-    )
+    """A table of each class's scores, with the lowest F1 under attack first."""
+    clean, attacked = curve.focus.clean.classes, curve.focus.attacked.classes
+    pairs = sorted(zip(clean, attacked, strict=True), key=lambda pair: pair[1].f1)
     rows = []
     for pair in pairs[:MAX_CLASSES]:
         cells = {"class": Cell(curve.class_name(pair[0].label)), "n": number(pair[0].n)}

@@ -9,7 +9,6 @@ from math import isqrt
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import bdtr
 
 from robustbench_clo.records.consistency import STANDARD
@@ -22,33 +21,34 @@ SHARES = "clean_acc", "attack_acc", "best_known_acc", "certified_acc", "delta", 
 
 @dataclass(frozen=True)
 class BoardRow:
+    """One result on the leaderboard. A board is a table of the results that may be compared with each other."""
+
     result: Result
     name: str
-    """The classifier's, with a mark where another one has the same."""
-    board: str
-    """The title of those that it is ranked among. Empty if it is not ranked."""
-    rank: int | None
-    reason: str
-    """Why it is not ranked."""
+    """The classifier's name, with a short hash if another classifier has the same one."""
     known: BestKnown
-    less_attacked: bool
-    """True if it may lead a row only because more attacks were run on that one."""
-    p_next: float | None
     latency_ms: float | None
+    board: str = ""
+    """The title of its board, which is empty if it is not ranked."""
+    rank: int | None = None
+    reason: str = ""
+    """Why it is not ranked."""
+    less_attacked: bool = False
+    """True if it may rank above another row only because more attacks were run on that one."""
+    p_next: float | None = None
+    """The p-value of McNemar's test against the next row of its board."""
 
     @cached_property
     def flat(self) -> dict[str, Any]:
-        """A row of the CSV file."""
+        """This row as the columns of the CSV file."""
         result, row, manifest = self.result, self.result.row, self.result.manifest
         columns: dict[str, Any] = {"board": self.board or None, "rank": self.rank, "name": self.name}
         columns |= {key: getattr(row, key) for key in ("model", "defense", "dataset", "threat", "budget", "side")}
         columns |= {"pixels": result.pixels}
         columns |= {key: getattr(row, key) for key in ("attack", "attack_version", "queries", "source", "target", "n")}
         best = self.known.row
-        values: dict[str, Any] = vars(row) | {
-            "best_known_acc": best.attack_acc,
-            "best_known_acc_ci": best.attack_acc_ci,
-        }
+        values: dict[str, Any] = dict(vars(row))
+        values |= {"best_known_acc": best.attack_acc, "best_known_acc_ci": best.attack_acc_ci}
         values |= {"certified_acc": best.certified_acc, "certified_acc_ci": best.certified_acc_ci}
         for share in SHARES:
             low, high = values[f"{share}_ci"] or (None, None)
@@ -69,6 +69,7 @@ class BoardRow:
 
 
 def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
+    """Group the results by a key, in the order in which the keys first appear."""
     groups = defaultdict(list)
     for result in results:
         groups[key(result)].append(result)
@@ -76,44 +77,42 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> lis
 
 
 def rank(results: Sequence[Result]) -> list[BoardRow]:
-    """Board after board, and then the unranked."""
-    names, tasks, latencies = _names(results), task_titles(results), _latencies(results)
+    """The ranked rows, board after board, and then the rows that are not ranked."""
+    names, titles, latencies = _names(results), scenario_titles(results), _latencies(results)
     attempts = grouped(results, lambda result: (result.images, result.pairing, result.classifier))
     known = {result: found for each in attempts for result, found in best_known(each).items()}
-    order = partial(_order, tasks, known)
+    order = partial(_order, titles, known)
     results = sorted(results, key=order)
 
-    def placed(
-        result: Result,
-        board: str = "",
-        rank: int | None = None,
-        p_next: float | None = None,
-        less_attacked: bool = False,
-    ) -> BoardRow:
-        name, reason = names[result.classifier], reasons.get(result, "")
-        return BoardRow(result, name, board, rank, reason, known[result], less_attacked, p_next, latencies[result])
+    def board_row(result: Result, **ranking: Any) -> BoardRow:
+        return BoardRow(result, names[result.classifier], known[result], latencies[result], **ranking)
 
-    reasons = {result: reason for result in results if (reason := _weakness(result, known[result]))}
-    places = []
-    for board in grouped((result for result in results if result not in reasons), _board):
+    reasons = {result: reason for result in results if (reason := _why_unranked(result, known[result]))}
+    ranked = []
+    for board in grouped((result for result in results if result not in reasons), _board_key):
         runs = grouped(reversed(board), lambda result: result.classifier)
         reasons |= {other: "another run of it found as much or more" for _, *others in runs for other in others}
         board = sorted((strongest for strongest, *_ in runs), key=order)
-        row = board[0].row
-        budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
-        title = f"{tasks[board[0].task]}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
-        if before := board[0].earlier_budgets:
-            title += (
-                f", after {', '.join(f'{isqrt(each)}×{isqrt(each)}' if row.side else str(each) for each in before)}"
-            )
+        title = _board_title(board[0], titles[board[0].scenario])
         ranks = {known[result].row.n_robust: at for at, result in reversed(list(enumerate(board, 1)))}
         tests = [*(_mcnemar(*pair, known) for pair in pairwise(board)), None]
         for result, p_next, flag in zip(board, tests, _less_attacked(board, known), strict=True):
-            places.append(placed(result, title, ranks[known[result].row.n_robust], p_next, bool(flag)))
-    return places + [placed(result) for result in results if result in reasons]
+            position = ranks[known[result].row.n_robust]
+            ranked.append(board_row(result, board=title, rank=position, p_next=p_next, less_attacked=flag))
+    return ranked + [board_row(result, reason=reasons[result]) for result in results if result in reasons]
 
 
-def task_titles(results: Sequence[Result]) -> dict[str, str]:
+def _board_title(result: Result, scenario: str) -> str:
+    row = result.row
+    budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
+    title = f"{scenario}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
+    earlier = [f"{isqrt(each)}×{isqrt(each)}" if row.side else str(each) for each in result.earlier_budgets]
+    return f"{title}, after {', '.join(earlier)}" if earlier else title
+
+
+def scenario_titles(results: Sequence[Result]) -> dict[str, str]:
+    """A distinct title for each `Result.scenario`."""
+
     def title(result: Result) -> str:
         row, (height, width) = result.row, result.manifest.framing.size
         return f"{row.dataset}, {row.n:,} images of {height}×{width}{', own classes only' * row.restricted_classes}"
@@ -121,30 +120,24 @@ def task_titles(results: Sequence[Result]) -> dict[str, str]:
     titles: dict[str, str] = {}
     for kind in grouped(results, lambda result: result.row.threat):
         # One data set may go by several names, as cifar10 and cifar10/test.
-        tasks = grouped(kind, lambda result: result.task)
-        titles |= _told_apart({task[0].task: min(map(title, task)) for task in tasks})
+        scenarios = grouped(kind, lambda result: result.scenario)
+        titles |= _told_apart({group[0].scenario: min(map(title, group)) for group in scenarios})
     return titles
 
 
-def _order(tasks: dict[str, str], known: dict[Result, BestKnown], result: Result) -> tuple[Any, ...]:
+def _order(titles: dict[str, str], known: dict[Result, BestKnown], result: Result) -> tuple[Any, ...]:
     row = result.row
-    setting = -row.n, tasks[result.task], row.threat != "pixels", result.pixels, -row.queries, result.earlier_budgets
-    return (
-        *setting,
-        -known[result].row.n_robust,
-        -row.n_robust,
-        -row.n_correct,
-        row.model,
-        row.defense or "",
-        row.attack,
-    )
+    scenario = -row.n, titles[result.scenario], row.threat != "pixels"
+    board = result.pixels, -row.queries, result.earlier_budgets
+    accuracies = -known[result].row.n_robust, -row.n_robust, -row.n_correct
+    return scenario, board, accuracies, row.model, row.defense or "", row.attack
 
 
-def _board(result: Result) -> Hashable:
-    return result.task, result.pixels, result.earlier_budgets, result.row.attack_version, result.row.queries
+def _board_key(result: Result) -> Hashable:
+    return result.scenario, result.pixels, result.earlier_budgets, result.row.attack_version, result.row.queries
 
 
-def _weakness(result: Result, known: BestKnown) -> str:
+def _why_unranked(result: Result, known: BestKnown) -> str:
     row = result.row
     reasons = {
         "the attack did not search on this model": row.setting != "adaptive",
@@ -158,21 +151,23 @@ def _weakness(result: Result, known: BestKnown) -> str:
     return next((reason for reason, applies in reasons.items() if applies), "")
 
 
-def _less_attacked(board: Sequence[Result], known: dict[Result, BestKnown]) -> NDArray[np.bool_]:
-    """The rows that do no better than a lower one at equal effort, lack one of its searches, and prove no lead."""
+def _less_attacked(board: Sequence[Result], known: dict[Result, BestKnown]) -> list[bool]:
+    """Whether each row may be above some lower row only because it was attacked less.
+
+    That is so if it lacks one of that row's searches, did no better under `standard` alone, and has too few certified
+    images to prove that it is more robust.
+    """
     own, found = np.array([result.row.n_robust for result in board]), [known[result] for result in board]
     best, proven = np.array([(each.robust.sum(), each.certified.sum()) for each in found]).T
     doubtful = (best[:, None] > best) & (proven[:, None] <= best) & (own[:, None] <= own)
-    return np.array(
-        [
-            any(found[lower].searches - each.searches for lower in lowers.nonzero()[0])
-            for each, lowers in zip(found, doubtful, strict=True)
-        ]
-    )
+    return [
+        any(found[lower].searches - each.searches for lower in lowers.nonzero()[0])
+        for each, lowers in zip(found, doubtful, strict=True)
+    ]
 
 
 def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
-    """A classifier's lowest on each kind of device, since a busy machine only ever adds to it."""
+    """Each classifier's lowest latency on each kind of device, since a busy machine only ever adds to it."""
     found: dict[Result, float | None] = {}
     for runs in grouped(results, lambda result: (result.classifier, result.manifest.identity.device)):
         found |= dict.fromkeys(runs, min(filter(None, (run.manifest.latency_ms for run in runs)), default=None))
@@ -187,14 +182,15 @@ def _names(results: Sequence[Result]) -> dict[str, str]:
 
 
 def _told_apart(names: dict[str, str]) -> dict[str, str]:
-    bearers = defaultdict(list)
+    """Append the start of its key to each name that several keys have."""
+    keys_by_name = defaultdict(list)
     for key, name in names.items():
-        bearers[name].append(key)
-    return {key: name if len(bearers[name]) == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
+        keys_by_name[name].append(key)
+    return {key: name if len(keys_by_name[name]) == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
 
 
 def _mcnemar(first: Result, second: Result, known: dict[Result, BestKnown]) -> float | None:
-    """The exact test, on the images that only one of the two keeps."""
+    """McNemar's exact test, on the images that are robust for only one of the two results."""
     if first.pairing != second.pairing:
         return None
     kept, others = known[first].robust, known[second].robust

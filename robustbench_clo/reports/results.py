@@ -23,7 +23,8 @@ from robustbench_clo.records.store import Store
 from robustbench_clo.reports.matching import Matcher
 from robustbench_clo.reports.metrics import MetricCounts, Metrics
 
-QUICKLY_READ = 100
+PROGRESS_ABOVE = 100
+"""Progress is reported only if there are more evaluations to read than this."""
 
 
 class StoredEvaluation(NamedTuple):
@@ -35,15 +36,15 @@ class StoredEvaluation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """One evaluation at one budget. Its arrays have a value for each image, in the order that `pairing` names."""
+    """One evaluation at one budget. Its arrays have a value for each image, in an order that equal `pairing`s share."""
 
     store: Store
     manifest: Manifest
     alias: str
     classifier: str
-    """The same for one model with its defenses, preprocessing and label map, whatever their names."""
+    """A key of the model with its defenses, preprocessing and label map, which does not depend on their names."""
     images: str
-    """The same for the same images and classes, at the same size."""
+    """A key of the images, their classes and their size."""
     pairing: str
     row: Row
     correct: NDArray[np.bool_]
@@ -51,13 +52,13 @@ class Result:
     certified: NDArray[np.bool_]
     edit_pixels: NDArray[np.int64]
     edit_sides: NDArray[np.int64]
-    """Of the smallest square around each edit."""
+    """The side of the smallest square around each edit."""
     clean: Metrics
     attacked: Metrics
 
     @cached_property
-    def task(self) -> str:
-        """The same for all results on these images under this kind of threat."""
+    def scenario(self) -> str:
+        """A key of the images and the kind of threat, pixels or a patch. It is the same for all budgets."""
         return key_of(self.images, self.row.threat)
 
     @property
@@ -66,7 +67,7 @@ class Result:
 
     @property
     def earlier_budgets(self) -> tuple[int, ...]:
-        """The pixels of the smaller budgets in its run, whose searches it goes on from."""
+        """The smaller budgets of the same run, in pixels. Their best edits gave this search a head start."""
         budgets = self.manifest.budgets[: self.manifest.budgets.index(str(self.row.budget))]
         return tuple(threat_of(budget, self.manifest.framing.size).count for budget in budgets)
 
@@ -75,12 +76,12 @@ class Result:
         return self.manifest.identity.attack.name == STANDARD and not self.manifest.identity.attack.code
 
 
-class Impossible(CloBenchError):
-    pass
+class ImpossibleResult(CloBenchError):
+    """The stored files contradict each other, so no run can have written them."""
 
 
 def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[StoredEvaluation]:
-    """In these folders and below."""
+    """Find the stored evaluations in these folders, at any depth."""
     found: dict[tuple[Path, str], StoredEvaluation] = {}
     for folder in (Path(each).expanduser() for each in folders):
         stores = [Store(path.parent) for path in sorted(folder.rglob("evaluations"))]
@@ -91,7 +92,7 @@ def find_evaluations(folders: Sequence[str | os.PathLike[str]]) -> list[StoredEv
 
 
 def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) -> tuple[list[Result], list[str]]:
-    """The results, and a note on each evaluation that is left out. One that several folders hold counts once."""
+    """The results, and a note on each evaluation that is left out. One that is in several folders counts once."""
     finished = [each for each in evaluations if each.store.is_finished(each.manifest)]
     keys, results = {each.manifest.key for each in finished}, dict[tuple[str, str], list[Result]]()
     unfinished = {each.manifest.key: each.manifest for each in evaluations if each.manifest.key not in keys}
@@ -100,7 +101,7 @@ def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) ->
         raise CloBenchError("No evaluation is finished. Run the `evaluate` commands again.")
     matcher = Matcher([each.manifest for each in finished])
     for done, evaluation in enumerate(finished):
-        if len(finished) > QUICKLY_READ:
+        if len(finished) > PROGRESS_ABOVE:
             progress("Reading records", done / len(finished))
         store, manifest, _ = evaluation
         what = f"{manifest.model} under {manifest.attack}"
@@ -108,7 +109,7 @@ def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) ->
             with explained(f"The records of {what} in {store.root} are damaged"):
                 found = _read(*evaluation, matcher)
             results[manifest.key, found[0].classifier] = found
-        except Impossible as error:
+        except ImpossibleResult as error:
             notes.append(f"Left out, since no run could have stored it: {what}. {error}")
     if not results:
         raise CloBenchError(notes[-1])
@@ -116,15 +117,15 @@ def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) ->
 
 
 def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> list[Result]:
-    tallies: list[MetricCounts] = []
+    counts: list[MetricCounts] = []
     columns: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
     def counted(unit: Unit, arrays: RecordArrays) -> RecordArrays:
         _refuse(record_problems(manifest, unit, arrays))
         scores = np.concatenate([arrays.clean_scores[:1], arrays.attacked_scores])
-        if not tallies:
-            tallies.append(MetricCounts(len(scores), scores.shape[2]))
-        tallies[0].add(scores, arrays.label[0])
+        if not counts:
+            counts.append(MetricCounts(len(scores), scores.shape[2]))
+        counts[0].add(scores, arrays.label[0])
         kept = {"robust": arrays.robust, "certified": arrays.certified.astype(bool)}
         kept |= {"correct": arrays.clean_correct[0]}
         kept |= zip(("pixels", "sides"), arrays.extents(manifest.framing.size[1]), strict=True)
@@ -134,7 +135,7 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
 
     _refuse(manifest_problems(manifest))
     rows = summarise(manifest, map(counted, manifest.units, store.arrays(manifest), strict=True))
-    clean, *attacked = tallies[0].metrics()
+    clean, *attacked = counts[0].metrics()
     images = matcher.images(manifest)
     values = {name: np.concatenate(parts, -1)[..., images.order] for name, parts in columns.items()}
     signature = store.signature(manifest.identity.model)
@@ -149,4 +150,4 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
 
 def _refuse(problems: Iterable[str]) -> None:
     for problem in problems:
-        raise Impossible(problem)
+        raise ImpossibleResult(problem)

@@ -1,4 +1,4 @@
-"""Tables, and their CSV and Markdown. Users' text stays text in each."""
+"""Tables, and their CSV and Markdown. Text from users is escaped, so that it cannot run as a formula or as markup."""
 
 import csv
 import io
@@ -10,16 +10,16 @@ from typing import Any
 from robustbench_clo.core.text import printable
 
 FORMULA = re.compile(r"\s*[=+@-]")
-"""What a spreadsheet would run."""
+"""Matches text that a spreadsheet would run as a formula."""
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
     value: float | None = None
-    """What it sorts by, if it is a number."""
+    """The number that the cell sorts by, if it holds one."""
     aside: str = ""
-    """Its interval."""
+    """The confidence interval, which is shown beside or below the text."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.aside}".rstrip()
@@ -33,7 +33,7 @@ class Table:
 
     @classmethod
     def of(cls, title: str, rows: Sequence[Mapping[str, Cell]]) -> Table:
-        """Columns that are empty throughout are left out."""
+        """Build a table from rows of named cells, leaving out the columns that are empty throughout."""
         header = [name for name in dict.fromkeys(name for row in rows for name in row) if _filled(rows, name)]
         return cls(title, header, [[row.get(name, Cell("")) for name in header] for row in rows])
 
@@ -47,11 +47,12 @@ def _filled(rows: Sequence[Mapping[str, Cell]], name: str) -> bool:
 
 
 def number(value: float | None, form: str = ",") -> Cell:
+    """A cell with the value in this format, or an empty cell for None."""
     return Cell("" if value is None else format(value, form), value)
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    """With a byte order mark, without which Excel misreads all but ASCII."""
+    """The rows as UTF-8 with a byte order mark, without which Excel misreads all but ASCII."""
 
     def safe(value: Any) -> Any:
         return "'" * bool(FORMULA.match(value)) + printable(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""`study` runs any grid, and `ablate` the one of a defense against a curriculum."""
+"""`study` runs any grid of training runs and evaluations. `ablate` runs the grid of one defense and one curriculum."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -23,7 +23,7 @@ from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.studies import summary
 from robustbench_clo.studies.checking import check_against_data, check_names
 from robustbench_clo.studies.definition import Study, read_study, study_of
-from robustbench_clo.studies.effects import Effect, Measurement, doubt_about, effects, measurements
+from robustbench_clo.studies.effects import Effect, Measurement, effects, measurements, why_not_converged
 from robustbench_clo.studies.figures import effects_figure, training_figure
 from robustbench_clo.studies.planning import size_of
 from robustbench_clo.studies.running import RunResult, run_study
@@ -37,6 +37,7 @@ OUTPUTS = (
     *(f"leaderboard{each}" for each in FORMATS),
     "figures/[0-9]-*.p[nd][gf]",
 )
+"""The patterns of the files that a study writes into its folder."""
 ARMS = "neither", "curriculum only", "volumizer only", "both"
 CONTRASTS = {"curriculum": (-0.5, 0.5, -0.5, 0.5), "volumizer": (-0.5, -0.5, 0.5, 0.5), "interaction": (1, -1, -1, 1)}
 
@@ -58,7 +59,30 @@ def study(
     device: str | None = None,
     progress: Progress = no_progress,
 ) -> Findings:
-    """Run the study in a TOML file, or in a mapping of that form. A second call resumes or reuses it."""
+    """Train and evaluate the arms of a study, and compare them over seeds. Calling it again resumes or reuses the work.
+
+    Args:
+        definition: A TOML file as docs/studies.md describes it, or a mapping of the same form.
+        out: The folder for the trained models, the records, and the study's tables and figures.
+        settings: Values that replace axes of the study's grid, such as `{"patch": [8, 16]}`.
+        dry_run: Whether only to check the names and show the size of the work.
+        device: The device to run on, such as "cpu" or "cuda". By default one is chosen.
+        progress: Called with the name of the current stage and the share of it that is done.
+
+    Returns:
+        The `measurements` of each arm and seed, the `effects` between arms, and `tables` and `notes` for reading.
+
+    Example:
+        >>> import robustbench_clo as clo
+        >>> findings = clo.study({
+        ...     "seeds": 2,
+        ...     "defaults": {"model": "mlp", "dataset": "shapes", "train": {"steps": 20}},
+        ...     "arm": [{"name": "plain"}, {"name": "median", "defense": "median"}],
+        ...     "evaluate": [{"attack": "npixel-random", "budget": 4, "limit": 20}],
+        ... })
+        >>> findings.effects[0].contrast
+        'median − plain'
+    """
     if isinstance(definition, Mapping):
         return _run(study_of(definition, settings or {}), "study", True, out, dry_run, device, progress)
     path = Path(definition).expanduser()
@@ -86,16 +110,44 @@ def ablate(
     device: str | None = None,
     progress: Progress = no_progress,
 ) -> Findings:
-    """Train and evaluate four arms: with and without the defense, and with and without the curriculum."""
+    """Measure what a defense and a curriculum each add, by training with neither, with each alone, and with both.
+
+    Args:
+        model: The network to train, as for `train`.
+        dataset: The data set to train and evaluate on, by name or path.
+        out: The folder for the trained models, the records, and the tables and figures.
+        seeds: How many times each of the four arms is trained.
+        defense: The defense, or several to chain.
+        curriculum: The curriculum, as for `train`.
+        pretrained: Whether to fine-tune timm's weights.
+        steps: The number of updates in each training run.
+        batch_size: The number of images in each update.
+        size: The side of the images, as for `train`.
+        train_limit: Train on only this many images.
+        attack: One attack or several.
+        budget: The budgets, as for `evaluate`. The default is 1 pixel, or a patch of 1%.
+        queries: The passes for each image and budget. By default each attack sets its own.
+        limit: Attack this many images.
+        dry_run: Whether only to check the names and show the size of the work.
+        device: The device to run on, such as "cpu" or "cuda". By default one is chosen.
+        progress: Called with the name of the current stage and the share of it that is done.
+
+    Returns:
+        The findings, as from `study`. The effects are named "curriculum", "volumizer" (whichever defense was given)
+        and "interaction".
+
+    Example:
+        >>> import robustbench_clo as clo
+        >>> findings = clo.ablate("tiny-cnn", "shapes", seeds=2, steps=200, dry_run=True)
+        >>> len(findings.tables[0].rows)
+        4
+    """
     if set(listed(defense)) <= {"none"} or CurriculumSpec.parse(curriculum).name == "none":
         raise CloBenchError("The four arms need a --defense and a --curriculum. Compare fewer with a study file.")
-    for option, value, least in (
-        ("seeds", seeds, 1),
-        ("steps", steps, 1),
-        ("batch-size", batch_size, 2),
-        ("limit", limit, 1),
-    ):
-        whole_number(option, value, least)
+    whole_number("seeds", seeds, 1)
+    whole_number("steps", steps, 1)
+    whole_number("batch-size", batch_size, 2)
+    whole_number("limit", limit, 1)
     training = {"steps": steps, "batch_size": batch_size, "limit": train_limit, "pretrained": pretrained or None}
     parts = [(None, "none"), (None, curriculum), (listed(defense), "none"), (listed(defense), curriculum)]
     budgets = attacks_and_budgets(attack, budget)[1]
@@ -117,13 +169,12 @@ def ablate(
 
 
 def _run(
-    study: Study, name: str, varied: bool, out: PathLike, dry_run: bool, device: str | None, progress: Progress
+    study: Study, name: str, name_is_shared: bool, out: PathLike, dry_run: bool, device: str | None, progress: Progress
 ) -> Findings:
-    """A name that several `varied` studies may have gets a hash, so that none replaces another's tables."""
-    root, name = (
-        Path(out).expanduser(),
-        name + f"-{key_of(repr((study.title, study.arm, study.evaluate, study.contrast)))[:6]}" * varied,
-    )
+    """If other studies may have the same name, a hash is added to it, so that none replaces another's tables."""
+    root = Path(out).expanduser()
+    if name_is_shared:
+        name += f"-{key_of(repr((study.title, study.arm, study.evaluate, study.contrast)))[:6]}"
     choose_device(device)
     check_names(study, root)
     if dry_run:
@@ -149,13 +200,11 @@ def _write(
     folder: OutputFolder,
     progress: Progress,
 ) -> None:
-    folder.remove_ours(bool, *OUTPUTS)  # or they would pass for this run's
+    folder.remove_ours(bool, *OUTPUTS)  # files of an earlier run would be mistaken for this one's
     folder.write("summary.md", as_markdown(findings.tables, findings.notes))
-    measured = [
-        {name: value for name, value in asdict(each).items() if name not in ("images", "is_source")}
-        for each in findings.measurements
-    ]
-    folder.write("measurements.csv", as_csv(measured))
+    internal = "images", "is_source"
+    rows = map(asdict, findings.measurements)
+    folder.write("measurements.csv", as_csv([{key: row[key] for key in row if key not in internal} for row in rows]))
     if findings.effects:
         folder.write("effects.csv", as_csv(list(map(asdict, findings.effects))))
     drawn = {
@@ -176,18 +225,17 @@ def _write(
 
 
 def _findings(study: Study, results: Sequence[RunResult]) -> Findings:
-    doubts = {
-        arm.name: doubt_about([each.config for each in results if each.config and each.run.arm is arm])
+    unconverged = {
+        arm.name: why_not_converged([each.config for each in results if each.config and each.run.arm is arm])
         for arm in study.arm
         if arm.train
     }
     measured = list(measurements(study, results))
-    found = list(effects(study.contrasts, measured, doubts))
+    found = list(effects(study.contrasts, measured, unconverged))
     tables = [
         summary.arms_table(study.title or "Accuracy", measured),
-        summary.compute_table(results, doubts),
+        summary.compute_table(results, unconverged),
         summary.effects_table(found),
     ]
-    return Findings(
-        [table for table in tables if table.rows], [summary.LEGEND, *summary.sentences(found)], measured, found
-    )
+    notes = [summary.LEGEND, *summary.sentences(found)]
+    return Findings([table for table in tables if table.rows], notes, measured, found)

@@ -1,4 +1,4 @@
-"""Refuses a mistake in a study's last arm before the first is trained."""
+"""Checks a whole study before any work, so that a mistake in its last arm does not show only after hours."""
 
 from collections import Counter
 from pathlib import Path
@@ -23,11 +23,11 @@ from robustbench_clo.training.settings import check_choices
 
 
 def check_names(study: Study, root: Path) -> None:
-    """Nothing is loaded or fetched."""
-    wrapped = {arm.name for arm in study.arm if not arm.train and Run(arm, 0, root).defenses}
+    """Check the models, plugins, files and options that the study names, without loading or downloading weights."""
+    defended_untrained = {arm.name for arm in study.arm if not arm.train and Run(arm, 0, root).defenses}
     for evaluation in study.evaluate:
         with errors_in(f"Evaluation {evaluation.title!r}"):
-            _check_evaluation(evaluation, wrapped)
+            _check_evaluation(evaluation, defended_untrained)
     for arm in study.arm:
         with errors_in(f"Arm {arm.name!r}"):
             _check_arm(Run(arm, 0, root))
@@ -35,12 +35,12 @@ def check_names(study: Study, root: Path) -> None:
             measured = Counter(f"{each.title} at {budget}" for each, budgets in own for budget in budgets)
             for title in (title for title, count in measured.items() if count > 1):
                 raise CloBenchError(f"Two evaluations are both {title}. Give each a `name`.")
-            if arm.name not in wrapped and any(each.source == UNDEFENDED for each, _ in own):
+            if arm.name not in defended_untrained and any(each.source == UNDEFENDED for each, _ in own):
                 raise CloBenchError('It has no undefended form. Name another source, such as "arm:NAME".')
 
 
 def check_against_data(study: Study, root: Path) -> None:
-    """Whether each network that is to be trained takes its defenses and images, and can be evaluated as asked."""
+    """Check that each network to be trained takes its defenses and images, and can be evaluated as asked."""
     tried = set()
     for arm in (arm for arm in study.arm if arm.train):
         run, evaluations = Run(arm, 0, root), study.evaluations_of(arm)
@@ -61,9 +61,9 @@ def check_against_data(study: Study, root: Path) -> None:
                     Vocabulary(start.classes.names, len(start.classes.names)).index_of(evaluation.target)
 
 
-def _check_evaluation(evaluation: EvaluationEntry, wrapped: set[str]) -> None:
+def _check_evaluation(evaluation: EvaluationEntry, defended_untrained: set[str]) -> None:
     [attack], _ = attacks_and_budgets(evaluation.attack, evaluation.budget)
-    if evaluation.source_arm in wrapped:
+    if evaluation.source_arm in defended_untrained:
         raise CloBenchError(f"The source {evaluation.source_arm!r} has a defense that is not trained in.")
     if evaluation.source and evaluation.source != UNDEFENDED and not evaluation.source_arm:
         require_model(ModelSpec.parse(evaluation.source))
@@ -91,7 +91,7 @@ def _check_arm(run: Run) -> None:
 
 def _check_files(arm: Arm, root: Path) -> None:
     if not catalog_name(arm.dataset) and not Path(arm.dataset).expanduser().exists():
-        open_image_set(arm.dataset)  # for its message
+        open_image_set(arm.dataset)  # raises the usual error for an unknown data set
     refuse_inside(root, arm.dataset)
     if arm.label_map:
         read_label_map(arm.label_map)

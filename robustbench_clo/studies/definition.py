@@ -1,4 +1,4 @@
-"""A study as its TOML file describes it, with the grid multiplied out."""
+"""A study as its TOML file describes it, with each entry repeated for the values of the grid's axes that it names."""
 
 import json
 import math
@@ -29,9 +29,10 @@ from robustbench_clo.training.options import TrainingOptions
 
 MAX_RUNS, MAX_SEEDS = 10_000, 100
 AXIS = re.compile(r"\{(\w+)\}")
-LENGTHS = {"steps", "epochs"}
-ARM = "arm:"
-"""Before an arm's name, as the source of a transfer."""
+LENGTH_OPTIONS = {"steps", "epochs"}
+"""An arm that sets either of these replaces both of the defaults' values."""
+ARM_PREFIX = "arm:"
+"""A transfer's source that starts with this names an arm of the study."""
 
 
 class Strict(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True):
@@ -46,9 +47,8 @@ def _as_table(kind: Any, handler: GetCoreSchemaHandler) -> Any:
         text = text if option.low is None else Annotated[text, Field(ge=option.low, le=option.high)]
         keys[parameter.name] = (text, ...) if parameter.default is parameter.empty else (text | None, None)
     table: Any = create_model(kind.__name__, __base__=Strict, **keys)
-    return handler(
-        Annotated[table, AfterValidator(lambda read: kind(**{key: value for key, value in read if value is not None}))]
-    )
+    to_dataclass = AfterValidator(lambda read: kind(**{key: value for key, value in read if value is not None}))
+    return handler(Annotated[table, to_dataclass])
 
 
 AS_TABLE = GetPydanticSchema(_as_table)
@@ -56,6 +56,8 @@ AS_TABLE = GetPydanticSchema(_as_table)
 
 @dataclass(kw_only=True)
 class Arm(ModelOptions):
+    """One model of a study, with its data and defenses. It is trained for each seed if it has `train`."""
+
     name: str
     dataset: str = field()
     train: Annotated[TrainingOptions | None, Option(text=Annotated[TrainingOptions, AS_TABLE])] = None
@@ -63,6 +65,8 @@ class Arm(ModelOptions):
 
 @dataclass(kw_only=True)
 class EvaluationEntry(AttackOptions):
+    """One [[evaluate]] table: an attack with its budgets, for all arms or for those in `arms`."""
+
     attack: str = field()
     budget: Annotated[Budgets, Option(text=list[str])] = field()
     name: str | None = None
@@ -70,14 +74,16 @@ class EvaluationEntry(AttackOptions):
 
     @property
     def title(self) -> str:
-        return self.name or self.attack + (f" from {self.source.removeprefix(ARM)}" if self.source else "")
+        return self.name or self.attack + (f" from {self.source.removeprefix(ARM_PREFIX)}" if self.source else "")
 
     @property
     def source_arm(self) -> str | None:
-        return self.source.removeprefix(ARM) if self.source and self.source.startswith(ARM) else None
+        return self.source.removeprefix(ARM_PREFIX) if self.source and self.source.startswith(ARM_PREFIX) else None
 
 
 class Contrast(Strict, frozen=True):
+    """A weighted sum of arms, such as one arm minus another."""
+
     name: str
     weights: Annotated[dict[str, float], Field(min_length=2)]
 
@@ -90,38 +96,35 @@ class Study(Strict, frozen=True):
     contrast: list[Contrast] | None = None
 
     def seeds_of(self, arm: Arm) -> range:
-        """A model that is only evaluated is the same for every seed."""
+        """The arm's training seeds. An arm that is not trained runs only once."""
         return range(self.seeds if arm.train else 1)
 
     def evaluations_of(self, arm: Arm) -> list[EvaluationEntry]:
         return [each for each in self.evaluate if each.arms is None or arm.name in each.arms]
 
     def baseline_of(self, arm: Arm) -> Arm:
-        """The first trained arm on the same data."""
+        """The first trained arm on the same data set."""
         return next((other for other in self.arm if other.train and other.dataset == arm.dataset), arm)
 
     @property
     def contrasts(self) -> list[Contrast]:
-        pairs = ((arm.name, self.baseline_of(arm).name) for arm in self.arm if arm.train)
+        """The contrasts that the study names, or by default each trained arm minus its baseline."""
         if self.contrast is not None:
             return self.contrast
-        return [
-            Contrast(name=f"{name} − {baseline}", weights={name: 1, baseline: -1})
-            for name, baseline in pairs
-            if name != baseline
-        ]
+        pairs = ((arm.name, self.baseline_of(arm).name) for arm in self.arm if arm.train)
+        return [Contrast(name=f"{name} − {base}", weights={name: 1, base: -1}) for name, base in pairs if name != base]
 
 
 def read_study(path: Path, settings: Mapping[str, Any]) -> Study:
-    with explained(
-        f"The study {path} cannot be read", "It must be TOML in UTF-8, with Windows paths in single quotes."
-    ):
+    """Read a study from a TOML file. `settings` replace axes of its grid."""
+    advice = "It must be TOML in UTF-8, with Windows paths in single quotes."
+    with explained(f"The study {path} cannot be read", advice):
         content = tomllib.loads(path.read_text("utf-8-sig"))
     return study_of(content, settings)
 
 
 def study_of(content: Mapping[str, Any], settings: Mapping[str, Any]) -> Study:
-    """`settings` replace axes of the grid."""
+    """Expand and validate a study's tables. `settings` replace axes of its grid."""
     content = dict(content)
     grid, defaults = content.pop("grid", {}), content.pop("defaults", {})
     tables = {kind: content.get(kind, []) for kind in ("arm", "evaluate", "contrast") if kind in content}
@@ -134,9 +137,8 @@ def study_of(content: Mapping[str, Any], settings: Mapping[str, Any]) -> Study:
         raise unknown_name("axis", axis, grid, f"The study's grid has: {', '.join(grid) or 'none'}.")
     axes = {axis: values if isinstance(values, list) else [values] for axis, values in (grid | dict(settings)).items()}
     tables["arm"] = [_merged(defaults, arm) for arm in tables.get("arm", [])]
-    _refuse_large(
-        sum(math.prod(map(len, _axes_in(entry, axes).values())) for each in tables.values() for entry in each)
-    )
+    written = [entry for entries in tables.values() for entry in entries]
+    _refuse_large(sum(math.prod(map(len, _axes_in(entry, axes).values())) for entry in written))
     content |= {kind: [one for entry in entries for one in _expanded(entry, axes)] for kind, entries in tables.items()}
     try:
         study = Study.model_validate(content)
@@ -156,10 +158,10 @@ def _refuse_large(runs: int) -> None:
 
 
 def _merged(defaults: dict[str, Any], arm: dict[str, Any]) -> dict[str, Any]:
-    """`train = false` takes an arm out of the defaults' training."""
+    """Apply the defaults to an arm. An arm with `train = false` is not trained, even if the defaults have `train`."""
     merged = defaults | arm
     if isinstance(defaults.get("train"), dict) and isinstance(arm.get("train"), dict):
-        replaced = LENGTHS if arm["train"].keys() & LENGTHS else ()
+        replaced = LENGTH_OPTIONS if arm["train"].keys() & LENGTH_OPTIONS else ()
         merged["train"] = {key: value for key, value in defaults["train"].items() if key not in replaced} | arm["train"]
     if isinstance(merged.get("train"), bool):
         merged["train"] = (defaults.get("train") or {}) if merged["train"] else None
@@ -183,6 +185,7 @@ def _expanded(entry: dict[str, Any], axes: dict[str, list[Any]]) -> Iterator[Any
 
 
 def _filled(value: Any, point: dict[str, Any]) -> Any:
+    """Replace each `{axis}` in a value. A text that is nothing but `{axis}` takes the type of the axis's value."""
     if isinstance(value, dict):
         return {str(_filled(key, point)): _filled(item, point) for key, item in value.items()}
     if isinstance(value, list):

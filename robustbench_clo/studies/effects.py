@@ -1,4 +1,4 @@
-"""What a study measured for each arm and seed, and the contrasts between arms. The training seed is the replication."""
+"""What a study measured for each arm and seed, and the contrasts between arms. Training seeds are the replicates."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,11 @@ from robustbench_clo.studies.definition import Contrast, Study
 from robustbench_clo.studies.running import RunResult
 
 CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
-LEAST_VALIDATION = 50
+MIN_VALIDATION_IMAGES = 50
 LAST_SHARE, STILL_RISING = 0.1, 0.02
 """An arm has not converged if its validation accuracy moved by more than this over the last tenth of its steps.
 The falling rate alone adds a point or two there."""
-NEAR = 0.01
+GOAL_TOLERANCE = 0.01
 
 Verdict = Literal["higher", "lower", "within noise", "no verdict"]
 
@@ -31,18 +31,20 @@ class Measurement:
     seed: int
     metric: str
     value: float | None
-    """A fraction. None if the baseline's accuracy was never reached."""
+    """A fraction, or None if the arm never reached the baseline's accuracy."""
     n: int
     converged: bool = True
     """False for an attack that was still finding successes."""
     images: str = ""
-    """Equal for equal images."""
+    """A key of the images that it was measured on."""
     is_source: bool = False
     """True for a transfer to the very model that it was crafted on."""
 
 
 @dataclass(frozen=True)
 class Effect:
+    """One contrast on one metric: its mean over seeds, its 95% interval, and whether it stands out from noise."""
+
     contrast: str
     metric: str
     seeds: int
@@ -54,7 +56,7 @@ class Effect:
 
 
 def mean_and_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
-    """Student's 95% interval."""
+    """The mean and its 95% Student's t interval, which is None for a single value."""
     mean = fmean(values)
     if len(values) < 2:
         return mean, None
@@ -63,6 +65,7 @@ def mean_and_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
 
 
 def measurements(study: Study, results: Sequence[RunResult]) -> Iterator[Measurement]:
+    """Each run's clean accuracy, speed of convergence, and attacked and certified accuracies."""
     configs = {(result.run.arm.name, result.run.seed): result.config for result in results}
     compared = {name for contrast in study.contrasts for name in contrast.weights}
     for result in results:
@@ -74,16 +77,10 @@ def measurements(study: Study, results: Sequence[RunResult]) -> Iterator[Measure
             report = result.reports[0][1]
             row, images = report.rows[0], report.manifests[0].images_key
             yield Measurement(arm.name, seed, CLEAN, row.clean_acc, row.n, images=images)
-        if (
-            config
-            and arm.name in compared
-            and (baseline := configs[study.baseline_of(arm).name, seed])
-            and validated(config, baseline)
-        ):
-            n = config.images["validation"]
-            yield Measurement(
-                arm.name, seed, REACHED, _reached(config, baseline), n, images=key_of(config.dataset, config.images)
-            )
+        baseline = configs[study.baseline_of(arm).name, seed] if config and arm.name in compared else None
+        if config and baseline and validated(config, baseline):
+            n, images = config.images["validation"], key_of(config.dataset, config.images)
+            yield Measurement(arm.name, seed, REACHED, _reached(config, baseline), n, images=images)
         certified = set()
         for evaluation, report in result.reports:
             images, identity = report.manifests[0].images_key, report.manifests[0].identity
@@ -93,28 +90,31 @@ def measurements(study: Study, results: Sequence[RunResult]) -> Iterator[Measure
                 yield Measurement(arm.name, seed, metric, row.attack_acc, row.n, row.converged, images, is_source)
                 if row.certified_acc is not None and row.budget not in certified:
                     certified.add(row.budget)
-                    yield Measurement(
-                        arm.name, seed, f"certified at {row.budget}", row.certified_acc, row.n, True, images
-                    )
+                    metric = f"certified at {row.budget}"
+                    yield Measurement(arm.name, seed, metric, row.certified_acc, row.n, images=images)
 
 
 def validated(*configs: ModelConfig) -> bool:
+    """Whether all of these training runs measured their validation accuracy."""
     return all(config.history and config.history[-1].validation_accuracy is not None for config in configs)
 
 
 def _reached(config: ModelConfig, baseline: ModelConfig) -> float | None:
-    """Within `NEAR` of where the baseline ends, since an equal arm would otherwise miss it half the time."""
-    goal, steps = (baseline.history[-1].validation_accuracy or 0) - NEAR, baseline.history[-1].step
+    """The share of the baseline's steps after which the run first came near the baseline's final accuracy.
+
+    Without the tolerance, an equally good arm would miss the goal half the time.
+    """
+    goal, steps = (baseline.history[-1].validation_accuracy or 0) - GOAL_TOLERANCE, baseline.history[-1].step
     return next((point.step / steps for point in config.history if (point.validation_accuracy or 0) >= goal), None)
 
 
-def doubt_about(configs: Sequence[ModelConfig]) -> str:
-    """Why an arm with these runs has not converged, if it has not."""
+def why_not_converged(configs: Sequence[ModelConfig]) -> str:
+    """Why the arm with these training runs has not converged, or an empty text if it has."""
     if not configs[0].history:
         return ""
     config, steps = configs[0], configs[0].history[-1].step
-    if (images := config.images["validation"]) < LEAST_VALIDATION:
-        return f"it has under {LEAST_VALIDATION} validation images to tell by"
+    if (images := config.images["validation"]) < MIN_VALIDATION_IMAGES:
+        return f"it has under {MIN_VALIDATION_IMAGES} validation images to tell by"
     if steps * config.settings["batch_size"] < config.images["training"] or len(config.history) < 1 / LAST_SHARE:
         return "it had under an epoch or under ten steps"
     last = [each.history[-1].validation_accuracy or 0 for each in configs]
@@ -126,33 +126,37 @@ def doubt_about(configs: Sequence[ModelConfig]) -> str:
     return f"its validation accuracy moved {100 * change:+.1f} points in the last tenth" * moving
 
 
-def effects(contrasts: Sequence[Contrast], measured: Sequence[Measurement], doubts: dict[str, str]) -> Iterator[Effect]:
+def effects(
+    contrasts: Sequence[Contrast], measured: Sequence[Measurement], unconverged: dict[str, str]
+) -> Iterator[Effect]:
+    """Each contrast's effect on each metric that all its arms have. `unconverged` holds `why_not_converged` by arm."""
     by_metric: dict[str, dict[str, dict[int, Measurement]]] = defaultdict(lambda: defaultdict(dict))
     for each in measured:
         by_metric[each.metric][each.arm][each.seed] = each
     for contrast in contrasts:
         for metric, arms in by_metric.items():
             if contrast.weights.keys() <= arms.keys():
-                yield _effect(contrast, metric, {name: arms[name] for name in contrast.weights}, doubts)
+                yield _effect(contrast, metric, {name: arms[name] for name in contrast.weights}, unconverged)
 
 
-def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measurement]], doubts: dict[str, str]) -> Effect:
+def _effect(
+    contrast: Contrast, metric: str, arms: dict[str, dict[int, Measurement]], unconverged: dict[str, str]
+) -> Effect:
     seeds, parts = list(next(iter(arms.values()))), [each for arm in arms.values() for each in arm.values()]
     if missed := [each.arm for each in parts if each.value is None]:
-        return Effect(
-            contrast.name, metric, len(seeds), None, None, None, "no verdict", f"{missed[0]!r} did not reach it"
-        )
+        reason = f"{missed[0]!r} did not reach it"
+        return Effect(contrast.name, metric, len(seeds), None, None, None, "no verdict", reason)
     paired = [
         sum(weight * (arms[name][seed].value or 0) for name, weight in contrast.weights.items()) for seed in seeds
     ]
     mean, interval = mean_and_interval(paired)
-    reasons = [f"{name!r} has not converged" for name in arms if doubts.get(name)]
-    reasons += ["the arms were scored on different images"] * (not _paired(contrast, parts))
+    reasons = [f"{name!r} has not converged" for name in arms if unconverged.get(name)]
+    reasons += ["the arms were scored on different images"] * (not _comparable(contrast, parts))
     reasons += [f"{each.arm} is the source, so for it the attack is no transfer" for each in parts if each.is_source]
     reasons += ["there is one seed"] * (interval is None)
     verdict: Verdict = "no verdict"
     if interval and not reasons:
-        # Seeds may agree to the last image by luck, and one image is no effect.
+        # Seeds may agree exactly by luck, so an effect must also be larger than one image.
         least = max(abs(weight) for weight in contrast.weights.values()) / min(each.n for each in parts) * 1.001
         clear = not interval[0] <= 0 <= interval[1] and (abs(mean) > least or metric == REACHED)
         verdict = ("higher" if mean > 0 else "lower") if clear else "within noise"
@@ -161,8 +165,8 @@ def _effect(contrast: Contrast, metric: str, arms: dict[str, dict[int, Measureme
     return Effect(contrast.name, metric, len(seeds), mean, low, high, verdict, next(iter(reasons), ""))
 
 
-def _paired(contrast: Contrast, parts: Sequence[Measurement]) -> bool:
-    """A contrast may span data sets, as a mean of differences within each."""
+def _comparable(contrast: Contrast, parts: Sequence[Measurement]) -> bool:
+    """Whether the arms were scored on the same images, or else their weights sum to zero on each set of images."""
     totals: dict[str, float] = defaultdict(float)
     for each in parts:
         totals[each.images] += contrast.weights[each.arm]

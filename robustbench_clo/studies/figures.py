@@ -1,4 +1,4 @@
-"""A study's effects and training curves, drawn."""
+"""Figures of a study's effects and training curves."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,23 +12,23 @@ from robustbench_clo.plotting.plots import label, styled
 from robustbench_clo.studies.effects import Effect, validated
 from robustbench_clo.studies.running import RunResult
 
-EFFECTS, PANELS, CURVES = 120, 8, 10
-"""The most that are drawn."""
+MAX_EFFECTS, MAX_PANELS, MAX_CURVES = 120, 8, 10
 COLORS = {"higher": "C0", "lower": "C3", "within noise": "black", "no verdict": "darkgrey"}
 
 
 @styled
 def effects_figure(title: str, effects: Sequence[Effect]) -> Figure | None:
+    """A forest plot of the effects, or None if none has a value."""
     known = [(effect, effect.mean) for effect in effects if effect.mean is not None]
-    if not (shown := sorted(known, key=lambda pair: pair[0].metric)[:EFFECTS]):
+    if not (shown := sorted(known, key=lambda pair: pair[0].metric)[:MAX_EFFECTS]):
         return None
     figure = Figure((10, 1.4 + 0.22 * len(shown)), layout="constrained")
     figure.suptitle(label(title, 110))
     panel = figure.subplots()
     panel.axvline(0, color="black", linewidth=0.8)
-    for place, (effect, mean) in enumerate(shown):
+    for y, (effect, mean) in enumerate(shown):
         radius = 0 if effect.high is None else effect.high - mean
-        panel.errorbar(100 * mean, place, xerr=100 * radius, fmt="o", color=COLORS[effect.verdict], markersize=4)
+        panel.errorbar(100 * mean, y, xerr=100 * radius, fmt="o", color=COLORS[effect.verdict], markersize=4)
     names = [f"{label(effect.metric, 45)}: {label(effect.contrast, 45)}" for effect, _ in shown]
     panel.set_yticks(range(len(shown)), names, fontsize=8)
     panel.set(xlabel="points, with 95% intervals. Coloured: beyond noise. Grey: no verdict", ylim=(len(shown), -1))
@@ -42,18 +42,16 @@ def training_figure(title: str, results: Sequence[RunResult]) -> Figure | None:
     for result in results:
         if result.config and validated(result.config):
             curves[result.run.arm.dataset][result.run.arm.name].append(result.config.history)
-    if not (shown := list(curves.items())[:PANELS]):
+    if not (shown := list(curves.items())[:MAX_PANELS]):
         return None
     columns, rows = min(2, len(shown)), -(-len(shown) // 2)
     figure = Figure((5.5 * columns + 1, 3.8 * rows), layout="constrained")
     figure.suptitle(label(title, 60 * columns))
     for number, (dataset, arms) in enumerate(shown, 1):
         panel = figure.add_subplot(rows, columns, number)
-        for name, histories in list(arms.items())[:CURVES]:
-            means = [
-                100 * fmean(point.validation_accuracy or 0 for point in points)
-                for points in zip(*histories, strict=True)
-            ]
+        for name, histories in list(arms.items())[:MAX_CURVES]:
+            by_step = zip(*histories, strict=True)
+            means = [100 * fmean(point.validation_accuracy or 0 for point in points) for points in by_step]
             panel.plot([point.step for point in histories[0]], means, label=" " + label(name, 40))
         panel.set(title=label(Path(dataset).name, 50), xlabel="step", ylabel="validation accuracy, %")
         panel.legend(fontsize=8, frameon=False)

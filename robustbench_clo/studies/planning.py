@@ -16,12 +16,14 @@ from robustbench_clo.reports.tables import Cell, Table, number
 from robustbench_clo.studies.definition import Arm, EvaluationEntry, Study
 from robustbench_clo.training.options import TrainingOptions
 
-SOME_PIXELS = 224 * 224
-"""For an attack's default effort, before the images' size is known."""
+ASSUMED_PIXELS = 224 * 224
+"""A dry run reads no images, so it asks for an attack's default passes at this size."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """One arm with one seed."""
+
     arm: Arm
     seed: int
     root: Path
@@ -32,7 +34,7 @@ class Run:
 
     @property
     def training(self) -> dict[str, Any]:
-        """The options of `train`. A curriculum keeps its order throughout, unless it asks for `checks`."""
+        """The options for `train`. A curriculum gets `checks=0` by default, so it cannot fall back to shuffling."""
         arm = self.arm
         assert arm.train
         options = arm.train.given(TrainingOptions) | {
@@ -45,29 +47,26 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        """It follows from the options alone, so that arms and studies that agree share it."""
+        """The trained model's folder. It depends on the options alone, so arms and studies that agree share it."""
         options, curriculum = self.training, CurriculumSpec.parse(self.training["curriculum"])
-        places = {"model": ModelSpec.parse(self.arm.model).location, "dataset": locate_dataset(self.arm.dataset)}
+        locations = {"model": ModelSpec.parse(self.arm.model).location, "dataset": locate_dataset(self.arm.dataset)}
         spelt_out = {"defense": Chain.load_installed(self.defenses).spelt_out, "curriculum": curriculum.stored()}
         words = [re.split(r"[:,]", each)[0] for each in (Path(self.arm.model).name, *self.defenses, curriculum.name)]
         name = re.sub(r"[^\w.-]+", "_", "-".join(word for word in words if word != "none"))[:80]
-        return self.root / "trained" / f"{name}-seed{self.seed}-{key_of(options | places | spelt_out)[:8]}"
+        return self.root / "trained" / f"{name}-seed{self.seed}-{key_of(options | locations | spelt_out)[:8]}"
 
 
 def runs_of(study: Study, root: Path) -> list[Run]:
-    """Seed after seed, so that an interrupted study has whole replications."""
+    """All runs, ordered by seed, so that an interrupted study has complete replicates."""
     return [Run(arm, seed, root) for seed in range(study.seeds) for arm in study.arm if seed in study.seeds_of(arm)]
 
 
 def size_of(study: Study, root: Path) -> tuple[Table, str]:
-    """Each arm's work, and a sentence on the whole."""
+    """For a dry run: a table of each arm's work, and a sentence with the totals."""
     rows, folders, total, evaluations = [], set[Path](), 0, 0
     for arm in study.arm:
         runs = [Run(arm, seed, root) for seed in study.seeds_of(arm)]
-        own, trained = (
-            study.evaluations_of(arm),
-            {run.folder for run in runs if arm.train},
-        )
+        own, trained = study.evaluations_of(arm), {run.folder for run in runs if arm.train}
         passes = len(runs) * sum(_passes(evaluation) for evaluation in own)
         folders, total, evaluations = folders | trained, total + passes, evaluations + len(runs) * len(own)
         cells = {
@@ -87,11 +86,8 @@ def size_of(study: Study, root: Path) -> tuple[Table, str]:
 
 def _passes(evaluation: EvaluationEntry) -> int:
     [attack], budgets = attacks_and_budgets(evaluation.attack, evaluation.budget)
-    return (
-        (evaluation.limit or 10_000)
-        * len(budgets)
-        * (evaluation.queries or attack.instance.default_queries(SOME_PIXELS))
-    )
+    queries = evaluation.queries or attack.instance.default_queries(ASSUMED_PIXELS)
+    return (evaluation.limit or 10_000) * len(budgets) * queries
 
 
 def _length(arm: Arm) -> str:

@@ -30,7 +30,7 @@ class RunResult:
 
     @property
     def model(self) -> dict[str, Any]:
-        """The options of `evaluate` that name it."""
+        """The options with which `evaluate` loads this run's model and data."""
         arm = self.run.arm
         if self.config is None:
             return arm.given(ModelOptions) | {"defense": self.run.defenses}
@@ -40,24 +40,28 @@ class RunResult:
         return {"model": self.run.folder} | data
 
 
+type Results = dict[tuple[str, int], RunResult]
+"""The results by arm name and seed."""
+
+
 def run_study(study: Study, root: Path, device: str | None, progress: Progress) -> list[RunResult]:
-    """Workers deal out whole models and evaluations, so their number changes no result."""
-    results: dict[tuple[str, int], RunResult] = {}
+    """Train and evaluate every run. Workers take whole models and evaluations, so their number changes no result."""
+    results: Results = {}
     runs, workers, store = runs_of(study, root), current_workers(), Store(root)
     workers.require_shared(root)
-    # Alone, seed after seed. One seed might not keep several workers busy.
+    # A single worker goes seed by seed. Several take all runs at once, since one seed might not keep them busy.
     rounds = [runs] if workers.size > 1 else [[run for run in runs if run.seed == seed] for seed in range(study.seeds)]
     with remembering(), as_workers(Workers()):
-        for now in rounds:
-            models = list({run.folder: run for run in now if run.arm.train}.values())
+        for round_runs in rounds:
+            models = list({run.folder: run for run in round_runs if run.arm.train}.values())
             finished = workers.gather([is_model_folder(run.folder) for run in models])[0]
             for _, run in workers.share(sorted(zip(finished, models, strict=True), key=itemgetter(0))):
                 with _named(run, progress) as report:
                     train(**run.training, out=run.folder, device=device, progress=report)
             workers.wait()
-            for run in now:
+            for run in round_runs:
                 results[run.arm.name, run.seed] = RunResult(run, read_config(run.folder) if run.arm.train else None)
-            jobs, done = [(run, each) for run in now for each in study.evaluations_of(run.arm)], {}
+            jobs, done = [(run, each) for run in round_runs for each in study.evaluations_of(run.arm)], {}
             for at, (run, evaluation) in workers.share(list(enumerate(jobs))):
                 with _named(run, progress) as report:
                     done[at] = _evaluate(evaluation, results, run, device, report)
@@ -67,16 +71,10 @@ def run_study(study: Study, root: Path, device: str | None, progress: Progress) 
     return list(results.values())
 
 
-def _evaluate(
-    evaluation: EvaluationEntry,
-    results: dict[tuple[str, int], RunResult],
-    run: Run,
-    device: str | None,
-    progress: Progress,
-) -> Report:
-    """Every run gets the same images and the same attack seed."""
-    options = evaluation.given(AttackOptions)
-    if name := evaluation.source_arm:
+def _evaluate(entry: EvaluationEntry, results: Results, run: Run, device: str | None, progress: Progress) -> Report:
+    """Evaluate one run. All runs get the same images and the same attack seed."""
+    options = entry.given(AttackOptions)
+    if name := entry.source_arm:
         source = results.get((name, run.seed), results[name, 0]).model
         named = source["model"], source.get("checkpoint"), source.get("size")
         options["source"] = load_model(*named) if named[1] else named[0]
@@ -86,6 +84,7 @@ def _evaluate(
 
 @contextmanager
 def _named(run: Run, progress: Progress) -> Iterator[Progress]:
+    """Put the run's name in front of the errors and the progress reports of the block."""
     name = f"{run.arm.name}, seed {run.seed}" if run.arm.train else run.arm.name
     with errors_in(name):
         yield lambda stage, share: progress(f"{name}: {stage}", share)

@@ -15,6 +15,7 @@ LEGEND = (
 
 
 def arms_table(title: str, measured: Sequence[Measurement]) -> Table:
+    """Each arm's mean over seeds on each metric, with its interval."""
     values: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for each in measured:
         values[each.arm][each.metric].append(each)
@@ -33,7 +34,8 @@ def arms_table(title: str, measured: Sequence[Measurement]) -> Table:
     return Table.of(title, rows)
 
 
-def compute_table(results: Sequence[RunResult], doubts: dict[str, str]) -> Table:
+def compute_table(results: Sequence[RunResult], unconverged: dict[str, str]) -> Table:
+    """What each arm cost to train and to attack, and whether its training converged."""
     arms: dict[str, list[RunResult]] = defaultdict(list)
     for result in results:
         arms[result.run.arm.name].append(result)
@@ -53,7 +55,7 @@ def compute_table(results: Sequence[RunResult], doubts: dict[str, str]) -> Table
             "attacks, s": number(sum(row.seconds for each in reports for row in each.rows) / len(runs) or None, ",.0f"),
             "parameters": number(reports[0].manifests[0].parameters if reports else None),
             "ms an image": number(min(latencies, default=None), ".2f"),
-            "converged": Cell(f"no: {doubts[arm]}" if doubts.get(arm) else "yes" * bool(configs)),
+            "converged": Cell(f"no: {unconverged[arm]}" if unconverged.get(arm) else "yes" * bool(configs)),
         }
         rows.append(cells)
     return Table.of("Compute, for one seed", rows)
@@ -81,6 +83,7 @@ def _cell(mean: float | None, low: float | None, high: float | None, bound: str 
 
 
 def sentences(effects: Sequence[Effect]) -> Iterator[str]:
+    """Say which effects are distinguishable from noise, and why others have no verdict."""
     clear = [
         f"{effect.contrast} on {effect.metric} ({100 * (effect.mean or 0):+.1f} points"
         + (f", though {effect.reason})" if effect.reason else ")")
@@ -93,7 +96,5 @@ def sentences(effects: Sequence[Effect]) -> Iterator[str]:
     elif any(effect.verdict == "within noise" for effect in effects):
         yield "No effect is distinguishable from noise."
     if reasons := [effect.reason for effect in effects if effect.verdict == "no verdict"]:
-        yield (
-            f"For {len(reasons)} of {len(effects)} effects, noise cannot be told from signal, and there is no verdict: "
-            f"{'; '.join(dict.fromkeys(reasons))}."
-        )
+        share, why = f"{len(reasons)} of {len(effects)}", "; ".join(dict.fromkeys(reasons))
+        yield f"For {share} effects, noise cannot be told from signal, and there is no verdict: {why}."

@@ -15,7 +15,7 @@ from robustbench_clo.cli import app
 from robustbench_clo.models.folder import HistoryPoint, ModelConfig, read_config
 from robustbench_clo.studies import api, running
 from robustbench_clo.studies.definition import Contrast, read_study, study_of
-from robustbench_clo.studies.effects import Measurement, doubt_about, effects
+from robustbench_clo.studies.effects import Measurement, effects, why_not_converged
 from robustbench_clo.studies.summary import sentences
 from robustbench_clo.training import schedule
 
@@ -221,7 +221,7 @@ def test_convergence(curve, steps, doubt):
         HistoryPoint.model_construct(step=steps * at // 20, validation_accuracy=curve(at / 20)) for at in range(1, 21)
     ]
     sizes = {"images": {"training": 500, "validation": 500}, "settings": {"batch_size": 10}}
-    found = doubt_about([ModelConfig.model_construct(history=history, majority=0.1, **sizes)])
+    found = why_not_converged([ModelConfig.model_construct(history=history, majority=0.1, **sizes)])
     assert (doubt in found, bool(found)) == (True, bool(doubt))
 
 
