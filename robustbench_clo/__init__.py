@@ -1,4 +1,4 @@
-"""How much accuracy does a classifier keep when a few pixels, or one patch, belong to an attacker?"""
+"""Measure how much accuracy an image classifier keeps when an attacker changes a few pixels or one patch."""
 
 # Importing torch takes seconds, and `clo-bench --help` must not wait for it.
 lazy from robustbench_clo.core.edits import Edits

@@ -1,4 +1,4 @@
-"""`available`: the names that the options take. It imports only what the list needs, since torch takes seconds."""
+"""`available` lists the names that the options take. It imports only what a list needs, since torch is slow to load."""
 
 import ast
 from importlib.metadata import entry_points
@@ -15,7 +15,18 @@ lazy from robustbench_clo.models.pretrained import pretrained_names
 
 
 def available(kind: Literal["attacks", "defenses", "models", "datasets", "measures"]) -> dict[str, str]:
-    """Names and one-line descriptions. Plugins are read, not imported."""
+    """List the attacks, defenses, models, data sets or measures that can be chosen by name.
+
+    Args:
+        kind: What to list.
+
+    Returns:
+        Each name with a one-line description, which is empty for most of timm's models.
+
+    Example:
+        >>> "npixel" in available("attacks")
+        True
+    """
     if kind == "models":
         described = SUMMARIES | summaries()
         return described | {name: "" for name in pretrained_names() if name not in described}
@@ -29,6 +40,7 @@ def available(kind: Literal["attacks", "defenses", "models", "datasets", "measur
 
 
 def _summary(module: str) -> str:
+    """Return the first line of a plugin module's docstring, without importing the module."""
     spec = find_spec(module)
     if spec is None or not str(spec.origin).endswith(".py"):
         return ""

@@ -1,4 +1,4 @@
-"""`ablate` and `leaderboard`."""
+"""The commands `ablate` and `leaderboard`."""
 
 import json
 from dataclasses import asdict, replace
@@ -11,42 +11,48 @@ import robustbench_clo as clo
 from robustbench_clo.cli import terminal
 from robustbench_clo.cli.shared import AsJson, Device, given, shared_work, user_errors
 from robustbench_clo.core.options import DATASET_HELP
+from robustbench_clo.evaluation.options import BUDGET_HELP, QUERIES_HELP
 
 TABLES_SHOWN, ROWS_SHOWN = 10, 20
+SET_HELP = "Set an axis of the study file's grid, as AXIS=VALUE. An axis that is set several times takes each value."
 
 
 def ablate(
-    study: Annotated[Path | None, Argument(help="A study file in TOML, in place of the four arms.")] = None,
-    model: Annotated[str | None, Option(help="As for `train`.")] = None,
+    study: Annotated[Path | None, Argument(help="Run this TOML study file instead of the four arms.")] = None,
+    model: Annotated[str | None, Option(help="Train this model in each arm, given as for `train`.")] = None,
     dataset: Annotated[str | None, Option(help=DATASET_HELP)] = None,
-    seeds: Annotated[int | None, Option(help="Training runs of each arm.", show_default="3")] = None,
-    defense: Annotated[list[str] | None, Option(help="The volumizer arms' defense.", show_default="prosis3d")] = None,
-    curriculum: Annotated[str | None, Option(help="The curriculum arms' measure.", show_default="mi")] = None,
-    pretrained: Annotated[bool | None, Option("--pretrained", help="Fine-tune timm's weights.")] = None,
-    steps: Annotated[int | None, Option(help="Updates of each run.", show_default="2000")] = None,
-    batch_size: Annotated[int | None, Option(show_default="64")] = None,
-    size: Annotated[int | None, Option(help="As for `train`.")] = None,
+    seeds: Annotated[int | None, Option(help="Train each arm with this many seeds.", show_default="3")] = None,
+    defense: Annotated[list[str] | None, Option(help="Give two arms this defense.", show_default="prosis3d")] = None,
+    curriculum: Annotated[str | None, Option(help="Give two arms this curriculum.", show_default="mi")] = None,
+    pretrained: Annotated[bool | None, Option("--pretrained", help="Fine-tune timm's pretrained weights.")] = None,
+    steps: Annotated[int | None, Option(help="Train each model for this many updates.", show_default="2000")] = None,
+    batch_size: Annotated[int | None, Option(help="Use this many images in each update.", show_default="64")] = None,
+    size: Annotated[int | None, Option(help="Set the side of the network's input.")] = None,
     train_limit: Annotated[int | None, Option(help="Use only this many training images.")] = None,
     attack: Annotated[
-        list[str] | None, Option(help="Repeatable.", show_default="npixel-random, standard:quick")
+        list[str] | None, Option(help="Run this attack on each model.", show_default="npixel-random, standard:quick")
     ] = None,
-    budget: Annotated[list[str] | None, Option(help="As for `evaluate`.", show_default="1, or 1%")] = None,
-    queries: Annotated[int | None, Option(help="Passes per image and budget.", show_default="the attack's")] = None,
+    budget: Annotated[list[str] | None, Option(help=BUDGET_HELP, show_default="1, or 1%")] = None,
+    queries: Annotated[int | None, Option(help=QUERIES_HELP, show_default="set by the attack")] = None,
     limit: Annotated[int | None, Option(help="Attack this many images.", show_default="100")] = None,
-    settings: Annotated[
-        list[str] | None, Option("--set", help="AXIS=VALUE for the study's grid. Repeat an axis for several values.")
-    ] = None,
-    out: Annotated[Path, Option(help="Models, records and tables. Running a command again resumes it.")] = Path("runs"),
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the size of the work, and do none.")] = False,
+    settings: Annotated[list[str] | None, Option("--set", help=SET_HELP)] = None,
+    out: Annotated[Path, Option(help="Store models, records and tables here. A second run resumes.")] = Path("runs"),
+    dry_run: Annotated[bool, Option("--dry-run", help="Show how much work there is, without doing it.")] = False,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure what a volumizer and a curriculum each add, over seeds, or run the grid of a study file."""
-    shared: dict[str, Any] = {"out": out, "dry_run": dry_run, "device": device}
-    arms = given(locals())
-    arms = {
-        name: value for name, value in arms.items() if name not in (*shared, "shared", "study", "settings", "as_json")
-    }
+    """Measure what a defense and a curriculum each add, or run a study file.
+
+    Without a study file, it trains and attacks four arms: plain, with the curriculum, with the defense and with both.
+
+    Examples:
+      clo-bench ablate --model small-cnn --dataset cifar10 --dry-run
+      clo-bench ablate --model small-cnn --dataset cifar10 --seeds 5 --out runs
+      clo-bench ablate study.toml --set patch=8 --set patch=16
+    """
+    options = given(locals())
+    arms = {name: value for name, value in options.items() if name not in ("study", "settings", "as_json")}
+    shared = {name: arms.pop(name) for name in ("out", "dry_run", "device") if name in arms}
     with shared_work() as progress:
         if study and arms:
             raise clo.CloBenchError(f"--{next(iter(arms)).replace('_', '-')} is for the four arms. Put it in {study}.")
@@ -74,14 +80,20 @@ def _axes(settings: list[str]) -> dict[str, Any]:
 
 
 def leaderboard(
-    folders: Annotated[list[Path], Argument(help="Results folders, which are searched to any depth.")],
-    out: Annotated[list[Path] | None, Option(help="A .csv, .md, .tex or .html file to write. Repeatable.")] = None,
-    figures: Annotated[Path | None, Option(help="A folder for the figures, as PNG and PDF.")] = None,
-    gallery: Annotated[int, Option(help="Attacked images of each model on the HTML page.")] = 0,
-    dataset: Annotated[str | None, Option(help="The gallery's data set, if it has moved.")] = None,
+    folders: Annotated[list[Path], Argument(help="Search these folders and their subfolders for results.")],
+    out: Annotated[list[Path] | None, Option(help="Write the table to this .csv, .md, .tex or .html file.")] = None,
+    figures: Annotated[Path | None, Option(help="Save the figures in this folder, as PNG and PDF.")] = None,
+    gallery: Annotated[int, Option(help="Show this many attacked images of each model on the HTML page.")] = 0,
+    dataset: Annotated[str | None, Option(help="Read the gallery's images from here, if they have moved.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rank stored evaluations by their accuracy under `standard`."""
+    """Rank stored evaluations by their accuracy under the `standard` attack.
+
+    Examples:
+      clo-bench leaderboard runs
+      clo-bench leaderboard runs --out leaderboard.html --gallery 4
+      clo-bench leaderboard runs more-runs --out table.tex --figures figures
+    """
     with user_errors(), terminal.progress_bar() as progress:
         board = clo.leaderboard(folders, out, figures=figures, gallery=gallery, dataset=dataset, progress=progress)
     if as_json:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 from typer import Option
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 import robustbench_clo as clo
 from robustbench_clo.cli import terminal
@@ -18,14 +18,21 @@ from robustbench_clo.core.errors import WorkerLost
 from robustbench_clo.core.options import Options, declared
 from robustbench_clo.core.types import Progress, no_progress
 
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.", show_default="cuda if present")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Device = Annotated[str | None, Option(help="Run on this device: cpu, cuda or cuda:N.", show_default="cuda if present")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON. Everything else goes to stderr.")]
 
 
 class Command(TyperCommand):
-    """Refuses two values for an option that takes one, of which the parser would keep the last."""
+    """A command whose help says which options can be repeated, and which refuses two values for any other."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for option in self.params:
+            if isinstance(option, TyperOption) and option.multiple:
+                option.help = f"{option.help} This option can be repeated."
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # The parser keeps only an option's last value, so it is given ever longer prefixes of the arguments.
         first: dict[str | None, object] = {}
         for length in range(1, len(args) + 1):
             values: dict[Any, Any] = {}
@@ -35,15 +42,14 @@ class Command(TyperCommand):
                 value = values.get(option.name)
                 is_single = option.param_type_name == "option" and not option.multiple
                 if is_single and value is not None and first.setdefault(option.name, value) != value:
-                    ctx.fail(
-                        f"{option.opts[0]} takes one value, and is given two. Keep one, or run a command for each."
-                    )
+                    ctx.fail(f"{option.opts[0]} takes one value, but got two. Keep one, or run a command for each.")
         return super().parse_args(ctx, args)
 
 
 @contextmanager
 def user_errors() -> Iterator[None]:
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # or twenty lines of retries bury the cause
+    """Print a user's mistake or an interruption as one message, and exit with status 2 or 130."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its warnings about retries would bury the cause
     try:
         # Whatever a user's model prints must not break --json.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
@@ -59,7 +65,10 @@ def user_errors() -> Iterator[None]:
 
 @contextmanager
 def shared_work() -> Iterator[Progress]:
-    """For commands that `torchrun` may start several times. Only the first worker goes on to print."""
+    """Run a command's work on all of `torchrun`'s workers, with a progress bar.
+
+    Only the first worker continues after the block, to print the results.
+    """
     with user_errors(), clo.workers() as workers:
         if workers.leads:
             with terminal.progress_bar() as progress:
@@ -68,13 +77,13 @@ def shared_work() -> Iterator[Progress]:
             try:
                 yield no_progress
             except WorkerLost:
-                raise typer.Exit(2) from None  # the one that stopped has said why
+                raise typer.Exit(2) from None  # the worker that stopped has printed the reason
     if not workers.leads:
         raise typer.Exit
 
 
 def with_options(kind: type[Options], **defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the options that a dataclass declares, which it takes as `**options`, before its own."""
+    """Add a dataclass's options to a command, which receives them as `**options`. They precede its own options."""
 
     def decorate(command: Any) -> Any:
         parameters = [
@@ -101,5 +110,5 @@ def _annotation(parameter: Parameter, option: Any) -> Any:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Without the options that were not given, so that the API's defaults hold."""
+    """Drop the options that the user did not give, so that the API's defaults apply."""
     return {name: value for name, value in options.items() if value not in (None, [])}

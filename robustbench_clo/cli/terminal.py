@@ -1,4 +1,4 @@
-"""Tables, progress and messages. Users' text is printed as text, never as markup or control codes."""
+"""Prints tables, progress and messages. Text from users is never interpreted as markup or control codes."""
 
 import codecs
 import sys
@@ -29,7 +29,7 @@ WIDEST_COLUMN, INTERVAL_WIDTH = 30, 12
 
 
 def spell_out_missing_characters() -> None:
-    """For output in a legacy encoding, as Windows gives a program whose output goes to a file."""
+    """Print δ as delta, and so on, if the output's encoding lacks them, as on Windows when it goes to a file."""
 
     def spell(error: Any) -> tuple[str, int]:
         missing = error.object[error.start : error.end]
@@ -42,6 +42,7 @@ def spell_out_missing_characters() -> None:
 
 
 def plain(text: str) -> Text:
+    """Make text safe to print, by escaping its control codes and ignoring its markup."""
     return Text(printable(text))
 
 
@@ -51,11 +52,11 @@ def say(text: str, stderr: bool = False) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """A bar on a terminal; a line for every tenth in a log."""
+    """Show progress as a bar on a terminal, or as a line for every tenth of the work in a log."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Starting", total=1.0001)  # never reached, which would stop the clock between stages
+        task = bar.add_task("Starting", total=1.0001)  # reaching the total would stop the clock after one stage
         logged: set[tuple[str, int]] = set()
 
         def update(stage: str, share: float) -> None:
@@ -68,6 +69,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 
 def print_rows(rows: Sequence[Row]) -> None:
+    """Print the rows of an evaluation, with one table for each attack."""
     for (attack, queries), group in groupby(rows, lambda row: (row.attack, row.queries)):
         part = list(group)
         first = part[0]
@@ -76,22 +78,18 @@ def print_rows(rows: Sequence[Row]) -> None:
         say(f"{first.model}{defended} on {first.dataset}: {first.n} images, {first.n_correct} right when clean")
         setting = f"transferred from {first.source}" if first.source else first.setting
         say(f"{attack} ({setting}), up to {queries:,} passes per image and budget")
-        aimed = [f"target {first.target}"] if first.target is not None else []
-        proven = ["certified"] if first.certified_acc is not None else []
+        target_column = [f"target {first.target}"] if first.target is not None else []
+        certified_column = ["certified"] if first.certified_acc is not None else []
         unit = "N" if first.threat == "pixels" else "patch"
-        table = _table(unit, "clean accuracy", "attack accuracy", *proven, "δ", "β", *aimed)
+        table = _table(unit, "clean accuracy", "attack accuracy", *certified_column, "δ", "β", *target_column)
         for row in part:
             below, above = ("", "") if row.converged else ("≤", "≥")
-            cells = [
-                _share(row.clean_acc, row.clean_acc_ci),
-                _share(row.attack_acc, row.attack_acc_ci, below),
-                *(_share(row.certified_acc, row.certified_acc_ci) for _ in proven),
-                _share(row.delta, row.delta_ci, above),
-                _share(row.beta, row.beta_ci, below),
-            ]
-            cells += [
-                _share(row.target_success, row.target_success_ci, "≥" * (row.setting == "adaptive")) for _ in aimed
-            ]
+            cells = [_share(row.clean_acc, row.clean_acc_ci), _share(row.attack_acc, row.attack_acc_ci, below)]
+            if certified_column:
+                cells.append(_share(row.certified_acc, row.certified_acc_ci))
+            cells += [_share(row.delta, row.delta_ci, above), _share(row.beta, row.beta_ci, below)]
+            if target_column:
+                cells.append(_share(row.target_success, row.target_success_ci, "≥" * (row.setting == "adaptive")))
             share = str(row.budget).endswith("%")
             table.add_row(f"{row.budget} ({row.side}×{row.side})" if share else str(row.budget), *cells)
         _print(table)
@@ -103,9 +101,8 @@ def print_training(config: ModelConfig) -> None:
     table = _table("step", "loss", "accuracy", "validation loss", "validation accuracy")
     for point in config.history[::-4][::-1]:
         values = point.loss, point.accuracy, point.validation_loss, point.validation_accuracy
-        cells = (
-            "" if value is None else f"{value:{form}}" for value, form in zip(values, (".3f", ".1%") * 2, strict=True)
-        )
+        forms = ".3f", ".1%", ".3f", ".1%"
+        cells = ("" if value is None else format(value, form) for value, form in zip(values, forms, strict=True))
         table.add_row(f"{point.step:,}", *cells)
     if config.history:
         _print(table)
@@ -144,7 +141,7 @@ def print_tables(shown: Sequence[tables.Table], notes: Sequence[str], stderr: bo
             table.add_row(*(plain(cell.text).append(f"\n{cell.aside}" * bool(cell.aside), "dim") for cell in row))
         print()
         say(each.title)
-        # Wide enough that only names and headings are folded.
+        # The table is made wide enough that only names and headings wrap.
         widths = (max(len(cell.text) for cell in column) for column in zip(*each.rows, strict=True))
         _print(table, sum(min(WIDEST_COLUMN, max(width, INTERVAL_WIDTH)) + 2 for width in widths))
     for note in notes:
@@ -180,6 +177,7 @@ def print_verdicts(verdicts: Sequence[Verdict]) -> None:
 
 
 def _share(value: float | None, interval: Interval | None, bound: str = "") -> Text:
+    """Format a share as a percentage with its interval. `bound` is ≤ or ≥ if the value is only a bound."""
     if value is None or interval is None:
         return Text("undefined")
     text, aside = percent(value, interval)

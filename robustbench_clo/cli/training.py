@@ -1,4 +1,4 @@
-"""`train`, `inspect` and `draw`."""
+"""The commands `train`, `inspect` and `draw`."""
 
 import json
 from dataclasses import asdict
@@ -16,7 +16,15 @@ from robustbench_clo.training.options import TrainOptions
 
 @with_options(TrainOptions)
 def train(*, as_json: AsJson = False, **options: Any) -> None:
-    """Train a model, with or without a defense and a curriculum, into a folder that `evaluate --model` takes."""
+    """Train a model, with or without a defense and a curriculum.
+
+    The result is a folder that `evaluate --model` takes.
+
+    Examples:
+      clo-bench train --model small-cnn --dataset shapes --epochs 2 --out plain
+      clo-bench train --model resnet18 --dataset cifar10 --curriculum mi --out mi
+      clo-bench train --model plain --dataset shapes --defense denoiser --out new
+    """
     model, out = options["model"], options["out"]
     with shared_work() as progress:
         config = clo.train(**given(options), progress=progress)
@@ -30,15 +38,20 @@ def train(*, as_json: AsJson = False, **options: Any) -> None:
 
 def inspect(
     dataset: Annotated[str, Option(help=DATASET_HELP)],
-    measure: Annotated[str, Option(help="An image or hardness measure, with options as mi:bins=16.")] = "entropy",
-    out: Annotated[Path, Option(help="The folder for the two figures.")] = Path("runs/inspect"),
-    split: Annotated[str | None, Option(help="The data set's split.", show_default="train")] = None,
+    measure: Annotated[str, Option(help="Compute this image or hardness measure, as in mi:bins=16.")] = "entropy",
+    out: Annotated[Path, Option(help="Save the two figures in this folder.")] = Path("runs/inspect"),
+    split: Annotated[str | None, Option(help="Measure this split of the data set.", show_default="train")] = None,
     limit: Annotated[int | None, Option(help="Measure only this many images.")] = None,
-    size: Annotated[int | None, Option(help="The side that photos are cropped to.", show_default="224")] = None,
+    size: Annotated[int | None, Option(help="Crop photos to this side, in pixels.", show_default="224")] = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a measure's distribution over a data set and by class, and the easiest and hardest images."""
+    """Show a measure's distribution over a data set and by class, and the easiest and hardest images.
+
+    Examples:
+      clo-bench inspect --dataset shapes --measure mi
+      clo-bench inspect --dataset cifar10 --measure kdn --limit 1000
+    """
     options = {name: value for name, value in locals().items() if name != "as_json"}
     with user_errors(), terminal.progress_bar() as progress:
         inspection = clo.inspect(**options, progress=progress)
@@ -50,16 +63,20 @@ def inspect(
 
 
 def draw(
-    image: Annotated[Path | None, Argument(help="An image file.")] = None,
-    dataset: Annotated[str | None, Option(help=f"In place of a file. {DATASET_HELP}")] = None,
-    row: Annotated[int, Option(help="The image's row in the data set.")] = 0,
-    defense: Annotated[str, Option(help="prosis2d or prosis3d, with options.")] = "prosis3d",
-    size: Annotated[int | None, Option(help="The side that a photo is brought to.")] = None,
-    out: Annotated[Path | None, Option(help="The PNG file to write.", show_default="prosis.png")] = None,
+    image: Annotated[Path | None, Argument(help="Draw this image file.")] = None,
+    dataset: Annotated[str | None, Option(help="Draw an image from this data set instead of a file.")] = None,
+    row: Annotated[int, Option(help="Draw the image in this row of the data set.")] = 0,
+    defense: Annotated[str, Option(help="Show this defense: prosis2d or prosis3d, with any options.")] = "prosis3d",
+    size: Annotated[int | None, Option(help="Scale a photo to this side, in pixels.")] = None,
+    out: Annotated[Path | None, Option(help="Write the figure to this PNG file.", show_default="prosis.png")] = None,
 ) -> None:
-    """Draw what PROSIS makes of an image: its patches, their ranks, the 2D layout and the volume."""
-    options = dict(locals())
+    """Draw what PROSIS makes of an image: its patches, their ranks, the 2D layout and the volume.
+
+    Examples:
+      clo-bench draw photo.jpg --defense prosis3d:patch=32 --out prosis.png
+      clo-bench draw --dataset shapes --row 3 --defense prosis2d
+    """
     with user_errors():
-        order = clo.draw(**options)
+        order = clo.draw(image, dataset=dataset, row=row, defense=defense, size=size, out=out)
     terminal.say(f"Patches by rank, numbered in raster order: {' '.join(map(str, order))}")
     terminal.say(f"The figure is {out or 'prosis.png'}.")

@@ -1,4 +1,4 @@
-"""Curricula: the order in which training meets its images. Each is a batch sampler for a DataLoader."""
+"""Curricula set the order in which a network sees its training images. Each is a DataLoader's batch sampler."""
 
 from robustbench_clo.curricula.samplers import Curriculum, DeepCLO, Paced, Shuffled
 

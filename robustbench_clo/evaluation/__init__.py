@@ -1,1 +1,1 @@
-"""`evaluate` and `verify`: from a model and a data set to stored records, and back."""
+"""`evaluate` attacks a model and stores the records, and `verify` checks stored records against the model."""

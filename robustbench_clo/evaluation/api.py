@@ -1,4 +1,4 @@
-"""`evaluate`: checks the options, has each attack run, and turns the records into a report."""
+"""`evaluate` checks the options, runs each attack, and turns the records into a report."""
 
 import re
 from collections.abc import Sequence
@@ -35,19 +35,27 @@ from robustbench_clo.search.protocols import Attack, Trainable, Traits, load_att
 
 DEFAULT_ATTACKS: dict[Kind, str] = {"pixels": "npixel", "patch": "patch"}
 SAMPLE_QUERIES = 40
-"""On the 20-photo sample, so that a first run takes minutes."""
+"""The cap on an attack's default passes on the 20 sample photos, so that a first run takes only minutes."""
 
 
 @takes(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> Report:
     """Attack a classifier, and measure how much accuracy it keeps.
 
+    Without a `dataset`, a model folder from `train` is scored on its own held-out images, and any other model on 20
+    ImageNet photos. Without `out`, the records go to a temporary folder.
+
     Returns:
-        A report with one row for each attack and budget, and one for the worst case of several attacks.
+        A report. Its `rows` hold the scores of each attack at each budget, and of the worst case if there are
+        several attacks. Its `notes` say how to read them, and `records()` gives the result for each image.
+
+    Raises:
+        CloBenchError: An option, the model or the data cannot be used. The message says what to change.
 
     Example:
         >>> report = evaluate("resnet50", attack="npixel", budget=[1, 4])
-        >>> [row.attack_acc for row in report.rows]
+        >>> for row in report.rows:
+        ...     print(row.budget, row.clean_acc, row.attack_acc)
     """
     attacks, budgets = attacks_and_budgets(options.attack, options.budget)
     trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
@@ -70,13 +78,11 @@ def evaluate(options: EvaluateOptions) -> Report:
         sweeps, patch_store = [_sweep(plugin, threats, options, task) for plugin in attacks], None
         if trains:
             progress("Reading training images", 0)
-            patch_store = PatchStore(
-                task, dataset if options.train_data is None else options.train_data, setup.seed, store
-            )
+            train_data = dataset if options.train_data is None else options.train_data
+            patch_store = PatchStore(task, train_data, setup.seed, store)
         folders = _example_folders(options.save_examples if workers.leads else None, attacks)
-        writers = [
-            ExampleWriter(each, task.labels, budgets, task.vocabulary.name_of) if each else None for each in folders
-        ]
+        name_of = task.vocabulary.name_of
+        writers = [ExampleWriter(each, task.labels, budgets, name_of) if each else None for each in folders]
         planner = Planner(task, setup, store, options.tuned, progress)
         planner.avoid_stale_records(list(zip(attacks, sweeps, strict=True)), patch_store)
         runner, manifests = Runner(task, planner, store, patch_store, progress), []
@@ -89,7 +95,7 @@ def evaluate(options: EvaluateOptions) -> Report:
 
 
 def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
-    """The setup, and the data set. A trained model defaults to its own data set, held-out split and label map."""
+    """Return the setup and the data set. A trained model defaults to its own data set, held-out split and label map."""
     checkpoint, dataset, split, label_map = options.checkpoint, options.dataset, options.split, options.label_map
     trained = ModelSpec.parse(checkpoint) if is_model_folder(checkpoint) else model
     if checkpoint and (model.format == "folder" or trained.format == "object"):
@@ -98,9 +104,7 @@ def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
         raise CloBenchError("Give --size or --test-size, not both.")
     if config := trained.config:
         if dataset is None and (dataset := config.dataset) is None:
-            raise CloBenchError(
-                f"{trained.name} was trained on a Python object. Name the images to score with --dataset."
-            )
+            raise CloBenchError(f"{trained.name} was trained on a Python object. Name the test images with --dataset.")
         split = split or (config.split if config.dataset and locate_dataset(dataset) == config.dataset else None)
         label_map = config.label_map if label_map is None else label_map
     dataset = SAMPLE if dataset is None else dataset
@@ -119,15 +123,13 @@ def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
 
 
 def _sweep(plugin: Plugin[Attack], threats: Sequence[Threat], options: EvaluateOptions, task: Task) -> Sweep:
-    queries, target = (
-        options.queries or _default_queries(plugin.instance, task),
-        _target_of(plugin, options.target, task),
-    )
+    queries = options.queries or _default_queries(plugin.instance, task)
+    target = _target_of(plugin, options.target, task)
     return Sweep(plugin.instance, threats, queries, options.seed or 0, target, skip_certified=options.skip_certified)
 
 
 def attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugin[Attack]], list[str]]:
-    """Either one, where it is not given, follows from the other's threat."""
+    """Load the attacks and parse the budgets. If only one of them is given, the other defaults to the same threat."""
     budgets = None if budget is None else parse_budgets(budget)
     if attack is None:
         attack = DEFAULT_ATTACKS[kind_of(budgets[0]) if budgets else "pixels"]
@@ -150,27 +152,26 @@ def attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugi
 
 
 def _target_of(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | None:
+    """Return the index of the target class, which --target or the attack's own options may name."""
     preset = Traits.of(plugin.instance).target
-    aims = {task.vocabulary.index_of(wanted) for wanted in (target, preset) if wanted is not None}
-    if len(aims) > 1:
+    targets = {task.vocabulary.index_of(wanted) for wanted in (target, preset) if wanted is not None}
+    if len(targets) > 1:
         raise CloBenchError(f"{plugin.name} aims at {preset} and --target at {target}. Give one of them.")
-    if not aims <= set(task.classes):
-        raise CloBenchError(
-            f"Target {(preset if target is None else target)!r} is none of the classes that --restrict-classes leaves."
-        )
-    return aims.pop() if aims else None
+    if not targets <= set(task.classes):
+        named = preset if target is None else target
+        raise CloBenchError(f"Target {named!r} is none of the classes that --restrict-classes leaves.")
+    return targets.pop() if targets else None
 
 
 def _default_queries(attack: Attack, task: Task) -> int:
     queries = attack.default_queries(task.framing.pixels)
     if not 1 <= queries <= MAX_QUERIES:
-        raise CloBenchError(
-            f"An attack's default effort is {queries} passes. Give --queries from 1 to {MAX_QUERIES:,}."
-        )
+        raise CloBenchError(f"The attack's default is {queries} passes. Give --queries from 1 to {MAX_QUERIES:,}.")
     return min(queries, SAMPLE_QUERIES) if task.image_set.is_demo and not Traits.of(attack).effort else queries
 
 
 def _example_folders(folder: PathLike | None, attacks: Sequence[Plugin[Attack]]) -> Sequence[Path | None]:
+    """Return each attack's folder for examples. Several attacks get a subfolder each."""
     if folder is None or len(attacks) == 1:
         return [None if folder is None else Path(folder)] * len(attacks)
     names = [re.sub(r"[^\w=-]+", "_", plugin.name) for plugin in attacks]

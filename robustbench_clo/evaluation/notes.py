@@ -1,4 +1,4 @@
-"""What a reader must know beside the numbers."""
+"""The notes under a table of results, which say what the numbers do and do not show."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from robustbench_clo.records.scores import Row
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
 from robustbench_clo.search.verifier import MAJORITY_VOTES
 
-FINDINGS = {
+NOTE_FOR_FLAG = {
     "probabilities": "The {model} returns probabilities, which saturate. Attacks used the logits before them, "
     "or else their logarithms.",
     "saturated": "The {model} bends its logits, as a sigmoid or a clamp does. Attacks used them from before that.",
@@ -29,6 +29,7 @@ FINDINGS = {
 
 
 def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
+    """Return the notes that apply to these rows."""
     notes = []
     if task.vocabulary.matches:
         notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
@@ -36,7 +37,7 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
         notes.append(f"The target, class {target}, is {task.vocabulary.name_of(target)}.")
     for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
         model = "source" if flag.startswith("source-") else "model"
-        notes.append(FINDINGS[flag.removeprefix("source-")].format(model=model))
+        notes.append(NOTE_FOR_FLAG[flag.removeprefix("source-")].format(model=model))
     if all(row.setting == "non-adaptive" for row in rows):
         notes.append("No attack searched on the scored model, so attack accuracy does not show that it is robust.")
     notes += [f"The {row.budget} patch of {row.attack} is saved as {row.patch_file}." for row in rows if row.patch_file]

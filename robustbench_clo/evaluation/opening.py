@@ -33,12 +33,15 @@ from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.search.checks import AttackerView, examine
 
 SAMPLE_IMAGES = 16
-"""On which a certificate's premises are tested."""
+"""The number of images on which the assumptions behind a certificate are tested."""
 
 
 @contextmanager
 def open_task(setup: Setup, device: torch.device, model: ModelSpec, dataset: Any, defense: Any) -> Iterator[Task]:
-    """Load what the setup names, or the given objects where it has None. A user's module is handed back unchanged."""
+    """Load what the setup names, and use the given objects where it names nothing.
+
+    A user's module gets its mode and device back on exit.
+    """
     defenses = Chain.load(setup.defense or defense)
     for link in defenses.needs_training:
         raise CloBenchError(
@@ -81,7 +84,10 @@ def open_task(setup: Setup, device: torch.device, model: ModelSpec, dataset: Any
 def _without_training_images(
     image_set: ImageSet, rows: list[int], network: nn.Module, setup: Setup
 ) -> tuple[ImageSet, list[int], int]:
-    """The images and rows to score, and how many of them the model was trained on. Only `--split train` keeps any."""
+    """Return the images and rows to score, and how many of them the model was trained on.
+
+    Training images are left out unless the user gave `--split train`.
+    """
     seen = training_images(network)
     overlap = len(rows) - len(unseen_rows(image_set, rows, seen)) if seen else 0
     if not overlap or setup.keep_trained_on:
@@ -91,6 +97,7 @@ def _without_training_images(
 
 
 def _classifier(network: nn.Module, defenses: Chain, framing: Framing, setup: Setup) -> nn.Module:
+    """Wrap the network in its upscaling and its defenses."""
     if setup.size and framing.upscale and isinstance(network, Defended):
         raise CloBenchError("--size would upscale the images before the model's defense. Leave it out.")
     if setup.size:
@@ -102,6 +109,7 @@ def _classifier(network: nn.Module, defenses: Chain, framing: Framing, setup: Se
 def _labels_and_classes(
     image_set: ImageSet, rows: list[int], vocabulary: Vocabulary, setup: Setup
 ) -> tuple[dict[int, int], Sequence[int]]:
+    """Return the model's class index for each row, and the classes that may be predicted."""
     # The classes to restrict to are those of the whole data set, whatever --limit chose.
     seen = range(image_set.size) if setup.restrict_classes else rows
     mapping = map_labels(image_set, {image_set.label(row) for row in seen}, vocabulary, setup.label_map)
@@ -114,19 +122,26 @@ def _labels_and_classes(
 def _examined(
     original: Engine, sample: Tensor, classes: Sequence[int], outputs: int
 ) -> tuple[Engine, AttackerView, Certifies | None, str | None]:
-    """The classifier and the attacker's view, restricted to the classes, and the certificate or why there is none."""
+    """Check the model for gradient masking and for a certificate, and restrict it to the classes.
+
+    Returns the classifier, the attacker's view of it, its certifier, and the reason if its certificate is not valid.
+    """
     if len(classes) < outputs:
         original = replace(original, module=voting_among(original.module, Restrict(classes, outputs).to(sample.device)))
     view = examine(original, sample[:1])
     original.fills = view.engine.fills
     certificate = certifier_of(original.module, "random" in view.flags, sample)
-    alike = view.engine.module is original.module and not view.flags
+    is_same = view.engine.module is original.module and not view.flags
     view = replace(view, engine=restricted(view.engine, classes, outputs))
-    return view.engine if alike else restricted(original, classes, outputs), view, *certificate
+    return view.engine if is_same else restricted(original, classes, outputs), view, *certificate
 
 
 def _may_be_trained_on(network: nn.Module, setup: Setup, image_set: ImageSet) -> bool:
-    """Without its fingerprints, a model's own held-out split is all that is known to be new to it."""
+    """Tell whether these images may include training images that cannot be recognised.
+
+    That happens when a model has lost its trained_on.safetensors. Only its own held-out split is then known to be new
+    to it.
+    """
     for lost in lost_fingerprints(network):
         is_own_data = setup.dataset is not None and setup.dataset == lost.dataset
         is_own_split = is_own_data and setup.split == lost.split
@@ -141,6 +156,7 @@ def _may_be_trained_on(network: nn.Module, setup: Setup, image_set: ImageSet) ->
 
 
 def restricted(engine: Engine, classes: Sequence[int], outputs: int) -> Engine:
+    """Return an engine that predicts only these classes, out of the model's `outputs` classes."""
     if len(classes) == outputs:
         return engine
     return replace(engine, module=nn.Sequential(engine.module, Restrict(classes, outputs).to(engine.device)))

@@ -1,4 +1,4 @@
-"""What a universal patch is trained on: the attacker's classifier, and images that are never scored."""
+"""Trains universal patches on images that are never scored, and stores them."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -20,23 +20,22 @@ from robustbench_clo.runtime.engine import Engine, within_memory
 from robustbench_clo.search.protocols import PatchTraining, Trainable
 
 MAX_IMAGES, MAX_PIXELS = 5000, 2**25
-"""The training images are held in memory: at most this many, and 100 MB."""
+"""The limits on the training images, which are held in memory. That many pixels take 100 MB."""
 
 
 class PatchStore:
     """Holds a task's training images, and trains each patch once."""
 
     def __init__(self, task: Task, dataset: Any, seed: int, store: Store) -> None:
-        """It takes the data set's training split, or else all its rows. Copies of scored images drop out."""
+        """Read the data set's training split, or all of it if it has none, without copies of the scored images."""
         self._store = store
         if not task.attacked.engine.gradients:
             raise CloBenchError("A universal patch needs gradients, and this model gives none. Train it on a --source.")
         scored = {digest_of(image) for _, image in task.framing.read(task.image_set, list(task.labels))}
         most = max(1, min(MAX_IMAGES, MAX_PIXELS // task.framing.pixels))
         image_set = open_for_training(dataset, most)
-        kept = list(
-            islice((image for image in _shuffled(task, image_set, most, seed) if digest_of(image) not in scored), most)
-        )
+        unscored = (image for image in _shuffled(task, image_set, most, seed) if digest_of(image) not in scored)
+        kept = list(islice(unscored, most))
         if not kept:
             raise CloBenchError(
                 f"A universal patch is trained on images that are not scored, and {image_set.name} has none. "
@@ -54,7 +53,10 @@ class PatchStore:
         engine: Callable[[], Engine],
         report: Callable[[float], None],
     ) -> Tensor:
-        """Always as its PNG holds it, so that the file repeats the result."""
+        """Return the patch, and train it first if it is not stored.
+
+        It is always read back from its PNG file, so that the file reproduces the result.
+        """
         if self._store.read_patch(key) is None:
             seed = seed_of("training", self._seed, threat.shape)
 
@@ -64,10 +66,9 @@ class PatchStore:
                     return attack.train_patch(PatchTraining(self._images, threat, target, generator, report, engine()))
 
             picture = within_memory(train, engine())
-            if picture.shape != (4, threat.side, threat.side) or not picture.isfinite().all():
-                raise CloBenchError(
-                    f"An attack's `train_patch` must return finite RGBA [4, {threat.side}, {threat.side}]."
-                )
+            shape = [4, threat.side, threat.side]
+            if list(picture.shape) != shape or not picture.isfinite().all():
+                raise CloBenchError(f"An attack's `train_patch` must return finite RGBA {shape}.")
             self._store.write_patch(key, picture)
         stored = self._store.read_patch(key)
         assert stored is not None
@@ -75,7 +76,10 @@ class PatchStore:
 
 
 def _shuffled(task: Task, image_set: ImageSet, chunk: int, seed: int) -> Iterator[Tensor]:
-    """Images in random order, since the rows may be sorted by class. A source is read in ascending order."""
+    """Yield the images in random order, since the rows may be sorted by class.
+
+    An image set can be read only in ascending order, so each chunk is read that way and then shuffled.
+    """
     for part in torch.randperm(image_set.size, generator=torch.Generator().manual_seed(seed)).split(chunk):
         rows = sorted(part.tolist())
         images = {row: image for row, (_, image) in zip(rows, task.framing.read(image_set, rows), strict=True)}

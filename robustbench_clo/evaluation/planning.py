@@ -1,4 +1,4 @@
-"""Cuts a task into units, and names each by all that can change its records."""
+"""Splits a task into work units, and gives each a key that covers everything that can change its records."""
 
 import math
 import time
@@ -45,6 +45,8 @@ SIGNATURE_IMAGES = 8
 
 
 class Planner:
+    """Works out the keys, the work units and the manifest of each attack on one task."""
+
     def __init__(self, task: Task, setup: Setup, store: Store, tuned: bool, progress: Progress) -> None:
         self._task, self._setup, self._store, self._tuned, self._progress = task, setup, store, tuned, progress
         rows = list(task.labels)
@@ -55,30 +57,29 @@ class Planner:
         task.framing.require_repeatable(task.image_set, first.indices, first.images)
         self.sample = to_unit(first.images).to(task.original.device)
         self._facts = facts_of(task, fingerprints)
-        # The manifest names the model as it was given; records depend on all that wraps it too.
+        # The manifest has the digests of the bare model. The keys cover its defenses and other wrappers too.
         self._digests_of = cache(lambda module, spec: (weights_digest(module), code_digest(module, spec)))
         self._weights, self._code = self._digests_of(task.network, setup.model)
         self._model_key = self._key_of(task.original, setup.model, task.view)
         self._source_key, self._source_scores = None, None
         if task.source:
             self._source_key = self._key_of(task.attacked.engine, task.source.spec, task.attacked)
-            # Records hold none of a source's scores to replay, so those of some real images sign for it.
+            # Records hold no scores of the source to replay, so its signature is taken on real images.
             images = self.sample[:SIGNATURE_IMAGES]
             content = key_of(self._source_key, digest_of(images))
             self._source_scores = store.model_key(content, _scores([task.attacked.engine], images))
 
     def _key_of(self, engine: Engine, spec: str | None, view: AttackerView) -> str:
-        # Votes or saturated outputs would be the same for many models, so the scores behind them sign too.
-        signers = [engine, view.engine] if view.flags or view.engine is not engine else [engine]
-        images = fixed_images(self._task.framing.size)
-        signature = _scores(signers, images)
+        # Many models give the same votes or saturated outputs, so the signature includes the logits behind them.
+        engines = [engine, view.engine] if view.flags or view.engine is not engine else [engine]
+        signature = _scores(engines, fixed_images(self._task.framing.size))
         state = state_digest(engine.module, lambda: _scores([engine], self.sample[:1]))
-        # A model may hold its worker's rank. Workers that differ in more disagree on the signature.
+        # A model may store its worker's rank, so all use the first worker's state. Real differences change signatures.
         content = key_of(*self._digests_of(engine.module, spec), current_workers().gather(state)[0])
         return self._store.model_key(content, signature)
 
     def _read_all(self) -> tuple[list[str], list[int]]:
-        """Each unit's digest and each image's fingerprint. It finds an unreadable image before any long work."""
+        """Return each unit's digest and each image's fingerprint. An unreadable image fails here, before any attack."""
         task, workers, fingerprints, digests = self._task, current_workers(), dict[int, int](), dict[int, str]()
         groups = workers.share(self._groups)
         for batch in replace(task, image_set=with_fingerprints(task.image_set, fingerprints)).batches(groups):
@@ -87,7 +88,10 @@ class Planner:
         return workers.merge(digests), workers.merge(fingerprints)
 
     def avoid_stale_records(self, runs: Sequence[tuple[Plugin[Attack], Sweep]], patch_store: PatchStore | None) -> None:
-        """If stored records do not replay, they are another model's. They stay, and this model gets the next key."""
+        """Give the model a new key if the records under its key do not replay.
+
+        Such records come from another model that the hashes cannot tell apart from this one. They are kept.
+        """
         while any(current_workers().gather(not all(self._replays(*run, patch_store) for run in runs))):
             signature = self._store.signature(self._model_key)
             self._model_key = self._store.model_key(key_of(self._model_key, "next"), torch.tensor(signature))
@@ -103,6 +107,7 @@ class Planner:
         return True
 
     def batches(self, units: Sequence[Unit]) -> Iterator[Batch]:
+        """Read each unit's images, and fail if they differ from those that its key was made from."""
         for unit, batch in zip(units, self._task.batches([unit.indices for unit in units]), strict=True):
             if batch.digest() != unit.images_digest:
                 raise CloBenchError(UNREPEATABLE)
@@ -110,7 +115,10 @@ class Planner:
 
     @cached_property
     def _latency_ms(self) -> float:
-        """The best of a few full batches. One will do if it is so slow that claiming its memory hardly counts."""
+        """The time per image in the fastest of a few full batches.
+
+        A very slow model runs only one, since the cost of warming up is then negligible.
+        """
         engine, seconds = self._task.original, list[float]()
         rows = torch.arange(engine.batch_size) % len(self.sample)
         while len(seconds) < 5 and sum(seconds) < (SLOW_SECONDS if len(seconds) < 2 else LATENCY_SECONDS):
@@ -157,6 +165,7 @@ class Planner:
         ]
 
     def manifest(self, plugin: Plugin[Attack], sweep: Sweep, patch_store: PatchStore | None) -> Manifest:
+        """Return the attack's manifest, which the first worker writes and the others read."""
         identity = self._identity(plugin, sweep, patch_store)
         key, workers = evaluation_key(self._units(identity)), current_workers()
         workers.require_same(key)
@@ -167,7 +176,7 @@ class Planner:
 
     def _new_manifest(self, plugin: Plugin[Attack], sweep: Sweep, key: str, identity: Identity) -> Manifest:
         task, traits, earlier = self._task, Traits.of(sweep.attack), None
-        with suppress(CloBenchError):  # there is none, or a damaged one, which this replaces
+        with suppress(CloBenchError):  # a missing or damaged manifest is replaced
             earlier = self._store.read_manifest(key)
         if earlier and (earlier.plan.runs_on(task.original.device) or self._store.is_finished(earlier)):
             plan = earlier.plan
@@ -206,7 +215,7 @@ class Planner:
 
 
 def facts_of(task: Task, fingerprints: Sequence[int]) -> dict[str, Any]:
-    """The manifest's fields that follow from the model and its images alone, so that `verify` can work them out too."""
+    """Return the manifest's fields that follow from the model and its images alone, which `verify` recomputes."""
     rows = list(task.labels)
     labels = list(map(task.image_set.label, rows))
     history = task.network.history if isinstance(task.network, Described) else ()

@@ -20,9 +20,12 @@ from robustbench_clo.search.verifier import certificates, verifier_for
 @dataclass(frozen=True)
 class Tolerance:
     logits: float
-    """How far a replayed logit may lie from the stored one, as a share of the largest."""
+    """How far a replayed logit may lie from the stored one, as a share of the largest logit."""
     same_label: bool
-    """Rounding may turn a near tie. That is no sign of a changed model, but it is no verified success either."""
+    """Whether the labels must agree too.
+
+    A near tie that rounding flips is no sign of a changed model, but it is not a verified success either.
+    """
 
 
 TO_VERIFY, TO_REUSE = Tolerance(1e-3, same_label=True), Tolerance(2e-4, same_label=False)
@@ -31,7 +34,7 @@ TO_VERIFY, TO_REUSE = Tolerance(1e-3, same_label=True), Tolerance(2e-4, same_lab
 def disagreements(
     task: Task, batch: Batch, records: Sequence[Record], vote_seeds: Sequence[int], tolerance: Tolerance
 ) -> Iterator[str]:
-    """Where the model does not give one unit's stored scores or certificates."""
+    """Yield a message for each of a unit's records whose scores or certificate the model does not reproduce."""
     verifier = verifier_for(task.original, batch.images, batch.labels, None, vote_seeds)
     rows = torch.arange(len(batch.labels))
     for of_budget in batched(records, len(rows), strict=False):
@@ -43,10 +46,10 @@ def disagreements(
         except CloBenchError as error:
             yield f"Images {of_budget[0].index} to {of_budget[-1].index}: {error}"
             continue
-        claimed = any(record.certified for record in of_budget)
-        proofs = certificates(task.certifier if claimed else None, task.original, verifier, [threat])
+        is_claimed = any(record.certified for record in of_budget)
+        certified = certificates(task.certifier if is_claimed else None, task.original, verifier, [threat])
         for row, record in enumerate(of_budget):
-            if record.certified and not (proofs and proofs[threat][row]):
+            if record.certified and not (certified and certified[threat][row]):
                 yield f"Image {record.index}, budget {record.budget}: the model does not give the stored certificate."
             elif not _agree(record.clean_scores, verifier.clean_logits[row], tolerance):
                 yield f"Image {record.index}: the model's clean scores differ from the stored ones."

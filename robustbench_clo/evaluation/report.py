@@ -13,14 +13,27 @@ from robustbench_clo.records.store import Store
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `evaluate`."""
+
     rows: list[Row]
+    """The scores of each attack at each budget, followed by the worst case if there are several attacks."""
     notes: list[str]
-    """What a reader must know beside the numbers."""
+    """Sentences that say what the scores do and do not show."""
     _store: Store = field(repr=False)
     manifests: list[Manifest] = field(repr=False)
 
     def records(self, attack: str | None = None) -> Iterator[Record]:
-        """Stream the records of the first attack, or of the one named as in its rows."""
+        """Read an attack's records, one for each image and budget.
+
+        Args:
+            attack: The attack's name as the rows give it, or "worst-case". The default is the first attack.
+
+        Returns:
+            An iterator over the records.
+
+        Example:
+            >>> broken = [record.index for record in report.records() if record.broken]
+        """
         for manifest in self.manifests:
             if attack in (None, manifest.attack):
                 return self._store.records(manifest)
@@ -30,6 +43,7 @@ class Report:
 
 
 def rows_of(manifests: Sequence[Manifest], store: Store) -> list[Row]:
+    """Score the stored records of these evaluations, and add their worst case if there are several."""
     tables = []
     for manifest in manifests:
         files = {budget: str(store.patch_path(key)) for budget, key in manifest.patches.items()}

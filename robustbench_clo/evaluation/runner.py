@@ -1,9 +1,9 @@
-"""Runs those units of an evaluation that the store does not hold yet. Workers deal them out among themselves."""
+"""Runs the work units of an evaluation that are not stored yet, shared out among the workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
@@ -32,11 +32,12 @@ class Runner:
     progress: Progress
 
     def run(self, plugin: Plugin[Attack], sweep: Sweep) -> Manifest:
+        """Run one attack on the units that lack records, and return its manifest."""
         manifest = self.planner.manifest(plugin, sweep, self.patch_store)
         workers, task = current_workers(), self.task
         engine = cache(partial(build_engine, task.attacked.engine, manifest.plan, self.planner.sample))
         if self.patch_store and isinstance(sweep.attack, Trainable):
-            sweep = replace(sweep, trained=self._patches(self.patch_store, plugin, sweep, manifest, engine))
+            sweep = replace(sweep, trained=self._patches(self.patch_store, sweep, manifest, engine))
         units = workers.share(list(enumerate(manifest.units)))
         missing = workers.merge({at: at for at, unit in units if self.store.read_table(unit.key) is None})
         todo = workers.share([manifest.units[at] for at in missing])
@@ -53,18 +54,14 @@ class Runner:
         return manifest
 
     def _patches(
-        self,
-        patch_store: PatchStore,
-        plugin: Plugin[Any],
-        sweep: Sweep,
-        manifest: Manifest,
-        engine: Callable[[], Engine],
+        self, patch_store: PatchStore, sweep: Sweep, manifest: Manifest, engine: Callable[[], Engine]
     ) -> dict[Threat, Tensor]:
+        """Return a universal patch for each budget. The workers share out the training of the different sizes."""
+
         def patch(threat: Patch) -> Tensor:
-            report = partial(self.progress, f"Training {plugin.name} at {threat}")
-            return patch_store.patch(
-                manifest.patches[str(threat)], plugin.instance, threat, sweep.target, engine, report
-            )
+            attack, key = cast(Trainable, sweep.attack), manifest.patches[str(threat)]
+            report = partial(self.progress, f"Training {manifest.attack} at {threat}")
+            return patch_store.patch(key, attack, threat, sweep.target, engine, report)
 
         workers, threats = current_workers(), [threat for threat in sweep.threats if isinstance(threat, Patch)]
         for threat in workers.share(list({threat.side: threat for threat in threats}.values())):

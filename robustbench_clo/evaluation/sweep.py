@@ -1,4 +1,4 @@
-"""One work unit: an attack on a batch of images, through the budgets from small to large."""
+"""Runs one work unit: an attack on a batch of images, at each budget from the smallest to the largest."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -29,28 +29,31 @@ from robustbench_clo.search.verifier import (
 )
 
 SCORE_BASED: dict[Kind, str] = {"pixels": "npixel:gradients=false", "patch": "patch:gradients=false"}
-"""These take over from an attack that needs gradients which the model does not give."""
+"""The attacks that take over when an attack needs gradients and the model gives none."""
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """One attack with its budgets and settings."""
+
     attack: Attack
     threats: Sequence[Threat]
     queries: int
     seed: int
     target: int | None
     trained: Mapping[Threat, Tensor] = field(default_factory=dict)
+    """The universal patch for each budget, if the attack trains one."""
     skip_certified: bool = False
 
     def adapts(self, task: Task) -> bool:
-        """Whether the attack searches on the very classifier that is scored."""
+        """Tell whether the attack is adaptive, which means that it searches on the classifier that is scored."""
         return self.attack.searches and task.source is None
 
     def vote_seeds(self, task: Task) -> list[int]:
         return vote_seeds(self.seed, task.view.flags)
 
     def run(self, batch: Batch, task: Task, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
-        """The batch's records, budget by budget. `report` hears the share of the work that is done."""
+        """Return the batch's records, ordered by budget. `report` is called with the share of the work that is done."""
         started = time.perf_counter()
         verifier = verifier_for(task.original, batch.images, batch.labels, self.target, self.vote_seeds(task))
         with seeded(seed_of(self.seed, batch.indices[0]), tuned.device):
@@ -60,43 +63,35 @@ class Sweep:
         def report_budget(share: float) -> None:
             report((len(by_budget) + share) / len(self.threats))
 
-        arena, proofs = None, certificates(task.certifier, task.original, verifier, self.threats)
+        arena, certified = None, certificates(task.certifier, task.original, verifier, self.threats)
         for threat in self.threats:
-            # Not seeded by the model, so that two models meet the same random edits.
+            # The seed does not depend on the model, so that two models face the same random edits.
             seed = seed_of(self.seed, batch.indices[0], threat.shape)
             generator, previous = torch.Generator().manual_seed(seed), arena if self.adapts(task) else None
-            arena = Arena(
-                search_verifier,
-                tuned,
-                threat,
-                self.queries,
-                generator,
-                previous,
-                report_budget,
-                self.trained.get(threat),
-            )
-            if self.skip_certified and proofs:
-                arena.counter.attacked &= ~proofs[threat]
+            patch = self.trained.get(threat)
+            arena = Arena(search_verifier, tuned, threat, self.queries, generator, previous, report_budget, patch)
+            if self.skip_certified and certified:
+                arena.counter.attacked &= ~certified[threat]
             with seeded(seed_of(seed), tuned.device), exact_fp32(tuned.device):  # also in backward passes
                 self._attack(arena)
-            # Judged afresh, so that nothing an attack did to its arena can reach the records.
+            # The edits are verified again, so that an attack cannot affect the records by changing its arena.
             scores = verifier.replay(torch.arange(len(batch.labels)), arena.best, threat)
             now = time.perf_counter()
             inherited = [record.broken for record in by_budget[-1]] if previous else [False] * len(scores)
-            by_budget.append(
-                _records(batch, arena, verifier, scores, inherited, search_verifier is verifier, now - started)
-            )
+            same_scale = search_verifier is verifier
+            by_budget.append(_records(batch, arena, verifier, scores, inherited, same_scale, now - started))
             started = now
         if self.adapts(task):
             self._share_successes(by_budget)
-        if proofs:
-            by_budget = [
-                _with_proofs(records, proofs[threat]) for records, threat in zip(by_budget, self.threats, strict=True)
-            ]
+        if certified:
+            by_budget = [_with_certificates(by_budget[at], certified[threat]) for at, threat in enumerate(self.threats)]
         return [record for records in by_budget for record in records]
 
     def _search_verifier(self, batch: Batch, task: Task, verifier: Verifier) -> Verifier:
-        """The verifier itself, unless the attacker sees other scores or must not learn its verdicts."""
+        """Return the verifier that the attack consults.
+
+        It differs from the final one if the attacker sees other scores, or must not learn the final verdicts.
+        """
         engine, transfer = task.attacked.engine, task.source is not None
         if transfer or engine.eot_samples > 1:
             return TrialVote(engine, batch.images, batch.labels, self.target, transfer)
@@ -113,7 +108,7 @@ class Sweep:
                 load_attack(SCORE_BASED[arena.threat.kind]).instance.run(arena)
 
     def _share_successes(self, by_budget: list[list[Record]]) -> None:
-        """A success counts for every budget that its edit fits, also one smaller than that which found it."""
+        """Count each success at every budget that its edit fits, including smaller ones than it was found at."""
         for row, records in enumerate(zip(*by_budget, strict=True)):
             successes = [(number, record) for number, record in enumerate(records) if record.broken]
             for number, threat in enumerate(self.threats):
@@ -129,7 +124,7 @@ class Sweep:
                     )
 
 
-def _with_proofs(records: Sequence[Record], proven: Tensor) -> list[Record]:
+def _with_certificates(records: Sequence[Record], proven: Tensor) -> list[Record]:
     for record, certified in zip(records, proven, strict=True):
         if certified and not record.robust:
             raise CloBenchError(
@@ -148,20 +143,19 @@ def _records(
     same_scale: bool,
     seconds: float,
 ) -> list[Record]:
+    """Build one budget's records. `inherited` marks the images that a smaller budget has already broken."""
     best, clean = arena.best, verifier.clean_logits
     positions, colors = best.positions.numpy(), to_bytes(best.colors).numpy()
     broken = (clean.argmax(1) == batch.labels) & (scores.argmax(1) != batch.labels)
     shares = (arena.passes + 1) / (arena.passes + 1).sum()
     late_gains = arena.counter.midway_margin - arena.best_margin
-    # An image may fall only to the verifier, after the last pass.
-    found_at = torch.where(
-        (arena.counter.found_at > 0) | torch.tensor(inherited), arena.counter.found_at, arena.passes.clamp(min=1)
-    )
+    # If only the final verification shows a success, it counts as found at the last pass.
+    is_known = (arena.counter.found_at > 0) | torch.tensor(inherited)
+    found_at = torch.where(is_known, arena.counter.found_at, arena.passes.clamp(min=1))
     if not same_scale:
         # The search saw logits, and the records may hold probabilities or votes.
-        late_gains *= (
-            (verifier.margins(torch.arange(len(scores)), scores) / arena.best_margin).nan_to_num(0, 0, 0).abs()
-        )
+        scale = verifier.margins(torch.arange(len(scores)), scores) / arena.best_margin
+        late_gains *= scale.nan_to_num(0, 0, 0).abs()
     return [
         Record(
             index=index,

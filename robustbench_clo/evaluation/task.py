@@ -1,4 +1,4 @@
-"""A task: one classifier, and the stream of labelled 8-bit images on which it is scored."""
+"""A task is one classifier together with the labelled 8-bit images on which it is scored."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.search.checks import UNKNOWN_TRAINING, AttackerView
 
 UNSEEN = " (images not trained on)"
+"""The suffix of an image set's name when the model's training images have been left out of it."""
 
 
 @dataclass(frozen=True)
@@ -36,29 +37,33 @@ class Task:
     """The model as it was given, without defense or upscaling."""
     defense: Chain
     original: Engine
-    """The whole classifier in fp32: what the verifier runs."""
+    """The whole classifier in fp32, which the verifier runs."""
     view: AttackerView
+    """The classifier as the attacker sees it, with any gradient masking bypassed."""
     vocabulary: Vocabulary
     classes: Sequence[int]
     """The outputs that can be predicted."""
     image_set: ImageSet
     framing: Framing
     labels: dict[int, int]
-    """The model's index for each chosen row of the source."""
+    """The model's class index for each chosen row of the image set."""
     trained_on: int
     """How many of these images the model is known to have been trained on."""
     network_pixels: int
-    """How many the network runs on for each image."""
+    """The number of pixels that the network processes for each image, which sets the batch size."""
     certifier: Certifies | None
     uncertified: str | None
-    """Why a certificate inside the classifier does not hold for the whole."""
+    """The reason why the certificate of an inner defense is not valid for the whole classifier."""
     may_be_trained_on: bool
-    """True if some of them may be training images, whose fingerprints are lost."""
+    """True if the model's fingerprints of its training images are lost, and these images may include some."""
     source: TransferSource | None = None
 
     @property
     def flags(self) -> list[str]:
-        """The findings that bear on the scores. In a transfer, nothing that the scored model hides does."""
+        """The findings of the checks that affect the scores.
+
+        In a transfer the attack never sees the scored model, so only that model's randomness matters.
+        """
         unknown = [UNKNOWN_TRAINING] * self.may_be_trained_on
         if self.source is None:
             return [*sorted(self.view.flags), *unknown]
@@ -72,10 +77,11 @@ class Task:
 
     @property
     def attacked(self) -> AttackerView:
+        """The model that the attack searches on: the source in a transfer, and otherwise the scored model."""
         return self.source.view if self.source else self.view
 
     def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
-        """One batch for each group of ascending rows."""
+        """Yield one batch for each group of rows. The rows must be in ascending order."""
         stream = self.framing.read(self.image_set, [row for group in groups for row in group])
         for group in groups:
             names, images = zip(*islice(stream, len(group)), strict=True)

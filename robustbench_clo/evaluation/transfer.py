@@ -1,4 +1,4 @@
-"""The source of a transfer: the model on which edits are crafted, before another one is scored on them."""
+"""Loads the source of a transfer attack: the model on which the edits are crafted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,12 +23,13 @@ from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.search.checks import at_chance, examine
 
 UNDEFENDED = "undefended"
-"""As a source: the scored model without its defense."""
+"""The value of --source that means the scored model without its defense."""
 IMAGES_CHECKED = 32
 
 
 @contextmanager
 def with_source(task: Task, setup: Setup, source: Any) -> Iterator[Task]:
+    """Add the source model to the task, if there is one, after checking that it has the same classes."""
     if source is None:
         yield task
         return
@@ -36,11 +37,9 @@ def with_source(task: Task, setup: Setup, source: Any) -> Iterator[Task]:
     spec = model.location
     if spec and spec != UNDEFENDED and get_close_matches(spec.lower(), [UNDEFENDED], cutoff=0.8):
         raise CloBenchError(f"Unknown source {spec!r}. Did you mean {UNDEFENDED}?")
-    if spec == UNDEFENDED and not task.defense and task.trained_with:
-        raise CloBenchError(
-            "This model was trained inside its defense, and has no undefended form. Name another --source."
-        )
     if spec == UNDEFENDED and not task.defense:
+        if task.trained_with:
+            raise CloBenchError("A model trained inside its defense has no undefended form. Name another --source.")
         raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
     network = task.network if spec == UNDEFENDED else load_model(model, size=setup.size)
     batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
@@ -58,19 +57,19 @@ def with_source(task: Task, setup: Setup, source: Any) -> Iterator[Task]:
 
 
 def _engine(network: nn.Module, task: Task, setup: Setup, image: Tensor) -> Engine:
-    """The source takes the scored model's images, at the size that it would get if it were scored itself."""
+    """Wrap the source so that it takes the scored model's images, resized as if it were scored itself."""
 
-    def at(size: tuple[int, int] | None) -> Engine:
+    def resized_to(size: tuple[int, int] | None) -> Engine:
         return replace(task.original, module=resizing(network, None if size == task.framing.size else size))
 
     if network is task.network or setup.size:
-        return at(task.framing.upscale)
+        return resized_to(task.framing.upscale)
     if isinstance(network, Described):
-        return at(tuple(network.preprocessing["input_size"][1:]))
+        return resized_to(tuple(network.preprocessing["input_size"][1:]))
     with suppress(CloBenchError):
-        at(None).logits(image)
-        return at(None)
-    return at(task.framing.upscale)
+        resized_to(None).logits(image)
+        return resized_to(None)
+    return resized_to(task.framing.upscale)
 
 
 def _check_classes(outputs: int, network: nn.Module, task: Task) -> None:
@@ -78,4 +77,4 @@ def _check_classes(outputs: int, network: nn.Module, task: Task) -> None:
         raise CloBenchError(f"--source has {outputs} classes and --model {task.vocabulary.outputs}. They must agree.")
     own, scored = (getattr(each, "class_names", None) for each in (network, task.network))
     if own and scored and any(own[index] != scored[index] for index in range(outputs)):
-        raise CloBenchError("--source names other classes than --model, or orders them otherwise.")
+        raise CloBenchError("--source names other classes than --model, or has them in another order.")

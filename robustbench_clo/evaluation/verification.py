@@ -1,4 +1,4 @@
-"""`verify`: replays stored edits against the model, trusting nothing that the records say."""
+"""`verify` replays stored edits against the model, and trusts nothing that the records say."""
 
 import os
 from collections import Counter
@@ -34,7 +34,7 @@ from robustbench_clo.runtime.devices import choose_device
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
 
 UNCHECKED = "that the named attack made the edits, and its passes, convergence and times"
-"""No replay can show these."""
+"""The claims that no replay can confirm."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,11 @@ class Verdict:
     records: int
     successes: int
     problems: list[str]
+    """A sentence for each check that failed. The evaluation is verified if there is none and it is not skipped."""
     skipped: bool = False
-    """True where the arguments match other evaluations in the folder, and not this one."""
+    """True if this evaluation was not replayed, because the arguments match only others in the folder."""
     unchecked: list[str] = field(default_factory=list)
-    """What reports show of this evaluation on its author's word alone."""
+    """The claims about this evaluation that reports show, but that could not be checked."""
 
 
 def verify(
@@ -64,9 +65,30 @@ def verify(
     device: str | None = None,
     progress: Progress = no_progress,
 ) -> list[Verdict]:
-    """Replay every evaluation in a results folder. The other arguments replace what the folder names.
+    """Check the evaluations in a results folder by running their stored edits through the model again.
 
-    Code from a `file.py` runs only if it is named here, never because the folder names it.
+    The model, data set and defense default to those that the folder names. If one is given, only the evaluations that
+    match it are replayed. Code in a `file.py` runs only if it is named here, never because the folder names it.
+
+    Args:
+        out: The results folder that `evaluate` wrote.
+        model: The model, in any form that `evaluate` takes.
+        dataset: The data set, if it has moved or was a Python object.
+        defense: The defense or defenses, if they came from a file or were Python objects.
+        checkpoint: The weights to load into `model`.
+        device: "cpu", "cuda" or "cuda:N". The default is CUDA if it is present.
+        progress: A function that is called with the current step and the share of it that is done.
+
+    Returns:
+        One verdict for each evaluation in the folder.
+
+    Raises:
+        CloBenchError: No evaluation could be replayed.
+
+    Example:
+        >>> verdicts = verify("runs")
+        >>> all(not verdict.problems and not verdict.skipped for verdict in verdicts)
+        True
     """
     store = Store(out)
     manifests = {key: store.read_manifest(key) for key in store.manifest_keys()}
@@ -91,7 +113,7 @@ def verify(
                 loaded = ModelSpec.parse(setup.model or networks[key])
                 with open_task(setup, choose_device(device), loaded, dataset, given_defense) as task:
                     problems += _replay(task, manifest, store, count, progress)
-                    problems += _false_names(task, manifest, spec if spec.name else loaded, unchecked)
+                    problems += _wrong_names(task, manifest, spec if spec.name else loaded, unchecked)
         except CloBenchError as error:
             refusals += [] if problems else [error]
             problems += [f"Not replayed. {error}"]
@@ -103,6 +125,7 @@ def verify(
 
 
 def _contradictions(key: str, manifest: Manifest, store: Store) -> Iterator[str]:
+    """Yield the problems that show in the stored files alone, without running the model."""
     try:
         with explained("It is damaged"):
             if key != manifest.key:
@@ -118,23 +141,26 @@ def _contradictions(key: str, manifest: Manifest, store: Store) -> Iterator[str]
 def _matching(
     manifests: dict[str, Manifest], networks: dict[str, nn.Module | None], spec: str | None, dataset: Any, defense: Any
 ) -> set[str]:
-    """The evaluations that the arguments mean. An argument that matches none narrows nothing, so the replay fails."""
+    """Return the keys of the evaluations that match the arguments.
+
+    An argument that matches none rules none out, so that the replay fails and says why.
+    """
     weights, code = cache(weights_digest), cache(lambda network: code_digest(network, spec))
-    tests: list[Callable[[Manifest, Any], bool]] = []
+    filters: list[Callable[[Manifest, Any], bool]] = []
     if None not in networks.values():
-        tests += [lambda manifest, network: weights(network) == manifest.weights_digest]
-        # Releases before 0.7.0 hashed the code otherwise.
-        tests += [lambda manifest, network: manifest.converges is None or code(network) == manifest.code_digest]
+        filters += [lambda manifest, network: weights(network) == manifest.weights_digest]
+        # Manifests from before 0.7.0 have no `converges`, and their code digest was computed differently.
+        filters += [lambda manifest, network: manifest.converges is None or code(network) == manifest.code_digest]
     if defense is not None:
         given = _without_state(Chain.load(defense).identity)
-        tests += [lambda manifest, _: _without_state(manifest.identity.defense) == given]
+        filters += [lambda manifest, _: _without_state(manifest.identity.defense) == given]
     if place := locate_dataset(dataset):
-        tests += [lambda manifest, _: manifest.setup.dataset == place]
-        tests += [lambda manifest, _: Path(manifest.setup.dataset or "").name == Path(place).name]
-        tests += [lambda manifest, _: not Path(manifest.setup.dataset or "").exists()]  # it has moved
+        filters += [lambda manifest, _: manifest.setup.dataset == place]
+        filters += [lambda manifest, _: Path(manifest.setup.dataset or "").name == Path(place).name]
+        filters += [lambda manifest, _: not Path(manifest.setup.dataset or "").exists()]  # it has moved
     chosen = set(manifests)
-    for test in tests:
-        chosen = {key for key in chosen if test(manifests[key], networks[key])} or chosen
+    for matches in filters:
+        chosen = {key for key in chosen if matches(manifests[key], networks[key])} or chosen
     return chosen
 
 
@@ -143,28 +169,27 @@ def _without_state(defenses: Sequence[PluginIdentity]) -> list[PluginIdentity]:
 
 
 def _setup(manifest: Manifest, network: nn.Module | None, dataset: Any, defense: Any) -> Setup:
+    """Return the stored setup with the caller's replacements. Code in a file must be named by the caller."""
     stored = manifest.setup
     update: dict[str, Stored] = {}
     if network is not None:
         update["model"] = update["checkpoint"] = None
     elif stored.model is None or names_file(stored.model):
-        raise _unnamed(
-            "model", stored.model and stored.model + f" --checkpoint {stored.checkpoint}" * bool(stored.checkpoint)
-        )
+        checkpoint = f" --checkpoint {stored.checkpoint}" if stored.checkpoint else ""
+        raise _must_be_named("model", stored.model and stored.model + checkpoint)
+    defenses = listed(stored.defense)
     if manifest.defense and defense is not None:
         update["defense"] = locate_defenses(defense)
-    elif (manifest.defense or stored.defense) and (
-        not stored.defense or any(map(is_file_plugin, listed(stored.defense)))
-    ):
-        raise _unnamed("defense", " --defense ".join(listed(stored.defense)) or None)
+    elif (manifest.defense and not defenses) or any(map(is_file_plugin, defenses)):
+        raise _must_be_named("defense", " --defense ".join(defenses) or None)
     if dataset is not None:
         update["dataset"] = locate_dataset(dataset)
     elif stored.dataset is None:
-        raise _unnamed("dataset", None)
+        raise _must_be_named("dataset", None)
     return stored.model_copy(update=update)
 
 
-def _unnamed(kind: str, spec: str | None) -> CloBenchError:
+def _must_be_named(kind: str, spec: str | None) -> CloBenchError:
     if spec is None:
         return CloBenchError(f"These results were made with a {kind} given as a Python object. Give it with --{kind}.")
     return CloBenchError(
@@ -174,6 +199,7 @@ def _unnamed(kind: str, spec: str | None) -> CloBenchError:
 
 
 def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], progress: Progress) -> Iterator[str]:
+    """Yield the problems that a replay finds, and add the replayed records and successes to `count`."""
     if weights_digest(task.network) != manifest.weights_digest:
         yield "It was made with other weights than this model has."
         return
@@ -187,30 +213,28 @@ def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], p
     for done, (unit, batch) in enumerate(zip(manifest.units, batches, strict=True)):
         progress(manifest.attack, done / len(groups))
         where = f"Images {unit.indices[0]} to {unit.indices[-1]}"
-        records = store.read_records(unit.key)
+        records, images = store.read_records(unit.key), list(zip(unit.indices, batch.labels.tolist(), strict=True))
+        expected = [(budget, index, label) for budget in manifest.budgets for index, label in images]
         if batch.digest() != unit.images_digest:
             yield f"{where}: the images or their labels have changed."
         elif records is None:
             yield f"{where}: the records are unfinished or damaged. Run the evaluation again to finish them."
-        elif [(record.budget, record.index, record.label) for record in records] != [
-            (budget, *image)
-            for budget in manifest.budgets
-            for image in zip(unit.indices, batch.labels.tolist(), strict=True)
-        ]:
+        elif [(record.budget, record.index, record.label) for record in records] != expected:
             yield f"{where}: the records do not match the images, labels and budgets."
         else:
             count.update(records=len(records), successes=sum(record.broken for record in records))
             yield from disagreements(task, batch, records, manifest.vote_seeds, TO_VERIFY)
     progress(manifest.attack, 1)
-    yield from _false_facts(task, manifest, list(fingerprints.values()))
+    yield from _wrong_facts(task, manifest, list(fingerprints.values()))
 
 
-def _false_facts(task: Task, manifest: Manifest, fingerprints: list[int]) -> Iterator[str]:
+def _wrong_facts(task: Task, manifest: Manifest, fingerprints: list[int]) -> Iterator[str]:
+    """Yield a problem for each field of the manifest that differs from its recomputed value."""
     facts = facts_of(task, fingerprints)
     if manifest.converges is not None and manifest.source is None:
         facts["flags"] = task.flags
     if manifest.converges is None or UNKNOWN_TRAINING in (*task.flags, *manifest.flags):
-        # Earlier releases knew fewer names, and the fingerprints may have been deleted or restored since.
+        # Releases before 0.7.0 knew fewer class names, and trained_on.safetensors may have been deleted or restored.
         facts = {name: value for name, value in facts.items() if name not in ("class_names", "trained_on", "flags")}
     for name, value in facts.items():
         is_stored = manifest.converges is not None or getattr(manifest, name)
@@ -218,8 +242,12 @@ def _false_facts(task: Task, manifest: Manifest, fingerprints: list[int]) -> Ite
             yield f"Its {name} is not that of this model and these images."
 
 
-def _false_names(task: Task, manifest: Manifest, spec: ModelSpec, unchecked: list[str]) -> Iterator[str]:
-    """A private model or data set may have been renamed since, so its name is noted as `unchecked`."""
+def _wrong_names(task: Task, manifest: Manifest, spec: ModelSpec, unchecked: list[str]) -> Iterator[str]:
+    """Yield a problem if the manifest misnames the model or the data set.
+
+    A private one may have been renamed, so its name is added to `unchecked` instead, with the other claims that cannot
+    be checked.
+    """
     setup = manifest.setup
     if manifest.model != name_of(task.network, spec):
         from_setup = setup.model is None or manifest.model.startswith(Path(setup.model).name)

@@ -1,4 +1,4 @@
-"""Hardness by a simple classifier's doubt."""
+"""Hardness measures from how unsure a simple classifier is about an item's class."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import SVC
 
 SVM_ITEMS = 8000
-"""An SVM's kernel grows with the square of its items, so it is fitted on about so many, and scores all."""
+"""The SVM scores all items but is fitted on about this many, since its kernel matrix grows quadratically."""
 
 
 class _Bayes(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """Offers probabilities as plain scores. From 1.10 on, scikit-learn would calibrate their logits instead."""
+    """Naive Bayes with its probabilities as decision scores.
+
+    Given probabilities as such, scikit-learn 1.10 and later would calibrate their logits instead.
+    """
 
     def fit(self, features: NDArray[Any], labels: NDArray[Any]) -> _Bayes:
         self.classes_ = np.unique(labels)
@@ -31,17 +34,18 @@ class _Bayes(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 
 def likelihoods(features: NDArray[Any], labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Compute class likelihood (CL) and class likelihood difference (CLD) with calibrated naive Bayes."""
     classes = labels.max() + 1
     bayes = CalibratedClassifierCV(_Bayes(), cv=3, ensemble=False)
-    features = features.astype(np.float64)  # sums of thousands of log-likelihoods
+    features = features.astype(np.float64)  # float32 is too coarse to sum thousands of log-likelihoods
     probabilities = bayes.fit(features, labels).predict_proba(features)
     is_own = labels[:, None] == np.arange(classes)
-    own, rival = probabilities[is_own], np.where(is_own, 0, probabilities).max(1)
-    return {"CL": 1 - own, "CLD": (1 - own + rival) / 2}
+    own, best_other = probabilities[is_own], np.where(is_own, 0, probabilities).max(1)
+    return {"CL": 1 - own, "CLD": (1 - own + best_other) / 2}
 
 
 def transfer_score(features: NDArray[Any], labels: NDArray[Any], seed: int) -> NDArray[Any]:
-    """Hacohen and Weinshall's score, turned so that higher is harder."""
+    """Compute Hacohen and Weinshall's score, as one minus an SVM's confidence so that higher is harder."""
     random, share = np.random.default_rng(seed), SVM_ITEMS / len(labels)
     members = (random.permutation(np.flatnonzero(labels == label)) for label in range(labels.max() + 1))
     fitted = np.sort(np.concatenate([rows[: max(5, round(share * len(rows)))] for rows in members]))

@@ -1,4 +1,8 @@
-"""Hardness by Gower distance. Distances come in blocks of rows, so memory grows with the items, not their square."""
+"""Hardness measures from an item's neighbours by Gower distance.
+
+Distances are computed in blocks of rows, so memory grows only linearly with the number of items. As in the literature,
+an item's enemies are the items of other classes, and its friends are those of its own.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,20 +17,21 @@ from torch import Tensor
 NAMES = ("kDN", "N1", "N2", "LSC", "LSR", "Harmfulness", "Usefulness")
 K = 10
 LISTED = 48
-"""Neighbours kept for each item, from which most of the spanning tree follows."""
+"""The number of nearest neighbours kept for each item. Most edges of the spanning tree are among them."""
 BLOCK_CELLS = 2**24
 TILE = 128
-"""Items compared at a time: they stay in the processor's cache."""
+"""The number of items compared at a time, which is small enough to stay in the processor's cache."""
 
 
 def scores(features: NDArray[Any], labels: NDArray[Any], spanning_tree: bool) -> dict[str, NDArray[Any]]:
+    """Compute the measures in NAMES. N1 needs the costly spanning tree, and is left out without it."""
     points, own = torch.tensor(features), torch.tensor(labels)
     low, high = points.aminmax(dim=0)
     points.sub_(low).div_((high - low).clamp(min=1e-8) * points.shape[1])
     count, sizes = len(own), own.bincount()[own].double()
     listed = min(LISTED, count - 1)
     near, near_distances = torch.empty(count, listed, dtype=torch.long), torch.empty(count, listed)
-    enemy, local, held = (torch.zeros(count, dtype=torch.long) for _ in range(3))
+    enemy, local_set_size, in_local_sets = (torch.zeros(count, dtype=torch.long) for _ in range(3))
     to_enemy, to_friend, to_last_friend = torch.empty(3, count)
     for rows, distances in _blocks(points, torch.arange(count)):
         friends = own[rows, None] == own
@@ -35,16 +40,17 @@ def scores(features: NDArray[Any], labels: NDArray[Any], spanning_tree: bool) ->
         near_distances[rows], near[rows] = distances.topk(listed, largest=False)
         to_enemy[rows], enemy[rows] = distances.masked_fill(friends, torch.inf).min(1)
         to_friend[rows] = distances.masked_fill(~friends, torch.inf).amin(1)
+        # An item's local set holds the items that are nearer to it than its nearest enemy.
         nearer = distances < to_enemy[rows, None]
-        local[rows] = nearer.sum(1) + 1
-        held += nearer.sum(0)
+        local_set_size[rows] = nearer.sum(1) + 1
+        in_local_sets += nearer.sum(0)
     found = {
         "kDN": (own[near[:, :K]] != own[:, None]).double().mean(1),
         "N2": (to_friend / (to_friend + to_enemy)).nan_to_num(0.5),
-        "LSC": 1 - local / sizes,
+        "LSC": 1 - local_set_size / sizes,
         "LSR": 1 - (to_enemy / to_last_friend).nan_to_num(0).clamp(max=1),
         "Harmfulness": enemy.bincount(minlength=count) / (count - sizes),
-        "Usefulness": 1 - held / sizes,
+        "Usefulness": 1 - in_local_sets / sizes,
     }
     if spanning_tree:
         ends = _spanning_tree(points, near, near_distances)
@@ -60,7 +66,10 @@ def _blocks(points: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _spanning_tree(points: Tensor, near: Tensor, distances: Tensor) -> Tensor:
-    """The ends [2, items − 1] of its edges, by Borůvka's method: each part joins its nearest other, round by round."""
+    """Return the ends [2, items − 1] of the minimum spanning tree's edges.
+
+    This is Borůvka's method: in each round, every connected part is joined to the nearest other part.
+    """
     count = len(points)
     near, distances, part = near.clone(), distances.clone(), torch.arange(count)
     edges = coo_array((count, count))
@@ -72,14 +81,14 @@ def _spanning_tree(points: Tensor, near: Tensor, distances: Tensor) -> Tensor:
 
     while part.any():
         length, _, shortest = nearest_outside()
-        # An item whose list has run out is measured again, unless the list shows that it cannot do better.
+        # Find new neighbours for an item whose listed ones all lie in its own part, if it may have the shortest edge.
         stale = (length.isinf() & (distances[:, -1] < shortest) | shortest.isinf()).nonzero()[:, 0]
         for rows, block in _blocks(points, stale) if len(stale) else ():
             outside = block.masked_fill(part[rows, None] == part, torch.inf)
             distances[rows], near[rows] = outside.topk(near.shape[1], largest=False)
         length, other, shortest = nearest_outside()
         rows = (length == shortest).nonzero()[:, 0]
-        # Plus one, since scipy takes a length of zero for no edge.
+        # Add one to each length, since scipy treats a length of zero as no edge.
         joined = coo_array(((length[rows].double() + 1).numpy(), (rows.numpy(), other[rows].numpy())), (count, count))
         edges = minimum_spanning_tree(edges.maximum(joined))
         part = torch.from_numpy(connected_components(edges, directed=False)[1]).long()

@@ -1,4 +1,4 @@
-"""Hardness by an item's leaf in a Gini tree, unpruned and pruned."""
+"""Hardness measures from an item's leaf in a decision tree, both unpruned and pruned."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,11 +11,14 @@ from sklearn.tree import DecisionTreeClassifier
 
 NAMES = ("DS", "DCP", "TD_P", "TD_U")
 PRUNINGS = np.linspace(0.001, 0.1, 100)
-"""Costs per leaf, among which five-fold cross-validation chooses."""
+"""The costs per leaf for cost-complexity pruning, among which five-fold cross-validation chooses."""
 
 
 def scores(features: NDArray[Any], labels: NDArray[Any], seed: int, pruned: bool) -> dict[str, NDArray[Any]]:
-    """Each tree is grown once and then pruned at every cost, where a grid search would grow it a hundred times."""
+    """Compute the measures in NAMES, of which DCP and TD_P need `pruned`.
+
+    Each tree is grown once and then pruned at every cost, whereas a grid search would grow it a hundred times.
+    """
     folds = list(StratifiedKFold(5).split(features, labels)) if pruned else []
 
     def grow(rows: Any) -> Any:
@@ -38,7 +41,10 @@ def scores(features: NDArray[Any], labels: NDArray[Any], seed: int, pruned: bool
 
 
 def _cut_at(tree: Any) -> NDArray[Any]:
-    """[nodes, prunings]: the node itself, or the ancestor that has become a leaf. Children follow their parents."""
+    """Return [nodes, prunings]: for each node and cost, the node itself or the ancestor that pruning made a leaf.
+
+    It relies on scikit-learn numbering children after their parents.
+    """
     as_leaf = (tree.impurity * tree.weighted_n_node_samples / tree.weighted_n_node_samples[0])[:, None] + PRUNINGS
     children = np.stack([tree.children_left, tree.children_right], 1)
     inner = np.flatnonzero(children[:, 0] >= 0)

@@ -1,4 +1,4 @@
-"""`draw`: what PROSIS makes of one image."""
+"""`draw` shows how PROSIS cuts an image into patches and reorders them."""
 
 import os
 from contextlib import suppress
@@ -20,7 +20,7 @@ from robustbench_clo.data.images import decode, pixels_of
 from robustbench_clo.plotting.plots import METADATA, rendered, styled
 from robustbench_clo.plugins.chains import load_defense
 
-RANKS_WRITTEN = 256
+MAX_RANKS_SHOWN = 256
 DEFAULT_FILE = "prosis.png"
 
 
@@ -33,7 +33,24 @@ def draw(
     size: int | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> list[int]:
-    """Draw the patches, ranks, 2D layout and volume of an image file or a data set's row. Returns the order."""
+    """Draw what PROSIS makes of an image: its patches, their ranks, the 2D layout and the volume.
+
+    Args:
+        image: An image file. Give either this or `dataset`.
+        dataset: A data set, in any form that `evaluate` takes.
+        row: The image's row in the data set.
+        defense: "prosis2d" or "prosis3d", with any options.
+        size: The side in pixels to which a photo is scaled.
+        out: The PNG file to write. The default is prosis.png.
+
+    Returns:
+        The patches from the first rank to the last, each as its number in raster order.
+
+    Example:
+        >>> order = draw(dataset="shapes", defense="prosis3d:patch=8", out="prosis.png")
+        >>> len(order)
+        16
+    """
     plugin, path = load_defense(defense), Path(out or DEFAULT_FILE).expanduser()
     if out is None and path.exists() and not _is_a_drawing(path):
         raise CloBenchError(f"{path} would be overwritten, and `draw` did not write it. Name a file with --out.")
@@ -49,9 +66,8 @@ def draw(
         pixels = pixels_of(picture)
     else:
         image_set = open_image_set(dataset)
-        _, pixels = next(
-            plain_framing(image_set, size).read(image_set, [whole_number("row", row, 0, image_set.size - 1) or 0])
-        )
+        framing = plain_framing(image_set, size)
+        _, pixels = next(framing.read(image_set, [whole_number("row", row, 0, image_set.size - 1) or 0]))
     prosis = plugin.instance.prosis()
     ranks = prosis.rank(pixels[None])
     partition, inside = prosis.tiled(pixels[None])
@@ -70,7 +86,11 @@ def _is_a_drawing(path: Path) -> bool:
 
 @styled
 def _figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: Tensor, across: int) -> bytes:
-    """A uint8 image, its patches' numbers by rank, its patches [Z, 3, side, side] in that order, and their layout."""
+    """Render the four panels.
+
+    `ranks` lists the patches' numbers by rank, and `volume` [patches, 3, side, side] holds the patches in that order.
+    `across` is the number of patches in a row of the image.
+    """
     figure, count, side = Figure((14, 4.2), layout="constrained"), len(ranks), volume.shape[-1]
     figure.suptitle(title)
     patches, ranked, layout, stack = panels = figure.subplots(1, 4)
@@ -88,10 +108,10 @@ def _figure(title: str, image: Tensor, ranks: Tensor, volume: Tensor, laid_out: 
     places = ranks.argsort().view(-1, across).numpy()
     ranked.imshow(places, "viridis", alpha=0.45, extent=(-0.5, across * side - 0.5, len(places) * side - 0.5, -0.5))
     ranked.set(xlim=(-0.5, max(image.shape[2], across * side)), ylim=(max(image.shape[1], len(places) * side), -0.5))
-    for (y, x), rank in np.ndenumerate(places) if count <= RANKS_WRITTEN else ():
+    for (y, x), rank in np.ndenumerate(places) if count <= MAX_RANKS_SHOWN else ():
         centre = (x + 0.5) * side - 0.5, (y + 0.5) * side - 0.5
         ranked.text(*centre, str(rank + 1), color="white", ha="center", va="center", size=min(14, 80 / across))
-    for rank in reversed(range(0, count, -(-count // RANKS_WRITTEN))):
+    for rank in reversed(range(0, count, -(-count // MAX_RANKS_SHOWN))):
         shift = 2 * rank / count
         show(stack, F.pad(volume[rank], [side // max(24, 2 * count)] * 4, value=255), extent=(shift, shift + 1) * 2)
     stack.set(xlim=(0, 3), ylim=(0, 3))

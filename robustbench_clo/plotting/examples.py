@@ -19,10 +19,12 @@ SHEET, EXAMPLE = "sheet.png", re.compile(r"(\d+)_(.+)\.png")
 
 
 class ExampleWriter:
+    """Writes the files of --save-examples for one attack."""
+
     def __init__(
         self, folder: Path, rows: Container[int], budgets: Sequence[str], name_of: Callable[[int], str]
     ) -> None:
-        """It fails before any attack if the folder cannot take the examples."""
+        """Check the folder, so that a run fails before any attack if the examples cannot be written."""
         self._folder, self._name_of = OutputFolder(folder, "--save-examples"), name_of
         self._cleared = False
         self._pairs: list[tuple[Record, Image.Image, Image.Image]] = []
@@ -36,13 +38,16 @@ class ExampleWriter:
         )
 
     def add(self, batch: Batch, records: Sequence[Record]) -> None:
-        """`records` come budget by budget, so an image's first success is its smallest."""
+        """Save a batch's clean images and successful attacks.
+
+        The records are ordered by budget, so the sheet gets each image's smallest success.
+        """
         self._clear()
         rows = {index: row for row, index in enumerate(batch.indices)}
         clean = {index: picture_of(batch.images[row]) for index, row in rows.items()}
         for index, picture in clean.items():
             self._save(picture, f"{index}_clean.png")
-        for record in (record for record in records if record.broken):
+        for record in (each for each in records if each.broken):
             attacked = picture_of(record.paint(batch.images[rows[record.index]]))
             self._save(attacked, f"{record.index}_{record.budget}.png")
             if len(self._pairs) < SHEET_PAIRS and all(shown.index != record.index for shown, _, _ in self._pairs):
@@ -59,15 +64,15 @@ class ExampleWriter:
             left, top = place % SHEET_COLUMNS * width + GAP, place // SHEET_COLUMNS * height + 2
             is_patch, count = kind_of(record.budget) == "patch", len(record.positions)
             pixels = f"{record.budget} patch" if is_patch else f"{count} pixel{'s' * (count > 1)}"
-            fooled = self._name_of(int(record.attacked_scores.argmax()))
+            predicted = self._name_of(int(record.attacked_scores.argmax()))
             draw.text((left, top), f"image {record.index}: {self._name_of(record.label)[:22]}", "black", font)
-            draw.text((left + TILE + 2, top), f"{pixels}: {fooled[:22]}", "black", font)
+            draw.text((left + TILE + 2, top), f"{pixels}: {predicted[:22]}", "black", font)
             sheet.paste(tile(clean, []), (left, top + CAPTION))
             sheet.paste(tile(attacked, [] if is_patch else record.positions), (left + TILE + 2, top + CAPTION))
         self._save(sheet, SHEET)
 
     def _clear(self) -> None:
-        """An earlier run's examples would pass for this one's."""
+        """Remove an earlier run's examples once, since they would be mistaken for this run's."""
         if not self._cleared:
             self._folder.remove_ours(EXAMPLE.fullmatch, "*.png")
         self._cleared = True
@@ -77,6 +82,7 @@ class ExampleWriter:
 
 
 def tile(picture: Image.Image, positions: Sequence[int]) -> Image.Image:
+    """Scale a picture to the size of a tile, and draw a ring around each of these pixel positions."""
     scale = TILE / max(picture.size)
     shown = picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.NEAREST)
     draw = ImageDraw.Draw(shown)

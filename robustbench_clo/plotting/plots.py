@@ -1,4 +1,4 @@
-"""Figures, as the bytes of a file. Users' names are drawn as text, never as mathematics."""
+"""Renders figures to bytes. Names that users chose are drawn as plain text, never parsed as mathematics."""
 
 import io
 import warnings
@@ -25,6 +25,7 @@ SHEET_COLUMNS = 8
 
 @styled
 def history_figure(history: Sequence[HistoryPoint], checks: Sequence[FitnessCheck]) -> bytes:
+    """Plot a training run's loss, accuracy, regularisation loss and sparsity, with the fitness tests' verdicts."""
     figure = Figure((10, 7))
     figure.subplots_adjust(0.07, 0.07, 0.98, 0.95, hspace=0.3)  # a layout engine would draw it twice
     loss, accuracy, regularization, sparsity = panels = figure.subplots(2, 2).flatten()
@@ -45,9 +46,8 @@ def history_figure(history: Sequence[HistoryPoint], checks: Sequence[FitnessChec
     if layers:
         sparsity.plot(steps, [fmean(point.sparsity.values()) for point in history], "k.-", label="mean")
         sparsity.legend()
-    for panel, title in zip(
-        panels, ("Cross-entropy", "Accuracy", "Regularisation loss", "Activation sparsity"), strict=True
-    ):
+    titles = "Cross-entropy", "Accuracy", "Regularisation loss", "Activation sparsity"
+    for panel, title in zip(panels, titles, strict=True):
         panel.set(title=title, xlabel="step")
     loss.legend()
     accuracy.legend()
@@ -56,7 +56,7 @@ def history_figure(history: Sequence[HistoryPoint], checks: Sequence[FitnessChec
 
 @styled
 def distribution_figure(measure: str, by_class: Mapping[str, NDArray[Any]]) -> bytes:
-    """With many classes, those with the lowest and the highest medians."""
+    """Plot a measure over all images and by class. Of many classes, only those with extreme medians are shown."""
     names = sorted(by_class, key=lambda name: float(np.median(by_class[name])))
     if len(names) > CLASSES_SHOWN:
         names = names[: CLASSES_SHOWN // 2] + names[-CLASSES_SHOWN // 2 :]
@@ -72,11 +72,11 @@ def distribution_figure(measure: str, by_class: Mapping[str, NDArray[Any]]) -> b
 
 @styled
 def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
-    """Titled groups of uint8 images with captions."""
+    """Draw groups of uint8 images, with a title for each group and a caption for each image."""
     rows = -(-max(map(len, groups.values())) // SHEET_COLUMNS)
     figure = Figure((12, len(groups) * (1.9 * rows + 0.4)))
     figure.subplots_adjust(0.01, 0.01, 0.99, 0.96, hspace=0.1)
-    # One panel for a group, since each takes longer to lay out than all its images do to draw.
+    # A group shares one panel, since laying out a panel takes longer than drawing all of the group's images.
     for panel, (title, items) in zip(figure.subplots(len(groups), squeeze=False).flat, groups.items(), strict=True):
         for place, (image, caption) in enumerate(items):
             row, left = divmod(place, SHEET_COLUMNS)
@@ -90,13 +90,14 @@ def sheet_figure(groups: Mapping[str, Sequence[tuple[Tensor, str]]]) -> bytes:
 
 
 def label(text: str, most: int) -> str:
+    """Make a name printable, and shorten it in the middle to at most `most` characters."""
     text = printable(text)
     return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
 
 
 @rc_context({**STYLE, "svg.hashsalt": "", "pdf.fonttype": 42})
 def rendered(figure: Figure, form: str = "png") -> bytes:
-    """Without a date, so that equal figures are equal files."""
+    """Return the figure as a PNG, PDF or SVG file. It has no date, so that equal figures give equal files."""
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
@@ -105,5 +106,6 @@ def rendered(figure: Figure, form: str = "png") -> bytes:
 
 
 def export(figure: Figure, folder: OutputFolder, name: str) -> None:
+    """Write the figure into the folder, as both PNG and PDF."""
     for form in ("png", "pdf"):
         folder.write(f"{name}.{form}", rendered(figure, form))

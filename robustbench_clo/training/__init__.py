@@ -1,1 +1,1 @@
-"""Training: from a data set and a curriculum to a model folder."""
+"""`train` turns a data set into a model folder, and `inspect` shows the measures that curricula sort by."""

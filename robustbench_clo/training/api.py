@@ -1,4 +1,4 @@
-"""`train`: checks the options, reads the data and hands them to a job."""
+"""`train` checks the options, reads the data and hands both to a job."""
 
 import warnings
 from functools import partial
@@ -32,18 +32,19 @@ def train(options: TrainOptions) -> ModelConfig:
     """Train a network, with or without defenses and a curriculum, and save it as a model folder.
 
     Returns:
-        The folder's config, which holds the history and the test accuracy.
+        The folder's config, which holds the settings, the `history` and the `test_accuracy`. To score the model,
+        give the folder to `evaluate`.
+
+    Raises:
+        CloBenchError: An option, the model or the data cannot be used. The message says what to change.
 
     Example:
         >>> config = train("small-cnn", "shapes", "runs/shapes", curriculum="mi", epochs=2)
-        >>> config.test_accuracy
+        >>> print(config.test_accuracy)
     """
     chosen, curriculum = check_choices(options), CurriculumSpec.parse(options.curriculum)
-    device, folder, model = (
-        choose_device(options.device),
-        Path(options.out).expanduser(),
-        ModelSpec.parse(options.model),
-    )
+    device, folder = choose_device(options.device), Path(options.out).expanduser()
+    model = ModelSpec.parse(options.model)
     if model.is_architecture:
         require_trainable(model.name)
     defenses = Chain.load_installed(options.defense)
@@ -57,19 +58,16 @@ def train(options: TrainOptions) -> ModelConfig:
     job = Job(options, start, defenses, curriculum, chosen, device)
     if job.fits_only and (chosen or options.curriculum not in (None, "none") or job.recipe != "default"):
         raise CloBenchError(
-            "The network would stay as it is, and ignore the training options. Add --steps or --epochs."
+            "Only the defense would be fitted, and the training options ignored. Add --steps or --epochs."
         )
     framing, adversaries = start.framing, job.adversaries()
     limit, validation = options.limit, options.validation
     with folders.claimed(folder, options.progress):
-        how = start.classes, start.trained_on, start.channels_last, partial(options.progress, "Reading images")
-        splits = data.remembered(
-            key_of(
-                locate_dataset(options.dataset), limit, validation, framing.size, framing.crop, label_map, start.digests
-            ),
-            partial(data.read_splits, image_set, test_set, limit, validation, framing, *how),
-        )
-        job.run(splits, adversaries, folder, split)
+        place, report = locate_dataset(options.dataset), partial(options.progress, "Reading images")
+        key = key_of(place, limit, validation, framing.size, framing.crop, label_map, start.digests)
+        for_model = start.classes, start.trained_on, start.channels_last
+        read = partial(data.read_splits, image_set, test_set, limit, validation, framing, *for_model, report)
+        job.run(data.remembered(key, read), adversaries, folder, split)
         config = read_config(folder)
     if config.stored_images and current_workers().leads:
         warnings.warn(

@@ -1,6 +1,11 @@
-"""Deep-CLO's fitness test: is the syllabus doing better than shuffling would from here?"""
+"""Deep-CLO's fitness test, which checks whether the curriculum lowers the loss as fast as shuffling would.
+
+A trial trains for a few steps and is then rolled back. ω is the curriculum's loss in its trial, divided by the loss in
+a shuffled trial.
+"""
 
 from collections.abc import Callable, Sequence
+from operator import truediv
 from statistics import fmean
 from typing import Literal
 
@@ -13,11 +18,12 @@ from robustbench_clo.training.loop import Diverged, Trainer
 
 PROBE_IMAGES, PROBES_PER_TRIAL = 256, 4
 MAX_SPAN = 50
-UNFIT = 1e6
-"""The ω of a trial that diverged."""
+DIVERGED_OMEGA = 1e6
 
 
 class Controller:
+    """Runs the fitness tests, and falls back on the next measure, and finally on shuffling, when one fails."""
+
     def __init__(
         self, spec: CurriculumSpec, trainer: Trainer, sampler_of: Callable[[CurriculumSpec], Curriculum]
     ) -> None:
@@ -29,35 +35,35 @@ class Controller:
         self._span = self._options.span or max(self._options.window, min(MAX_SPAN, steps // 40))
 
     def sampler(self, checks: Sequence[FitnessCheck]) -> Curriculum:
-        """What these verdicts leave: each one against a measure moves on to the next."""
+        """Return the sampler that is in use after these tests. Each failed test moves on to the next candidate."""
         return self._sampler_of(self._candidates[_rejected(checks)])
 
     def check(self, step: int, earlier: Sequence[FitnessCheck]) -> list[FitnessCheck]:
-        """At a due step, try the remaining measures in turn. Every trial is rolled back."""
+        """If a test is due at this step, try the remaining measures in turn until one passes."""
         remaining = self._candidates[_rejected(earlier) : -1]
         if step not in self._due or not remaining:
             return []
-        shuffled = self._trial(step, self._candidates[-1])
+        shuffled = [max(loss, 1e-12) for loss in self._trial(step, self._candidates[-1])]
         checks = []
         for spec in remaining:
             try:
-                probe, training = (
-                    own / max(twin, 1e-12) for own, twin in zip(self._trial(step, spec), shuffled, strict=True)
-                )
+                omega, on_batches = map(truediv, self._trial(step, spec), shuffled, strict=True)
             except Diverged:
-                probe = training = UNFIT
+                omega = on_batches = DIVERGED_OMEGA
             verdict: Literal["continue", "rerun", "terminate"] = "terminate" if spec is remaining[-1] else "rerun"
-            if probe <= 1 + self._options.tolerance:
+            if omega <= 1 + self._options.tolerance:
                 verdict = "continue"
-            checks.append(
-                FitnessCheck(step=step, measure=spec.name, omega=probe, omega_training=training, verdict=verdict)
-            )
+            check = FitnessCheck(step=step, measure=spec.name, omega=omega, omega_training=on_batches, verdict=verdict)
+            checks.append(check)
             if verdict == "continue":
                 break
         return checks
 
     def _trial(self, first: int, spec: CurriculumSpec) -> tuple[float, float]:
-        """The mean loss on fixed probe images, and that on the batches, which easy images would flatter."""
+        """Train for a few steps, roll them back, and return the mean loss on fixed images and on the batches.
+
+        Only the first decides the test, since easy batches have a low loss whatever the network has learnt.
+        """
         trainer, sampler, before = self._trainer, self._sampler_of(spec), self._trainer.state()
         rows = torch.randperm(len(trainer.data), generator=torch.Generator().manual_seed(0))[:PROBE_IMAGES]
         probe = trainer.data[rows]

@@ -1,4 +1,4 @@
-"""A data set's training images in memory, with a validation share set apart from them, and its test split."""
+"""Reads a data set into memory as training, validation and test images."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -24,12 +24,14 @@ from robustbench_clo.models.folder import ImageCounts
 MAX_BYTES = 8 * 2**30
 MAX_CLASSES = 100_000
 MAX_VALIDATION = 1000
-REREAD = 256
+IMAGES_READ_TWICE = 256
 SPLIT_LIKE = re.compile(r"(train|test|val|valid)(ing|ation)?([ _-]?(set|data|images))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Labelled:
+    """Images [n, 3, height, width] as uint8, with their labels."""
+
     images: Tensor
     labels: Tensor
 
@@ -41,7 +43,8 @@ class Labelled:
 
     @property
     def digests(self) -> tuple[str, str]:
-        return digest_of(self.images.permute(0, 2, 3, 1)), digest_of(self.labels)  # as the bytes mostly lie in memory
+        # The images usually lie in memory with channels last, so this order needs no copy.
+        return digest_of(self.images.permute(0, 2, 3, 1)), digest_of(self.labels)
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,11 @@ class Splits:
     validation: Labelled
     test: Labelled | None
     fingerprints: frozenset[int]
-    """Of the training images."""
+    """A hash of each training image, by which `evaluate` recognises it."""
 
     @property
     def majority(self) -> float:
+        """The largest class's share of the training images."""
         return int(self.training.labels.bincount().max()) / len(self.training)
 
     @property
@@ -62,11 +66,13 @@ class Splits:
 
 
 Indices = Callable[[ImageSet, set[int]], dict[int, int]]
-"""The network's output for each of these labels of a source."""
+"""A function that maps these labels of an image set to the network's class indices."""
 
 
 @dataclass(frozen=True)
 class Classes:
+    """The names of a network's classes, and how the labels of each split map to them."""
+
     names: list[str]
     in_training: Indices
     in_test: Indices
@@ -77,7 +83,7 @@ _last: ContextVar[dict[str, Splits] | None] = ContextVar("last splits", default=
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """Inside, a run that needs the images of the run before does not read them again."""
+    """Keep the last run's images in memory, so that the next run need not read the same ones again."""
     token = _last.set({})
     try:
         yield
@@ -86,6 +92,7 @@ def remembering() -> Iterator[None]:
 
 
 def remembered(key: str, read: Callable[[], Splits]) -> Splits:
+    """Call `read`, unless `remembering` has kept the splits with this key."""
     if (last := _last.get()) is None:
         return read()
     if key not in last:
@@ -95,23 +102,26 @@ def remembered(key: str, read: Callable[[], Splits]) -> Splits:
 
 
 def open_splits(dataset: Any, limit: int | None) -> tuple[ImageSet, str | None, ImageSet | None]:
-    """The training images, the split that `evaluate` should open, and the held-out split if there is a labelled one."""
+    """Return the training images, the name of the split that `evaluate` should open, and any labelled test images."""
     if (training := open_split(dataset, "train", limit)) is None:
         whole = open_image_set(dataset)
         if named := next(filter(None, (open_split(dataset, name) for name in HELD_OUT_SPLITS)), None):
             raise CloBenchError(f"The data set has {named.name} but no train split. Test images are not trained on.")
-        if len(odd := [name for name in whole.class_names or () if SPLIT_LIKE.fullmatch(name)]) > 1:
-            raise CloBenchError(f"{odd[0]} and {odd[1]} would be taken for classes. Name the splits train and test.")
+        if len(dirs := [name for name in whole.class_names or () if SPLIT_LIKE.fullmatch(name)]) > 1:
+            raise CloBenchError(f"{dirs[0]} and {dirs[1]} would be taken for classes. Name the splits train and test.")
         return whole, None, None
     for name in (None,) if catalog_name(dataset) else HELD_OUT_SPLITS:
         held_out = open_split(dataset, name)
-        if held_out and (name or held_out.size != training.size):  # a known set's only split may be its default
+        if held_out and (name or held_out.size != training.size):  # the default split may be the training split
             return training, name, held_out
     return training, "train", None
 
 
 def classes_of(image_set: ImageSet) -> Classes:
-    """Those of a new network. A test split numbers them otherwise if one of them has no folder there."""
+    """Return the classes of a new network for these images.
+
+    Test labels are matched by name, since a test split that lacks a class's folder numbers its classes differently.
+    """
     labels = {image_set.label(row) for row in range(image_set.size)}
     if len(labels) < 2 or max(labels) >= MAX_CLASSES:
         raise CloBenchError(
@@ -128,7 +138,7 @@ def classes_of(image_set: ImageSet) -> Classes:
 
 
 def set_apart(image_set: ImageSet, rows: Sequence[int], share: float, most: int) -> tuple[list[int], list[int]]:
-    """Training and validation rows. The choice is the same for every seed, and each class keeps a training image."""
+    """Split the rows into training and validation rows, alike for all seeds. Each class keeps a training image."""
     labels = torch.tensor([image_set.label(row) for row in rows])
     order = interleave(torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)), labels)
     count = min(most, round(share * len(rows)), len(rows) - len(labels.unique()))
@@ -137,6 +147,7 @@ def set_apart(image_set: ImageSet, rows: Sequence[int], share: float, most: int)
 
 
 def read(image_set: ImageSet, rows: Sequence[int], framing: Framing, report: Callable[[float], None]) -> Labelled:
+    """Read these rows into memory, framed for the network."""
     if 3 * framing.pixels * len(rows) > MAX_BYTES:
         raise CloBenchError(
             f"{len(rows):,} images of {framing.size[0]}×{framing.size[1]} are held in memory, and the limit is "
@@ -148,7 +159,7 @@ def read(image_set: ImageSet, rows: Sequence[int], framing: Framing, report: Cal
         if at % 256 == 0:
             report(at / len(rows))
     if rows:
-        framing.require_repeatable(image_set, rows[:REREAD], images)
+        framing.require_repeatable(image_set, rows[:IMAGES_READ_TWICE], images)
     return Labelled(images, torch.tensor([image_set.label(row) for row in rows], dtype=torch.long))
 
 
@@ -163,7 +174,7 @@ def read_splits(
     channels_last: bool,
     report: Callable[[float], None],
 ) -> Splits:
-    """Images that the model was `trained_on` before are left out of validation and test."""
+    """Read all three splits. Images that the model was `trained_on` before are left out of validation and test."""
 
     def unseen(image_set: ImageSet, rows: Sequence[int]) -> Sequence[int]:
         return unseen_rows(image_set, rows, trained_on) if trained_on and rows else rows

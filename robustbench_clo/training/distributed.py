@@ -1,4 +1,4 @@
-"""How several workers share the training of one network. With one worker, nothing here changes anything."""
+"""Shares the training of one network among several workers. With one worker, these functions change nothing."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -22,18 +22,19 @@ def require_batch_for(workers: Workers, batch_size: int) -> None:
 
 
 def own_share(workers: Workers) -> slice:
+    """Return the slice of a batch that this worker takes."""
     return slice(workers.rank, None, workers.size)
 
 
 def synchronised(workers: Workers, module: nn.Module, device: torch.device) -> nn.Module:
-    """The module, with backward passes that average the gradients of all workers."""
-    # Some networks skip layers, so DDP must look for unused parameters. It complains if it finds none.
+    """Wrap the module so that its backward passes average the gradients of all workers."""
+    # Some networks skip layers, so DDP must look for unused parameters. It warns if it finds none, so add one.
     module.register_parameter("unused", nn.Parameter(torch.zeros(1, device=device)))
     return DistributedDataParallel(module, process_group=workers.group_for(device), find_unused_parameters=True)
 
 
 def accumulating(module: nn.Module, is_last: bool) -> Any:
-    """A context for one piece of a batch. Workers exchange gradients only after the last piece."""
+    """Return the context in which one piece of a batch runs. Workers exchange gradients only after the last piece."""
     return module.no_sync() if isinstance(module, DistributedDataParallel) and not is_last else nullcontext()
 
 
@@ -44,13 +45,13 @@ def average_gradients(workers: Workers, module: nn.Module) -> None:
 
 
 def adopt_statistics(workers: Workers, model: nn.Module) -> None:
-    """All workers take the first one's batch norm statistics, which are also the ones that are stored."""
+    """Give all workers the first worker's batch norm statistics, which are also the ones that are stored."""
     for buffer in model.buffers() if workers.size > 1 else ():
         buffer.copy_(workers.broadcast(buffer.contiguous()))
 
 
 def shared_score(workers: Workers, model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
-    """Each worker scores a share of the images, and all get the same loss and accuracy."""
+    """Return the loss and accuracy on all the images, of which each worker scores a share."""
     adopt_statistics(workers, model)
     sums = torch.zeros(2, dtype=torch.float64)
     if own := data[own_share(workers)]:

@@ -1,4 +1,4 @@
-"""The folder that a run writes. One run has it at a time, and none overwrites what is not its own."""
+"""Locks and writes a run's model folder. A run never overwrites another program's files."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,30 +33,30 @@ PLOT = "history.png"
 
 @contextmanager
 def claimed(folder: Path, progress: Progress) -> Iterator[None]:
-    """Fails before any work if the folder cannot be written, and waits if another run has it."""
+    """Lock the folder, waiting if another run has it. This fails before any work if the folder cannot be written."""
     workers = current_workers()
-    with ExitStack() as held:
+    with ExitStack() as stack:
         if workers.leads:
             with explained(f"The model cannot be written to {folder}", "Choose another --out."):
-                _refuse_anothers(folder)
+                _refuse_foreign_files(folder)
                 folder.mkdir(parents=True, exist_ok=True)
                 lock = FileLock(folder / LOCK)
                 try:
-                    held.enter_context(lock.acquire(timeout=0))
+                    stack.enter_context(lock.acquire(timeout=0))
                 except Timeout:
                     progress(f"Waiting for another run in {folder}", 1)
-                    held.enter_context(lock.acquire())
+                    stack.enter_context(lock.acquire())
                 remove_drafts(folder)
         workers.require_shared(folder)
         yield
     if workers.leads:
-        with suppress(OSError):  # the model is finished, so two who got past the lock would write the same
+        with suppress(OSError):  # removing the lock is safe, since later runs only reuse the finished model
             (folder / LOCK).unlink()
 
 
-def _refuse_anothers(folder: Path) -> None:
+def _refuse_foreign_files(folder: Path) -> None:
     for name in (WEIGHTS, TRAINED_ON, PLOT):
-        # In this order, so that a run which is just finishing is not mistaken for another program.
+        # With the tests in this order, a run that is just finishing is not mistaken for another program.
         if (folder / name).exists() and not is_unfinished(folder) and not is_model_folder(folder):
             raise CloBenchError(f"{folder} already holds a {name} of another program. Choose another --out.")
     for name in CHECKPOINTS:
@@ -67,13 +67,14 @@ def _refuse_anothers(folder: Path) -> None:
 
 
 def _has_our_log(path: Path) -> bool | None:
-    """None if it cannot be read: it may then be ours, and damaged."""
+    """Tell whether a checkpoint is ours. The answer is None for an unreadable file, which may be ours but damaged."""
     with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
         return "log" in (file.metadata() or {})
     return None
 
 
 def reuse(folder: Path, log: RunLog, model: Described) -> ModelConfig:
+    """Load a finished folder's weights into the model and return its config, unless it is from a different run."""
     config = read_config(folder)
     fix = f"Choose another --out, or move its {CONFIG}, {WEIGHTS}, {TRAINED_ON} and {PLOT} away to train again."
     if not log.is_run_of(config):
@@ -84,6 +85,7 @@ def reuse(folder: Path, log: RunLog, model: Described) -> ModelConfig:
 
 
 def finish(folder: Path, model: Described, config: ModelConfig) -> None:
+    """Write the model's files, and remove its checkpoints."""
     with explained(f"The model cannot be written to {folder}", "Free some space, and run again."):
         if is_new := not is_model_folder(folder):
             if config.history:

@@ -1,4 +1,4 @@
-"""`inspect`: how a measure is spread over a data set and its classes."""
+"""`inspect` shows how a measure is distributed over a data set and its classes."""
 
 import os
 import re
@@ -29,6 +29,8 @@ SHOWN = 16
 
 @dataclass(frozen=True)
 class Spread:
+    """The statistics of a measure over one class, or over all images."""
+
     name: str | None
     """The class, or None for all images."""
     n: int
@@ -40,12 +42,15 @@ class Spread:
 
 @dataclass(frozen=True)
 class Inspection:
+    """The result of `inspect`."""
+
     dataset: str
     measure: str
     spreads: list[Spread]
+    """The statistics over all images, followed by those of each class."""
     rows: list[int]
     values: NDArray[np.float64]
-    """One for each of `rows`."""
+    """The measure's value for each of the data set's `rows`."""
 
 
 def inspect(
@@ -59,7 +64,26 @@ def inspect(
     device: str | None = None,
     progress: Progress = no_progress,
 ) -> Inspection:
-    """Measure each image of the training split. With `out`, draw the distribution and the two extremes."""
+    """Compute an image or hardness measure for each image of a data set, and summarise it by class.
+
+    Args:
+        dataset: A data set, in any form that `evaluate` takes.
+        measure: The measure's name, with the option `bins` or `features` if need be, as in "mi:bins=16".
+        out: A folder for two figures: the distribution, and the easiest and hardest images. None draws nothing.
+        split: The split to measure. The default is the training split.
+        limit: Measure only this many images.
+        size: The side in pixels to which photos are cropped. The default is 224, and small images keep their size.
+        device: "cpu", "cuda" or "cuda:N". The default is CUDA if it is present.
+        progress: A function that is called with the current step and the share of it that is done.
+
+    Returns:
+        Each image's value, and the statistics over all images and by class.
+
+    Example:
+        >>> inspection = inspect("shapes", "entropy", limit=100)
+        >>> inspection.values.shape
+        (100,)
+    """
     spec = CurriculumSpec.parse(measure)
     if spec.name not in MEASURES:
         raise CloBenchError(f"{spec.name} measures nothing. See `clo-bench list measures`.")
@@ -76,26 +100,24 @@ def inspect(
     data = read(image_set, rows, framing, partial(progress, "Reading images"))
     if isinstance(spec.options, Pacing):
         report = partial(progress, "Measuring images")
-        values = hard = image_hardness(spec.name, data.images, data.labels, spec.options.features, device, report)
+        values = hardness = image_hardness(spec.name, data.images, data.labels, spec.options.features, device, report)
     else:
         assert isinstance(spec.options, Ordering)
         values = measures.measure(spec.name, data.images, bins=spec.options.bins)
-        hard = -values if BY_NAME[spec.name].high_is_similar else values
+        hardness = -values if BY_NAME[spec.name].high_is_similar else values
 
     def name_of(label: int) -> str:
         return image_set.class_names[label] if image_set.class_names else str(label)
 
     by_class = {name_of(label): values[data.labels == label].numpy() for label in data.labels.unique().tolist()}
     if folder:
-        ranked = hard.argsort(stable=True).tolist()
+        ranked = hardness.argsort(stable=True).tolist()
 
-        def shown(places: list[int]) -> list[tuple[Tensor, str]]:
-            return [
-                (data.images[at], f"{name_of(int(data.labels[at]))[:18]}\n#{rows[at]}: {values[at]:.3g}")
-                for at in places[:SHOWN]
-            ]
+        def shown(at: int) -> tuple[Tensor, str]:
+            return data.images[at], f"{name_of(int(data.labels[at]))[:18]}\n#{rows[at]}: {values[at]:.3g}"
 
-        sheet = {f"Easiest by {spec.name}": shown(ranked), f"Hardest by {spec.name}": shown(ranked[::-1])}
+        extremes = {"Easiest": ranked[:SHOWN], "Hardest": ranked[::-1][:SHOWN]}
+        sheet = {f"{title} by {spec.name}": list(map(shown, places)) for title, places in extremes.items()}
         folder.write(figures[0], distribution_figure(spec.name, by_class))
         folder.write(figures[1], sheet_figure(sheet))
     spreads = [_spread(name, part) for name, part in [(None, values.numpy()), *by_class.items()]]

@@ -1,4 +1,4 @@
-"""From checked options and images to a finished model folder: training, fitting and the test."""
+"""Takes a run from its checked options and images to a finished model folder: it trains, fits and tests."""
 
 import time
 from collections.abc import Sequence
@@ -37,15 +37,15 @@ from robustbench_clo.training.scoring import score
 from robustbench_clo.training.settings import Settings, choose_settings
 from robustbench_clo.training.stored_images import count_stored_images
 
-REPLAYED_IMAGES = 64
-
-
-IDENTIFYING = {"architecture", "small_stem", "class_names", "curriculum", "seed", "settings"}
+START_LOSS_IMAGES = 64
+KEY_FIELDS = {"architecture", "small_stem", "class_names", "curriculum", "seed", "settings"}
 """The fields of a config that every run's key includes."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """One training run."""
+
     options: TrainOptions
     start: PretrainedStart | NewNetwork
     defenses: Chain
@@ -66,11 +66,11 @@ class Job:
     def fits_only(self) -> bool:
         """Whether the network stays as it is, and only defenses around it are fitted."""
         all_fitted = 0 < len(self.defenses) == len(self.defenses.of(Fitted))
-        return (
-            isinstance(self.start, PretrainedStart) and all_fitted and not (self.options.steps or self.options.epochs)
-        )
+        has_length = self.options.steps or self.options.epochs
+        return isinstance(self.start, PretrainedStart) and all_fitted and not has_length
 
     def adversaries(self) -> list[nn.Module]:
+        """Build the adversary of each defense that trains against one."""
         size, classes = self.start.framing.size, len(self.start.classes.names)
         with seeded(seed_of(self.seed, "adversaries"), self.device), torch.inference_mode(False):
             return [link.instance.adversary(size, classes) for link in self.defenses.of(Hardening)]
@@ -98,17 +98,12 @@ class Job:
                     log = self._train(trainer, schedule.resume(folder, log, trainer), splits.validation, folder)
                 log.seconds += self._fit(classifier, training)
                 if workers.leads and not is_unfinished(folder):
-                    schedule.save(log, {}, folder)  # or weights without a config would pass for another program's
-                config.settings.update(
-                    {
-                        "precision": str(dtype).removeprefix("torch."),
-                        "device": self.device.type,
-                        "workers": workers.size,
-                    }
-                )
-                config = config.model_copy(
-                    update={name: value for name, value in log if name in ModelConfig.model_fields}
-                )
+                    # A checkpoint marks the folder as ours if the run stops between writing weights and config.
+                    schedule.save(log, {}, folder)
+                precision = str(dtype).removeprefix("torch.")
+                config.settings.update({"precision": precision, "device": self.device.type, "workers": workers.size})
+                logged = {name: value for name, value in log if name in ModelConfig.model_fields}
+                config = config.model_copy(update=logged)
                 config.stored_images = count_stored_images(model, training.images) if workers.leads else 0
                 model.trained_on |= splits.fingerprints
             if workers.leads:
@@ -119,8 +114,8 @@ class Job:
         workers.wait()
 
     def _config(self, model: Described, settings: Settings, splits: Splits, split: str | None) -> ModelConfig:
-        """As far as it is known before training."""
-        start, is_kept = self.start, isinstance(self.start, PretrainedStart)
+        """Return the model's config, with the fields that are known before training."""
+        start, is_pretrained = self.start, isinstance(self.start, PretrainedStart)
         used: Any = {"steps": 0} if self.fits_only else settings.model_dump(mode="json")
         return ModelConfig(
             architecture=start.architecture,
@@ -130,7 +125,7 @@ class Job:
             preprocessing=model.preprocessing,
             own_network=start.own_network,
             defense=start.defense,
-            network_size=start.size if start.defense or is_kept else None,
+            network_size=start.size if start.defense or is_pretrained else None,
             curriculum=self.curriculum.stored(),
             seed=self.seed,
             settings=used | {"recipe": self.recipe, "pretrained": start.pretrained},
@@ -143,8 +138,12 @@ class Job:
         )
 
     def _key(self, config: ModelConfig, training: Labelled) -> str:
-        """The device, its precision and the number of workers are left out, so that a run can move."""
-        fields = IDENTIFYING | ({"defense", "network_size"} if config.network_size else set())
+        """Return the key that identifies the run.
+
+        It leaves out the device, its default precision and the number of workers, so that a run can resume on another
+        machine.
+        """
+        fields = KEY_FIELDS | ({"defense", "network_size"} if config.network_size else set())
         fields |= {"own_network", "label_map"} if isinstance(self.start, PretrainedStart) else set()
         digests = *training.digests, *self.start.digests, *self.defenses.revisions
         return key_of(config.model_dump(include=fields), self.start.size, self.options.precision, *digests)
@@ -157,10 +156,13 @@ class Job:
             config.test_key = test_key
 
     def _start_loss(self, classifier: nn.Module, training: Labelled) -> float | None:
-        """No hash sees all that others' code depends on. None for our own code, and for a random model."""
+        """Return the loss before training, which reveals changes in a user's code that no hash covers.
+
+        It is None if the model has only our own code, or is random.
+        """
         if is_plain(classifier) and not self.defenses.revisions:
             return None
-        rows, losses = torch.arange(0, len(training), -(-len(training) // REPLAYED_IMAGES)), set()
+        rows, losses = torch.arange(0, len(training), -(-len(training) // START_LOSS_IMAGES)), set()
         for seed in (0, 1):
             with frozen(classifier, self.device), seeded(seed, self.device), explained("Training failed"):
                 losses.add(score(classifier, training[rows], self.device)[0])
@@ -178,24 +180,24 @@ class Job:
         )
 
     def _train(self, trainer: Trainer, log: RunLog, validation: Labelled, folder: Path) -> RunLog:
-        data, sizes = trainer.data, (trainer.settings.batch_size, trainer.settings.steps)
+        data, progress = trainer.data, self.options.progress
+        batch_size, steps = trainer.settings.batch_size, trainer.settings.steps
 
         @cache
         def sampler_of(spec: CurriculumSpec) -> Curriculum:
-            # The trainer takes the leader's batches, so the others need not measure any image.
+            # The trainer takes the first worker's batches, so the other workers need not measure any image.
             spec = spec if current_workers().leads else CurriculumSpec.parse(None)
-            report = partial(self.options.progress, "Measuring images")
-            return spec.sampler(data.images, data.labels, *sizes, self.seed, str(self.device), report)
+            return spec.sampler(data.images, data.labels, batch_size, steps, self.seed, str(self.device), progress)
 
         started = time.perf_counter()
         sampler_of(self.curriculum)
         log.seconds += time.perf_counter() - started
         controller = Controller(self.curriculum, trainer, sampler_of)
-        schedule.run(log, trainer, controller, validation, folder, partial(self.options.progress, "Training"))
+        schedule.run(log, trainer, controller, validation, folder, progress)
         return log
 
     def _fit(self, classifier: nn.Module, training: Labelled) -> float:
-        """The leader fits the defenses that ask for it, from the network outwards. Returns the seconds that it took."""
+        """Fit the defenses that need it on the first worker, innermost first, and return the seconds that it took."""
         started, workers = time.perf_counter(), current_workers()
         for link in reversed(self.defenses.of(Fitted)) if workers.leads else ():
             with (

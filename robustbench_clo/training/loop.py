@@ -1,4 +1,4 @@
-"""The one training step that every variant shares, and the state that it changes."""
+"""The training step that all kinds of run share, and the state that it changes."""
 
 import gc
 import math
@@ -29,14 +29,16 @@ from robustbench_clo.training.settings import Settings
 
 ADVERSARY_RATE = 1e-3
 DIVERGED_LOSS = 1000
-"""Times the loss of guessing."""
+"""A run has diverged when its loss is this many times that of random guessing."""
 
 
 class Diverged(CloBenchError):
-    pass
+    """The loss has exploded, or the weights or outputs are no longer finite."""
 
 
 class Trainer:
+    """Updates a model and its adversaries one step at a time, in the memory layout of the data's images."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -47,7 +49,6 @@ class Trainer:
         dtype: torch.dtype,
         adversaries: Sequence[nn.Module] = (),
     ) -> None:
-        """It runs in the memory layout of the data's images."""
         self._layout = torch.contiguous_format if data.images.is_contiguous() else torch.channels_last
         self.model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
         self.data, self.settings, self._seed, self._device = data, settings, seed, device
@@ -55,27 +56,21 @@ class Trainer:
         self._adversaries = nn.ModuleList(adversaries).to(device, memory_format=self._layout)  # type: ignore[call-overload]
         batch_size = batch_size_for(device, data.images[0, 0].numel())
         self._engine = Engine(model, device, batch_size, self._layout == torch.channels_last, dtype)
-        self._outputs: nn.Module = Outputs(
-            model, next((each for each in model.modules() if isinstance(each, InParts)), None)
-        )
+        in_parts = next((each for each in model.modules() if isinstance(each, InParts)), None)
+        self._outputs: nn.Module = Outputs(model, in_parts)
         self._kernels = [parameter for parameter in model.parameters() if parameter.ndim > 1]
         others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
-        groups = [
-            {"params": self._kernels, "weight_decay": settings.weight_decay},
-            {"params": others, "weight_decay": 0},
-        ]
+        decay = settings.weight_decay
+        groups = [{"params": self._kernels, "weight_decay": decay}, {"params": others, "weight_decay": 0}]
         sgd = partial(torch.optim.SGD, momentum=settings.momentum, nesterov=settings.nesterov)
         optimizers: dict[str, Any] = {"sgd": sgd, "adam": torch.optim.AdamW, "adagrad": torch.optim.Adagrad}
         self._optimizer: torch.optim.Optimizer = optimizers[settings.optimizer](groups, foreach=True)
-        self._adversaries_optimizer = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
-        self._learners = {
-            "": (self.model, self._optimizer),
-            "adversary-": (self._adversaries, self._adversaries_optimizer),
-        }
+        self._adversary_adam = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
+        self._learners = {"": (self.model, self._optimizer), "adversary-": (self._adversaries, self._adversary_adam)}
         self._workers = Workers()
         self._cuda_graph: CudaGraph[tuple[Tensor, int]] | None = None
         self.batch_size = settings.batch_size
-        """Of the pieces in which a step runs. There is one, unless memory has run out."""
+        """The number of images in one forward pass. It is the whole batch, unless memory has run out."""
         if current_workers().size > 1:
             self._distribute(current_workers())
         elif device.type == "cuda" and is_plain(model):
@@ -84,18 +79,18 @@ class Trainer:
     def _capture_graph(self) -> None:
         before, count = self.state(), self.batch_size
         images = to_unit(self.data.images[:count]).to(self._device, memory_format=self._layout)
-        # A step that cannot be recorded runs as it is, and then shows any fault of its own.
+        # If the step cannot be captured it runs without a graph, and any real error is raised then.
         with suppress(CloBenchError), self._running(training=True), seeded(0, self._device):
             labels = self.data.labels[:count].to(self._device)
             self._cuda_graph = CudaGraph(partial(self._backward, whole_batch=count), images, labels)
         if not self._cuda_graph:
-            gc.collect()  # the failed pass holds memory, and ties the gradients to the recording's stream
+            gc.collect()  # the failed pass holds memory, and ties the gradients to the capture's CUDA stream
         self.restore(before)
 
     def _distribute(self, workers: Workers) -> None:
         distributed.require_batch_for(workers, self.settings.batch_size)
-        # Workers cannot repeat half a step together, so each finds out now how many images fit.
-        # The second step has the optimiser's state, and the spare memory stands for the gradients in transit.
+        # Workers cannot retry a step when one runs out of memory, so each first finds out how many images fit.
+        # The second trial step includes the optimiser's state, and `spare` stands in for DDP's gradient buffers.
         before, spare = self.state(), [torch.empty_like(parameter) for parameter in self.model.parameters()]
         with suppress(Diverged):
             for _ in range(2):
@@ -107,7 +102,10 @@ class Trainer:
         self._workers = workers
 
     def step(self, step: int, rows: Tensor) -> tuple[float, float]:
-        """One update on the leader's rows; their loss and accuracy. All that is random follows from the step."""
+        """Make one update on the first worker's rows, and return their loss and accuracy.
+
+        All randomness is seeded by the step.
+        """
         workers, rows = self._workers, self._workers.broadcast(rows.clone())
         with self._running(training=True), seeded(seed_of(self._seed, "step", step), self._device):
             images = self.data.images[rows].to(self._device)
@@ -116,7 +114,7 @@ class Trainer:
             images, labels = images[own], self.data.labels[rows[own]]
             with nullcontext() if workers.leads else seeded(seed_of(self._seed, step, workers.rank), self._device):
                 labels = labels.to(self._device)
-                sums, classes = self._learn(self._attacked(to_unit(images), labels), labels, len(rows))
+                sums, classes = self._compute_gradients(self._attacked(to_unit(images), labels), labels, len(rows))
         smoothed, loss, accuracy = (workers.total(sums.cpu()) / len(rows)).tolist()
         if not smoothed < DIVERGED_LOSS * math.log(classes):
             raise Diverged(
@@ -129,14 +127,17 @@ class Trainer:
             self._optimizer.step()
         return loss, accuracy
 
-    def _learn(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
+    def _compute_gradients(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
         if self._cuda_graph:
             return self._cuda_graph(images, labels)
         backward = partial(self._backward, images, labels, whole_batch)
         return within_memory(backward, self) if self._workers.size == 1 else backward()
 
     def _backward(self, images: Tensor, labels: Tensor, whole_batch: int) -> tuple[Tensor, int]:
-        """Leaves the batch's gradients. Returns sums of smoothed loss, loss and hits, and the number of classes."""
+        """Compute the batch's gradients.
+
+        Returns the sums of the smoothed loss, the plain loss and the correct predictions, and the number of classes.
+        """
         self._optimizer.zero_grad()
         sums, pieces = torch.zeros(3, dtype=torch.float64, device=self._device), batches(len(images), self.batch_size)
         for piece in pieces:
@@ -156,12 +157,13 @@ class Trainer:
         return sums, logits.shape[1]
 
     def _attacked(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Let each adversary edit the images in turn, and update the adversaries' own parameters."""
         images = images.contiguous(memory_format=self._layout)
         if not self._adversaries:
             return images
 
         def attack() -> Tensor:
-            self._adversaries_optimizer.zero_grad()
+            self._adversary_adam.zero_grad()
             attacked = images
             with adversary_view(self._engine) as view:
                 for adversary in self._adversaries:
@@ -171,16 +173,15 @@ class Trainer:
         distributed.adopt_statistics(self._workers, self.model)
         attacked = within_memory(attack, self._engine)
         distributed.average_gradients(self._workers, self._adversaries)
-        self._adversaries_optimizer.step()
+        self._adversary_adam.step()
         return attacked
 
     def score(self, data: Labelled) -> tuple[float, float]:
         with self._running(training=False):
             loss, accuracy = distributed.shared_score(self._workers, self.model, data, self._device)
         if not math.isfinite(loss):
-            raise Diverged(
-                f"Training diverged: the model returns NaN. Lower --learning-rate from {self.settings.learning_rate:g}."
-            )
+            rate = self.settings.learning_rate
+            raise Diverged(f"Training diverged: the model returns NaN. Lower --learning-rate from {rate:g}.")
         return loss, accuracy
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The network that a run starts from, suited to its images."""
+"""Designs a network with a new head for a data set: its input size, its stem and its preprocessing."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,16 +25,18 @@ from robustbench_clo.plugins.chains import Chain, Stored
 from robustbench_clo.training.data import Classes, classes_of
 
 SMALL_STEM_UP_TO = 64
-OWN_SIZE_FOR_PHOTOS = 64
+BUILT_IN_PHOTO_SIZE = 64
 CROP = {"interpolation": "bicubic", "crop_pct": 0.875, "crop_mode": "center"}
 
 
 @dataclass(frozen=True)
 class NewNetwork:
+    """The start of a run that builds its own network. The last five fields mirror those of `PretrainedStart`."""
+
     architecture: str
     pretrained: bool
     size: Size
-    """Of the network's input."""
+    """The height and width of the network's input."""
     small_stem: bool
     published: dict[str, Any]
     """timm's data settings for this architecture or these weights."""
@@ -42,37 +44,37 @@ class NewNetwork:
     defense: Stored
     classes: Classes
     digests: tuple[str, ...] = ()
-    """Of a model that the run starts from. A name says all about these."""
+    """This is empty, since the architecture's name identifies the network."""
     trained_on: frozenset[int] = frozenset()
     channels_last: bool = True
     own_network: bool = False
     label_map: None = None
 
     def build(self, images: Tensor) -> Described:
-        """From scratch, the normalisation is that of the training images."""
+        """Build the model. It normalises as its pretrained weights expect, or else by these images' statistics."""
         class_names = self.classes.names
         network = build_network(self.architecture, len(class_names), self.size, self.small_stem, self.pretrained)
         sample = to_unit(images[:: max(1, images[:, 0].numel() // 2**21)])
         statistics = {"mean": sample.mean((0, 2, 3)).tolist(), "std": sample.std((0, 2, 3)).clamp(min=0.01).tolist()}
         if self.pretrained:
             statistics = {key: list(self.published[key]) for key in statistics}
-        model = self.around(network, class_names, statistics)
+        model = self.wrapped(network, class_names, statistics)
         for layer in model.modules():
             if isinstance(layer, Whiten):
                 with torch.no_grad():
                     layer.fit(run_until(layer, partial(model.train(), sample), "input"))
         return model.train()
 
-    def around(self, network: nn.Module, class_names: list[str], statistics: dict[str, Any]) -> Described:
+    def wrapped(self, network: nn.Module, class_names: list[str], statistics: dict[str, Any]) -> Described:
+        """Wrap the network in its normalisation and its defenses."""
         # Behind a defense, any upscaling is part of the model.
-        preprocessing = _preprocessing(
-            self.framing.size if self.defense else self.size, self.published, self.pretrained
-        )
+        size = self.framing.size if self.defense else self.size
+        preprocessing = _preprocessing(size, self.published, self.pretrained)
         return assemble(network, self.architecture, preprocessing | statistics, class_names, self.defense, self.size)
 
 
 def new_network_for(name: str, pretrained: bool, size: int | None, image_set: ImageSet, defenses: Chain) -> NewNetwork:
-    """The first design that runs."""
+    """Return the first candidate design that can run on images of its size."""
     require_trainable(name)
     pretrained = pretrained or "." in name
     if pretrained and not has_weights(name):
@@ -82,7 +84,7 @@ def new_network_for(name: str, pretrained: bool, size: int | None, image_set: Im
         with suppress(RuntimeError, AssertionError, ZeroDivisionError), torch.no_grad():
             try:
                 network = build_network(candidate.architecture, 2, candidate.size, candidate.small_stem)
-                model = candidate.around(network, ["0", "1"], {"mean": [0] * 3, "std": [1] * 3}).eval()
+                model = candidate.wrapped(network, ["0", "1"], {"mean": [0] * 3, "std": [1] * 3}).eval()
                 if model(torch.zeros(1, 3, *model.preprocessing["input_size"][1:])).shape == (1, 2):
                     return candidate
             except CloBenchError as error:
@@ -95,7 +97,11 @@ def new_network_for(name: str, pretrained: bool, size: int | None, image_set: Im
 def _candidates(
     name: str, pretrained: bool, size: int | None, image_set: ImageSet, defenses: Chain
 ) -> Iterator[NewNetwork]:
-    """Pretrained weights keep their input size. Small images keep theirs from scratch, or if they are to be sliced."""
+    """Yield the designs to try, best first.
+
+    Pretrained weights keep their input size. Small images keep their own size if the network trains from scratch, or if
+    a defense slices them.
+    """
     published = _published(name)
     name = with_tag(name, published) if pretrained else name
     slicing, classes = defenses.slices, classes_of(image_set)
@@ -115,7 +121,7 @@ def _candidates(
 def _published(name: str) -> dict[str, Any]:
     if name not in BUILT_IN and (config := timm.get_pretrained_cfg(name)):
         return dict(config.to_dict())
-    return {"input_size": (3, OWN_SIZE_FOR_PHOTOS, OWN_SIZE_FOR_PHOTOS)}
+    return {"input_size": (3, BUILT_IN_PHOTO_SIZE, BUILT_IN_PHOTO_SIZE)}
 
 
 def _preprocessing(size: Size, published: dict[str, Any], pretrained: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The precision that a network is trained in."""
+"""Chooses the precision that a network is trained in."""
 
 from typing import Any
 
@@ -15,18 +15,19 @@ CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 def choose_dtype(precision: str | None, classifier: nn.Module, size: Size, device: torch.device) -> torch.dtype:
+    """Return bfloat16 if it is asked for or native, and gives correct gradients. Otherwise return float32."""
     wanted = precision == "bfloat16" or (precision is None and has_bfloat16(device))
     if wanted and device.type == "cpu" and not has_bfloat16(device):
         with explained("This processor cannot train in bfloat16", "Leave out --precision."):
             kernel = torch.ones(8, 8, 3, 3, dtype=torch.bfloat16, requires_grad=True)
             torch.conv2d(kernel.new_ones(2, 8, 8, 8), kernel).sum().backward()
-    # oneDNN's bfloat16 kernels then return uninitialised memory as the gradient of the weights.
-    faulty = wanted and device.type == "cpu" and _strides_past_a_map(classifier, size)
+    # For such a convolution, oneDNN's bfloat16 kernels return uninitialised memory as the weights' gradient.
+    faulty = wanted and device.type == "cpu" and _stride_exceeds_input(classifier, size)
     return torch.bfloat16 if wanted and not faulty else torch.float32
 
 
-def _strides_past_a_map(classifier: nn.Module, size: Size) -> bool:
-    """Whether a convolution gets a map that is narrower than its stride."""
+def _stride_exceeds_input(classifier: nn.Module, size: Size) -> bool:
+    """Tell whether any convolution gets a feature map that is narrower than its stride."""
     narrow = []
 
     def watch(layer: Any, inputs: Any) -> None:

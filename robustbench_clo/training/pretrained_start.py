@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -29,18 +30,21 @@ from robustbench_clo.training.new_network import CROP, NewNetwork, new_network_f
 
 @dataclass(frozen=True)
 class PretrainedStart:
+    """The start of a run that fine-tunes a trained model, or fits a defense around it."""
+
     network: nn.Module
     defenses: Chain
-    """The new ones."""
+    """The defenses that this run adds to any that the model has."""
     framing: Framing
     classes: Classes
     size: Size
-    """Of the input for which the network is built."""
+    """The height and width of the input for which the network is built."""
     architecture: str
     small_stem: bool
     own_network: bool
-    """True if only the user's code can build it."""
+    """True if only the user's code can build the network."""
     digests: tuple[str, ...]
+    """Hashes of the model's weights, code and state, for the run's key."""
     label_map: StoredLabelMap
     channels_last: bool
     pretrained: bool = True
@@ -50,6 +54,7 @@ class PretrainedStart:
         return training_images(self.network)
 
     def build(self, images: Tensor) -> Described:
+        """Wrap the network in the new defenses. Only `NewNetwork.build` needs the images."""
         network = self.network
         if isinstance(network, Described) and not self.own_network and not self.defenses:
             return network.train()
@@ -75,26 +80,18 @@ def start_of(
     defenses: Chain,
     label_map: StoredLabelMap,
 ) -> PretrainedStart | NewNetwork:
-    """What a run starts from: a trained model with its head, or else a network with a new head."""
-    kept = _kept_model(model, pretrained, size, image_set, defenses, label_map)
-    return kept or new_network_for(model.name, pretrained, size, image_set, defenses)
+    """Return what a run starts from: a trained model with its head, or else a network with a new head.
 
-
-def _kept_model(
-    model: ModelSpec,
-    pretrained: bool,
-    size: int | None,
-    image_set: ImageSet,
-    defenses: Chain,
-    label_map: StoredLabelMap,
-) -> PretrainedStart | None:
-    """None if the run builds its own network. timm's weights keep their head for a defense, if it suits the data."""
+    timm's pretrained weights keep their head if there is a label map, or if a defense needs training and the head
+    knows the data's classes.
+    """
+    new_network = partial(new_network_for, model.name, pretrained, size, image_set, defenses)
     from_timm = model.is_architecture
     published = from_timm and (pretrained or "." in model.name) and has_weights(model.name)
     if from_timm and not (published and (label_map or defenses.needs_training)):
         if label_map:
             raise CloBenchError("--label-map is for a trained --model. A new network takes the data set's classes.")
-        return None
+        return new_network()
     config = model.config
     if config and config.own_network:
         raise CloBenchError(
@@ -107,13 +104,13 @@ def _kept_model(
     except Headless:
         if label_map or not from_timm:
             raise
-        return None
+        return new_network()
     if model.format == "object":
         with explained("The model cannot be copied, and training would change it"):
             network = copy.deepcopy(network)
     declared = getattr(network, "class_names", None)
-    if from_timm and not label_map and not _knows(declared, image_set):
-        return None
+    if from_timm and not label_map and not _has_all_classes(declared, image_set):
+        return new_network()
 
     if config and size:
         raise CloBenchError(f"{model.name} is built for one input size. Leave out --size.")
@@ -129,29 +126,30 @@ def _kept_model(
     state = current_workers().gather(state_digest(network, lambda: engine.logits(images[1:])))[0]
     frozen = [name for name, parameter in network.named_parameters() if not parameter.requires_grad]
 
+    vocabulary = Vocabulary.of(network, outputs)
+
     def indices(image_set: ImageSet, labels: set[int]) -> dict[int, int]:
         return map_labels(image_set, labels, Vocabulary.of(network, outputs), label_map)
 
-    vocabulary = Vocabulary.of(network, outputs)
+    # This fails before any training if a class has no output.
     map_labels(image_set, set(map(image_set.label, range(image_set.size))), vocabulary, label_map)
     names = [str(declared[index]) if declared else vocabulary.name_of(index) for index in range(outputs)]
-    own_network = not (config or from_timm)
     return PretrainedStart(
-        network,
-        defenses,
-        framing,
-        Classes(names, indices, indices),
-        (config.network_size if config else None) or framing.upscale or framing.size,
-        config.architecture if config else name_of(network, model),
-        bool(config and config.small_stem),
-        own_network,
-        (weights_digest(network), code_digest(network, model.location), key_of(state, frozen)),
-        label_map,
-        takes_channels_last(copy.deepcopy(whole).to(memory_format=torch.channels_last), framing.size),
+        network=network,
+        defenses=defenses,
+        framing=framing,
+        classes=Classes(names, indices, indices),
+        size=(config.network_size if config else None) or framing.upscale or framing.size,
+        architecture=config.architecture if config else name_of(network, model),
+        small_stem=bool(config and config.small_stem),
+        own_network=not (config or from_timm),
+        digests=(weights_digest(network), code_digest(network, model.location), key_of(state, frozen)),
+        label_map=label_map,
+        channels_last=takes_channels_last(copy.deepcopy(whole).to(memory_format=torch.channels_last), framing.size),
     )
 
 
-def _knows(declared: list[str] | None, image_set: ImageSet) -> bool:
+def _has_all_classes(declared: list[str] | None, image_set: ImageSet) -> bool:
     if not declared or not image_set.class_names:
         return False
     vocabulary = Vocabulary(declared, len(declared))

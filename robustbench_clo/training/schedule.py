@@ -1,8 +1,7 @@
-"""Takes a trainer through its steps, with a history, and checkpoints from which a killed run goes on."""
+"""Runs a trainer through its steps, keeps the history, and writes checkpoints from which a killed run resumes."""
 
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.files import digest_of, key_of, write_whole
+from robustbench_clo.core.types import Progress
 from robustbench_clo.models.folder import CHECKPOINTS, FitnessCheck, HistoryPoint, ModelConfig
 from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.training.controller import Controller
@@ -21,10 +21,12 @@ from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.loop import Diverged, Trainer
 
 CHECKPOINT_SECONDS = 30
-POINTS = 20
+HISTORY_POINTS = 20
 
 
 class RunLog(BaseModel):
+    """The progress of a run, which each checkpoint stores."""
+
     key: str
     start_loss: float | None = None
     step: int = 0
@@ -32,16 +34,17 @@ class RunLog(BaseModel):
     history: list[HistoryPoint] = []
     checks: list[FitnessCheck] = []
     recent: list[tuple[float, float]] = []
-    """Loss and accuracy of each batch since the last point."""
+    """The loss and accuracy of each batch since the last point of the history."""
 
     def is_run_of(self, stored: RunLog | ModelConfig) -> bool:
+        """Tell whether a checkpoint or a finished model comes from the same run as this log."""
         if self.start_loss is None or stored.start_loss is None:
             return self.key == stored.key
         return self.key == stored.key and math.isclose(self.start_loss, stored.start_loss, rel_tol=1e-4, abs_tol=1e-6)
 
 
 def resume(folder: Path, new: RunLog, trainer: Trainer | None) -> RunLog:
-    """From the last checkpoint, or from the one before if that is damaged."""
+    """Restore the trainer from the last checkpoint, or from the one before if that is damaged, and return its log."""
     last, before = (folder / name for name in CHECKPOINTS)
     try:
         log, state = _read(last) if last.exists() or before.exists() else (new, {})
@@ -49,7 +52,7 @@ def resume(folder: Path, new: RunLog, trainer: Trainer | None) -> RunLog:
         if not before.exists():
             raise
         log, state = _read(before)
-        last.unlink(missing_ok=True)  # or it would replace the whole one
+        last.unlink(missing_ok=True)  # or the next save would move it over the intact one
     if not new.is_run_of(log):
         raise CloBenchError(
             f"{folder} holds an unfinished run with other settings, code or data. "
@@ -75,16 +78,12 @@ def _digest(log: str, state: dict[str, Tensor]) -> str:
 
 
 def run(
-    log: RunLog,
-    trainer: Trainer,
-    controller: Controller,
-    validation: Labelled,
-    folder: Path,
-    report: Callable[[float], None],
+    log: RunLog, trainer: Trainer, controller: Controller, validation: Labelled, folder: Path, progress: Progress
 ) -> None:
+    """Train from the log's step to the last one, updating the log."""
     steps, leads = trainer.settings.steps, current_workers().leads
-    points = {-(-steps * point // POINTS) for point in range(1, POINTS + 1)}
-    saved = ticked = time.perf_counter()
+    points = {-(-steps * point // HISTORY_POINTS) for point in range(1, HISTORY_POINTS + 1)}
+    saved = counted = time.perf_counter()
     try:
         while log.step < steps:
             log.checks += controller.check(log.step, log.checks)
@@ -94,18 +93,19 @@ def run(
                 log.history.append(_point(log, trainer, validation))
                 log.recent = []
             now = time.perf_counter()
-            log.seconds, ticked = log.seconds + now - ticked, now
+            log.seconds, counted = log.seconds + now - counted, now
             if leads and (now - saved >= CHECKPOINT_SECONDS or log.step == steps):
                 save(log, trainer.state(), folder)
                 saved = time.perf_counter()
-            report(log.step / steps)
+            progress("Training", log.step / steps)
     except Diverged:
-        for name in CHECKPOINTS:  # they lead only here, and would block a run with a lower rate
+        for name in CHECKPOINTS:  # resuming would diverge again, and they would block a run with a lower rate
             (folder / name).unlink(missing_ok=True)
         raise
 
 
 def save(log: RunLog, state: dict[str, Tensor], folder: Path) -> None:
+    """Write a checkpoint, and keep the one before it as a backup."""
     last, before = (folder / name for name in CHECKPOINTS)
     with explained(f"A checkpoint cannot be written to {folder}", "Free some space, and run again."):
         with suppress(FileNotFoundError):

@@ -21,7 +21,10 @@ SPARSITY_IMAGES = 64
 
 
 class Outputs(nn.Module):
-    """Logits [images, parts, classes] for the loss, and the scores. They are those of `layer`, if it is `InParts`."""
+    """Gives the logits [images, parts, classes] that the loss is taken on, and the scores [images, classes].
+
+    If `layer` is `InParts`, it classifies several parts of each image, such as slices. Otherwise there is one part.
+    """
 
     def __init__(self, model: nn.Module, layer: Any) -> None:
         super().__init__()
@@ -32,15 +35,14 @@ class Outputs(nn.Module):
         if layer is None:
             logits = model(images).float()
             return logits[:, None], logits
-        parts = layer.parts(
-            images if layer is core_of(model) else run_until(layer, partial(model, images), "input")
-        ).float()
+        inputs = images if layer is core_of(model) else run_until(layer, partial(model, images), "input")
+        parts = layer.parts(inputs).float()
         return parts, layer.join(parts.detach())
 
 
 @torch.no_grad()
 def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
-    """Loss and accuracy of a model in eval mode, in fp32, as `evaluate` will run it."""
+    """Return the loss and accuracy of a model in eval mode. It runs in fp32, as it will in `evaluate`."""
     outputs = Outputs(model, core_of(model))
     batched = SimpleNamespace(batch_size=batch_size_for(device, data.images[0, 0].numel()))
 
@@ -56,7 +58,7 @@ def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float
 
 
 def sparsity(model: nn.Module, data: Labelled, device: torch.device) -> dict[str, float]:
-    """Of each activation layer, on fixed images."""
+    """Return the share of each activation layer's outputs that are not positive, on a fixed sample of the images."""
     shares: dict[str, list[float]] = {}
 
     activations = (item for item in model.named_modules() if type(item[1]).__name__ in ACTIVATIONS)
@@ -72,8 +74,10 @@ def sparsity(model: nn.Module, data: Labelled, device: torch.device) -> dict[str
 
 
 def loss_of(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Return the mean cross-entropy over all parts of all images."""
     return F.cross_entropy(parts.flatten(0, 1), labels.repeat_interleave(parts.shape[1]), label_smoothing=smoothing)
 
 
 def hits_of(logits: Tensor, labels: Tensor) -> Tensor:
+    """Count the correct predictions."""
     return (logits.argmax(1) == labels).sum()

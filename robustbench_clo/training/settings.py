@@ -1,4 +1,4 @@
-"""The numbers of a training run: a recipe's, with the user's on top."""
+"""The hyperparameters of a training run. They come from a recipe, unless the user sets them."""
 
 from typing import Any, Literal
 
@@ -23,7 +23,10 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
     label_smoothing: float = 0.1
     augment: bool = True
     decay: tuple[float, int] | None = None
-    """A factor on the rate, and the steps between its uses. None warms up, and then falls to zero in a line."""
+    """The factor by which the learning rate falls, and the number of steps between falls.
+
+    With None, the rate warms up and then falls linearly to zero.
+    """
 
     def rate(self, step: int) -> float:
         if self.decay:
@@ -32,40 +35,31 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False):
         return self.learning_rate * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
 
 
+PLAIN_SGD = {"optimizer": "sgd", "nesterov": False, "label_smoothing": 0}
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    "dissertation": {
-        "optimizer": "sgd",
-        "learning_rate": 0.01,
-        "batch_size": 8,
-        "nesterov": False,
-        "label_smoothing": 0,
-    },
+    "dissertation": {**PLAIN_SGD, "learning_rate": 0.01, "batch_size": 8},
     "hardness": {
-        "optimizer": "sgd",
+        **PLAIN_SGD,
         "learning_rate": 0.03,
         "batch_size": 100,
         "steps": 3500,
         "weight_decay": 0.01,
         "momentum": 0,
-        "nesterov": False,
-        "label_smoothing": 0,
         "augment": False,
         "decay": (1 / 1.1, 100),
     },
 }
 HARDNESS_VANILLA: dict[str, Any] = {"learning_rate": 0.035, "decay": (1 / 1.8, 600)}
+"""The settings that differ when the `hardness` recipe runs without a curriculum."""
 
 
 def check_choices(options: TrainingOptions) -> dict[str, Any]:
-    """The options that the user has set, refused now if they are out of range."""
+    """Return the hyperparameters that the user has set, after checking that they are in range."""
     if (recipe := options.recipe) is not None and recipe not in RECIPES:
         raise unknown_name("recipe", recipe, RECIPES, f"Choose from: {', '.join(RECIPES)}.")
-    given = {
-        name: value
-        for name, value in options.given(TrainingOptions).items()
-        if name in (*Settings.model_fields, "epochs")
-    }
+    names = *Settings.model_fields, "epochs"
+    given = {name: value for name, value in options.given(TrainingOptions).items() if name in names}
     if "steps" in given and "epochs" in given:
         raise CloBenchError("Give --steps or --epochs, not both.")
     if not 0 < given.get("epochs", 1) <= 10**5:
@@ -81,8 +75,9 @@ def check_choices(options: TrainingOptions) -> dict[str, Any]:
 def choose_settings(
     recipe: str, given: dict[str, Any], *, images: int, pixels: int, batch_norm: bool, pretrained: bool, shuffled: bool
 ) -> Settings:
+    """Combine the recipe with the `given` settings, and fill in the rest to suit the network and the data."""
     chosen: dict[str, Any] = RECIPES[recipe] | (HARDNESS_VANILLA if recipe == "hardness" and shuffled else {}) | given
-    # Without batch norm, or near good weights, SGD needs a rate found by trial. Adam does not.
+    # Without batch norm, or when fine-tuning, SGD's rate would need tuning by trial, whereas Adam's does not.
     optimizer = chosen.setdefault("optimizer", "sgd" if batch_norm and not pretrained else "adam")
     batch = chosen["batch_size"] = min(images, chosen.get("batch_size", 128 if pixels <= 64**2 else 32))
     rate = RATES[optimizer] * (0.2 if pretrained and not (optimizer == "adam" and batch_norm) else 1)

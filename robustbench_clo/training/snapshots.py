@@ -1,4 +1,4 @@
-"""Weights and optimisers' state as plain named tensors, for checkpoints and for trials that are rolled back."""
+"""Copies weights and optimiser state to and from named tensors, for checkpoints and for rolling trials back."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 Learners = Mapping[str, tuple[nn.Module, torch.optim.Optimizer]]
-"""By the prefix of their tensors' names."""
+"""Modules with their optimisers, keyed by the prefix that their tensors' names get in a snapshot."""
 
 
 def take(learners: Learners) -> dict[str, Tensor]:
+    """Return a copy, on the CPU, of all weights and optimiser state."""
     state: dict[str, Tensor] = {}
     for prefix, (module, optimizer) in learners.items():
         state |= {f"{prefix}model/{name}": tensor for name, tensor in module.state_dict().items()}
@@ -20,6 +21,7 @@ def take(learners: Learners) -> dict[str, Tensor]:
 
 
 def restore(learners: Learners, state: Mapping[str, Tensor], layout: torch.memory_format) -> None:
+    """Load a snapshot back into the modules and their optimisers."""
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in state.items():
         owner, _, name = key.partition("/")
@@ -28,6 +30,5 @@ def restore(learners: Learners, state: Mapping[str, Tensor], layout: torch.memor
         module.load_state_dict(parts[f"{prefix}model"])
         groups = optimizer.state_dict()["param_groups"]
         indices = [index for group in groups for index in group["params"] if f"{prefix}{index}" in parts]
-        optimizer.load_state_dict(
-            {"state": {index: parts[f"{prefix}{index}"] for index in indices}, "param_groups": groups}
-        )
+        by_index = {index: parts[f"{prefix}{index}"] for index in indices}
+        optimizer.load_state_dict({"state": by_index, "param_groups": groups})

@@ -10,7 +10,10 @@ from robustbench_clo.core.files import digest_of
 
 
 def count_stored_images(model: nn.Module, images: Tensor) -> int:
-    """Copies of these uint8 images [n, 3, height, width]: as bytes or in [0, 1], with channels first or last."""
+    """Count how many of these uint8 images [n, 3, height, width] the model's tensors hold.
+
+    A copy may be in bytes or in [0, 1], with its channels first or last.
+    """
     shape, stored = images.shape[1:], set[str]()
     for tensor in model.state_dict().values():
         if tensor.numel() and tensor.numel() % math.prod(shape) == 0:

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 from toys import noise, overridden, pictures_in, write_folders, write_parquet
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from robustbench_clo.cli import app
@@ -134,6 +136,22 @@ def test_quick_commands_do_not_import_torch(arguments):
     result = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
     assert result.returncode == 0
     assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", ["", *get_command(app).commands])
+def test_help_ends_with_examples_that_parse(name):
+    shown = CliRunner().invoke(app, [*name.split(), "--help"], env={"COLUMNS": "80"}).stdout
+    examples = shown.partition("Examples:")[2].strip().splitlines()
+    assert len(examples) in (2, 3)
+    for example in examples:
+        program, command, *arguments = shlex.split(example)
+        assert (program, command) == ("clo-bench", name or command)
+        get_command(app).commands[command].make_context(command, arguments)
+
+
+def test_help_says_which_options_can_be_repeated():
+    options = get_command(app).commands["evaluate"].params
+    assert {each.name for each in options if "can be repeated" in each.help} == {"attack", "defense", "budget"}
 
 
 def test_list():

@@ -98,7 +98,7 @@ def test_recorded_steps_make_the_same_updates(model, options, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     recorded = weights("recorded")
     assert len(replays) >= 6
-    monkeypatch.setattr(Trainer, "_record", lambda trainer: None)
+    monkeypatch.setattr(Trainer, "_capture_graph", lambda trainer: None)
     torch.testing.assert_close(recorded, weights("plain"), atol=1e-4, rtol=0)
 
 
