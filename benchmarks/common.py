@@ -121,8 +121,7 @@ class Bench:
                 break
         ratio = f"{slow['seconds'] / fast['seconds']:.1f}" if count(fast) >= count(slow) else "not reached"
         cells = [f"{count(run)} in {run['seconds']:.1f} s ({run['passes']:,} passes)" for run in (slow, fast)]
-        goal = 5 if setting.name == "imagenet" else 20
-        return [[setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio, goal]]
+        return [[setting.name, budget, slow["correct"], queries, cells[0], effort, cells[1], ratio]]
 
     def _read(self) -> dict[str, Measurement]:
         return json.loads(self.args.log.read_text()) if self.args.log.exists() else {}
@@ -161,17 +160,7 @@ def count(run: Measurement, rows: int = 10**9, passes: int = 10**9) -> int:
 
 
 def print_races(attacks: tuple[str, str], rows: list[list[object]]) -> None:
-    header = [
-        "data",
-        "budget",
-        "correct",
-        "queries",
-        f"{attacks[0]}, plain",
-        "queries",
-        attacks[1],
-        "times faster",
-        "goal",
-    ]
+    header = ["data", "budget", "correct", "queries", f"{attacks[0]}, plain", "queries", attacks[1], "times faster"]
     print_table("Time to the baseline's success", header, rows)
 
 

@@ -21,7 +21,7 @@ from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.runtime.devices import batch_size_for
 from robustbench_clo.slicing.cache import SliceCache
-from robustbench_clo.slicing.certificates import UNSURE, acts_alone, votes_of
+from robustbench_clo.slicing.certificates import UNSURE, is_batch_independent, votes_of
 
 from .shared.squares import patch_side
 
@@ -84,7 +84,7 @@ class DoubleMasking(nn.Module):
     @torch.no_grad()
     def uncertified(self, images: Tensor) -> str | None:
         copies = [torch.where(self.masks, GREY, image).contiguous() for image in images[:2]]
-        return None if acts_alone(self._run, copies) else "its masked copies influence each other"
+        return None if is_batch_independent(self._run, copies) else "its masked copies influence each other"
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:

@@ -56,7 +56,7 @@ class ImageSet:
 
         return replace(self, size=len(rows), label=lambda row: self.label(rows[row]), read=read)
 
-    def keeping(self) -> ImageSet:
+    def cached(self) -> ImageSet:
         """Return the same image set with a cache of the first images that it reads."""
         kept: dict[int, tuple[str, Image.Image]] = {}
         room = CACHE_PIXELS

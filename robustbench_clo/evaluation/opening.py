@@ -48,7 +48,7 @@ def open_task(setup: Setup, device: torch.device, model: ModelSpec, dataset: Any
             f"{link.name} must be trained first: run `clo-bench train --model {setup.model or 'MODEL'} "
             f"--defense {link.name} --dataset DATA --out DIR`, with --pretrained for timm's weights, and evaluate that."
         )
-    image_set = open_image_set(setup.dataset or dataset, setup.split, setup.limit).keeping()
+    image_set = open_image_set(setup.dataset or dataset, setup.split, setup.limit).cached()
     rows = select(image_set, setup.limit, setup.seed, setup.selection)
     network = load_model(model, setup.checkpoint, setup.size)
     may_be_trained_on = _may_be_trained_on(network, setup, image_set)
@@ -129,7 +129,7 @@ def _examined(
     if len(classes) < outputs:
         original = replace(original, module=voting_among(original.module, Restrict(classes, outputs).to(sample.device)))
     view = examine(original, sample[:1])
-    original.fills = view.engine.fills
+    original.pads = view.engine.pads
     certificate = certifier_of(original.module, "random" in view.flags, sample)
     is_same = view.engine.module is original.module and not view.flags
     view = replace(view, engine=restricted(view.engine, classes, outputs))

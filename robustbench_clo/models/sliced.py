@@ -11,7 +11,7 @@ from robustbench_clo.core.types import Size
 from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.models.modes import dry_run
 from robustbench_clo.slicing.cache import SliceCache
-from robustbench_clo.slicing.certificates import acts_alone, certified, votes_of
+from robustbench_clo.slicing.certificates import certified, is_batch_independent, votes_of
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.prosis import Prosis
 
@@ -53,7 +53,7 @@ class Sliced(nn.Module):
         self.partition, self.vote, self.sample, self.with_columns = partition, vote, sample, with_columns
         self.ranking, self.network = ranking, network
         self.network_size = network_size or partition.slice_size
-        self.independent = self._acts_alone(fixed_images(partition.size)[::2])
+        self.independent = self._is_batch_independent(fixed_images(partition.size)[::2])
 
     def parts(self, images: Tensor) -> Tensor:
         """Each slice's logits, as [n, slices, classes]."""
@@ -95,7 +95,7 @@ class Sliced(nn.Module):
 
     def uncertified(self, images: Tensor) -> str | None:
         """The reason why there is no certificate, as far as these images show, or None if there is one."""
-        if not (self.independent and self._acts_alone(images)):
+        if not (self.independent and self._is_batch_independent(images)):
             return "its slices influence each other, or depend on their place"
         return None if self.vote else "it averages its slices, and only a vote is certified"
 
@@ -137,12 +137,12 @@ class Sliced(nn.Module):
         slices = self.partition.cut(planes, chosen).flatten(0, 1)
         return slices.contiguous() if images.is_contiguous() else slices
 
-    def _acts_alone(self, images: Tensor) -> bool:
+    def _is_batch_independent(self, images: Tensor) -> bool:
         if self.ranking:
             return False
         with dry_run(self) as device:
             images = images[: max(2, TRIAL_PIXELS // (len(self.partition) * math.prod(self.network_size)))]
-            return acts_alone(self._run, self._cut(images.to(device).contiguous()).split(len(self.partition)))
+            return is_batch_independent(self._run, self._cut(images.to(device).contiguous()).split(len(self.partition)))
 
     def extra_repr(self) -> str:
         return f"{self.partition}, vote={self.vote}"

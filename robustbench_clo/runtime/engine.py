@@ -39,7 +39,7 @@ class Engine:
     gradients: bool = True
     labels_only: bool = False
     """Whether the model's scores reveal nothing but the predicted label."""
-    fills: bool = True
+    pads: bool = True
     """Whether batches may be padded. A random model's may not, since its noise would depend on the padding."""
 
     def __post_init__(self) -> None:
@@ -66,7 +66,7 @@ class Engine:
     def _without_gradients(self, images: Tensor) -> Tensor:
         # Compiling a second graph for single images costs more than it saves.
         run = self.module if self.compiled is None or len(images) == 1 else self.compiled
-        return self.cuda_graphs.run(run, images, self._filled(len(images))) if self.cuda_graphs else run(images)
+        return self.cuda_graphs.run(run, images, self._padded(len(images))) if self.cuda_graphs else run(images)
 
     def averaged(self, images: Tensor) -> Tensor:
         """Run one batch as `forward` does, and average the logits over the EOT samples."""
@@ -81,7 +81,7 @@ class Engine:
         edits = Edits.empty(len(rows)) if edits is None else edits
 
         def run() -> list[Tensor]:
-            parts = self.filled_batches(len(rows))
+            parts = self.padded_batches(len(rows))
             return [self.averaged(edits[part].paint(images, rows[part]))[:count] for part, count in parts]
 
         return torch.cat(within_memory(run, self)).cpu()
@@ -100,14 +100,14 @@ class Engine:
     def batches(self, count: int) -> list[slice]:
         return batches(count, self.batch_size)
 
-    def filled_batches(self, count: int) -> Iterator[tuple[slice | Tensor, int]]:
+    def padded_batches(self, count: int) -> Iterator[tuple[slice | Tensor, int]]:
         """Yield each batch's indices, padded by repeating the last one, and their number without the padding."""
         for part in self.batches(count):
-            padding = self._filled(length := part.stop - part.start) - length
+            padding = self._padded(length := part.stop - part.start) - length
             yield torch.arange(part.start, part.stop + padding).clamp(max=part.stop - 1) if padding else part, length
 
-    def _filled(self, count: int) -> int:
-        step = -(-self.batch_size // CUDA_BATCH_SIZES) if self.fills and self.device.type == "cuda" else 1
+    def _padded(self, count: int) -> int:
+        step = -(-self.batch_size // CUDA_BATCH_SIZES) if self.pads and self.device.type == "cuda" else 1
         return max(count, min(self.batch_size, count + -count % step))
 
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from robustbench_clo.core.errors import CloBenchError, WorkerLost, explained
 from robustbench_clo.core.files import write_whole
 
-PATIENCE = timedelta(days=30)
+TIMEOUT = timedelta(days=30)
 """The timeout is long, as a worker may wait out another's whole training run. A dead worker is noticed at once."""
 
 
@@ -144,7 +144,7 @@ def workers() -> Iterator[Workers]:
             if gpus := torch.cuda.device_count():
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
             nccl = gpus and dist.is_nccl_available()
-            dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE)
+            dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=TIMEOUT)
             # The group lasts until exit, since setting it up again would find the first one's stale addresses.
             atexit.register(_shut_down)
         workers = _workers_in(dist.group.WORLD) if dist.is_available() and dist.is_initialized() else Workers()
@@ -159,7 +159,7 @@ def workers() -> Iterator[Workers]:
 @cache
 def _workers_in(world: object) -> Workers:
     # The reference is weak, as a group that outlives `_shut_down` keeps its threads, which can abort Python on exit.
-    group = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
+    group = weakref.ref(dist.new_group(backend="gloo", timeout=TIMEOUT))
     return Workers(dist.get_rank(), dist.get_world_size(), group)
 
 

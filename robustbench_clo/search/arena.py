@@ -247,7 +247,7 @@ class Arena:
         paid = self.counter.charge(rows, 2)
         if len(paid):
             rows, edits = rows[paid], self._verifier.validated(edits[paid])
-            for part, count in self._engine.filled_batches(len(rows)):
+            for part, count in self._engine.padded_batches(len(rows)):
                 images = edits[part].paint(self._verifier.images, rows[part])
                 with self._slice_cache.active((images, edits[part]) if edited_only else None):
                     part_logits, part_gradients = self._engine.gradients_of(images, partial(loss, rows[part]))
@@ -314,7 +314,7 @@ class Arena:
             raise CloBenchError("An attack probed rows without enough passes left.")
         edits = [self._verifier.validated(each) for each in (base, *variants)]
         maps = []
-        for part, count in self._engine.filled_batches(len(rows)):
+        for part, count in self._engine.padded_batches(len(rows)):
             maps.append(layer.effects(self._verifier.images, rows[part], [each[part] for each in edits], loss)[:count])
         return torch.cat(maps)
 

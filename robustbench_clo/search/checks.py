@@ -58,7 +58,7 @@ def examine(original: Engine, image: Tensor) -> AttackerView:
             flags.append("hidden-gradients" if restored else "no-gradients")
         if random:
             flags.append("random")
-            engine = replace(engine, fills=False)
+            engine = replace(engine, pads=False)
             engine = replace(engine, eot_samples=_eot_samples(engine, images))
     return AttackerView(engine, tuple(flags))
 

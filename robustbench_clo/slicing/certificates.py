@@ -21,7 +21,7 @@ def votes_of(logits: Tensor) -> Tensor:
     return torch.where(best - second > ROUNDING * logits.abs().amax(-1), logits.argmax(-1), UNSURE)
 
 
-def acts_alone(run: Callable[[Tensor], Tensor], groups: Sequence[Tensor]) -> bool:
+def is_batch_independent(run: Callable[[Tensor], Tensor], groups: Sequence[Tensor]) -> bool:
     """Tell whether the network treats each input independently of the others in its batch.
 
     Each group runs as one batch, then all inputs run shuffled together, and their logits must agree.

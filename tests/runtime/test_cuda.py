@@ -24,7 +24,7 @@ def test_filling_batches_changes_no_search(budget, cnn, data, monkeypatch):
         return [(record.positions, record.passes, record.broken) for record in report.records()]
 
     plain = outcomes()
-    monkeypatch.setattr(Engine, "_filled", lambda engine, count: count + -count % 8)
+    monkeypatch.setattr(Engine, "_padded", lambda engine, count: count + -count % 8)
     assert outcomes() == plain
 
 

@@ -137,9 +137,9 @@ dist.get_backend = lambda: "cpu:gloo,cuda:nccl"
 destroy = dist.destroy_process_group
 dist.destroy_process_group = lambda: (print("destroyed"), destroy())
 dist.distributed_c10d._abort_process_group = lambda: (print("aborted"), destroy())
-with clo.workers() as team:
-    team.wait()
-    if sys.argv[1] == "error" and team.leads:
+with clo.workers() as workers:
+    workers.wait()
+    if sys.argv[1] == "error" and workers.leads:
         sys.exit(0)
 """
 
@@ -154,9 +154,9 @@ def test_only_a_worker_that_leaves_in_the_middle_aborts_nccl():
 def test_an_error_ends_workers_on_gpus_at_once():
     Path("failing.py").write_text(
         "import time, robustbench_clo as clo\n"
-        "with clo.workers() as team:\n"
-        "    team.wait()\n"
-        "    time.sleep(600) if team.leads else 1 / 0\n"
+        "with clo.workers() as workers:\n"
+        "    workers.wait()\n"
+        "    time.sleep(600) if workers.leads else 1 / 0\n"
     )
     result = launch("failing.py", gpu=True)
     assert (result.returncode, "ZeroDivisionError" in result.stderr, "atexit" in result.stderr) == (1, True, False)

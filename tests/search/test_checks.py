@@ -205,10 +205,10 @@ def test_the_attack_never_meets_the_jurys_draws():
 
     clo.evaluate(coin(draw), (BLACK, [0] * 40), Scripted(run), budget=1, out="out")
     store = Store("out")
-    jury = store.read_manifest(*store.manifest_keys()).vote_seeds
-    assert len(set(jury)) == 25
+    vote_seeds = store.read_manifest(*store.manifest_keys()).vote_seeds
+    assert len(set(vote_seeds)) == 25
     assert seeds
-    assert not seeds & set(jury)
+    assert not seeds & set(vote_seeds)
 
 
 def test_a_random_models_run_repeats_and_its_curve_never_rises(cnn, data):
