@@ -5,9 +5,6 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from numbers import Integral
 
-SHAPE_ERRORS = RuntimeError, ValueError, AssertionError, IndexError, ZeroDivisionError
-"""What torch's and timm's layers raise for an input of a size that they cannot take."""
-
 
 class CloBenchError(ValueError):
     """A problem that the user can fix. The message names the cause and the fix.

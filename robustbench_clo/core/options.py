@@ -70,7 +70,9 @@ def takes[**P, T, R](kind: Callable[P, T]) -> Callable[[Callable[[T], R]], Calla
 
         lines = "".join(f"    {each.name}: {option.docstring}\n" for each, option in declared(kind))
         call.__doc__ = str(function.__doc__).replace("Returns:", f"Args:\n{lines}\nReturns:")
-        call.__signature__ = signature(function).replace(parameters=[each for each, _ in declared(kind)])  # type: ignore[attr-defined]
+        parameters = [each for each, _ in declared(kind)]
+        call.__signature__ = signature(function).replace(parameters=parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in parameters}
         return call
 
     return decorate

@@ -83,7 +83,7 @@ def evaluate(options: EvaluateOptions) -> Report:
         folders = _example_folders(options.save_examples if workers.leads else None, attacks)
         name_of = task.vocabulary.name_of
         writers = [ExampleWriter(each, task.labels, budgets, name_of) if each else None for each in folders]
-        planner = Planner(task, setup, store, options.tuned, progress)
+        planner = Planner(task, setup, store, bool(options.tuned), progress)
         planner.avoid_stale_records(list(zip(attacks, sweeps, strict=True)), patch_store)
         runner, manifests = Runner(task, planner, store, patch_store, progress), []
         for plugin, sweep, writer in zip(attacks, sweeps, writers, strict=True):

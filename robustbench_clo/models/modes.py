@@ -1,14 +1,13 @@
 """Runs the user's network frozen and in eval mode, and restores its state afterwards."""
 
 import copy
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch
 from torch import nn
 
-from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.models.foreign import ArtClassifier
 from robustbench_clo.plugins.usercode import LIBRARIES
 from robustbench_clo.runtime.devices import exact_fp32
@@ -88,6 +87,6 @@ def takes_channels_last(network: nn.Module, size: tuple[int, int]) -> bool:
 def copy_if_possible(network: nn.Module, share_weights: bool = False) -> nn.Module:
     """A deep copy, or the network itself if it holds a lock, an open file or a tensor that cannot be copied."""
     shared = _tensors(network) if share_weights else ()
-    with suppress(TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError, copy.Error):
+    with suppress(CloBenchError), explained("The model cannot be copied"):  # copying runs the user's code
         return copy.deepcopy(network, {id(tensor): tensor for tensor in shared})
     return network

@@ -1,4 +1,4 @@
-"""Tells which format a model has. This is the only place that reads the text of `--model`."""
+"""Tells which format a model has, from the text of `--model`."""
 
 import os
 from dataclasses import dataclass, replace
@@ -66,4 +66,9 @@ def _format_of(name: str) -> Format:
         return "hub"
     if "/" in name and ":" not in name:
         raise CloBenchError(f"{name} is not a model folder. Give one that `clo-bench train` wrote, or a timm name.")
+    return named_format(name)
+
+
+def named_format(name: str) -> Format:
+    """The format of a name that is not a path."""
     return "googlenet" if name == GOOGLENET else "built-in" if name in BUILT_IN else "timm"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 lazy from timm.layers import get_same_padding, to_2tuple
 
-from robustbench_clo.core.errors import SHAPE_ERRORS, failure
+from robustbench_clo.core.errors import CloBenchError, explained, failure
 from robustbench_clo.core.hooks import hooked
 from robustbench_clo.core.types import Size
 from robustbench_clo.models.modes import dry_run
@@ -31,7 +31,7 @@ class StrideAdapted(nn.Module):
         self.network, self.padded = network, False
         with dry_run(network) as device:
             slices = torch.zeros(2, 3, *size, device=device)
-            with suppress(*SHAPE_ERRORS):
+            with suppress(CloBenchError), explained("The slices are too small"):
                 self(slices.clone())
                 return
             self.padded = True

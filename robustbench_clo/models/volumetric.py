@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 lazy from timm import layers
 
-from robustbench_clo.core.errors import SHAPE_ERRORS, CloBenchError
+from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.hooks import hooked
 from robustbench_clo.core.types import Size
 from robustbench_clo.models.modes import dry_run
@@ -104,7 +104,7 @@ def spatial_convolutions(network: nn.Module) -> list[nn.Conv2d]:
 
     convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
     # A head that needs another input size may fail, but only after the convolutions have run.
-    with hooked(convolutions, after=watch), dry_run(network) as device, suppress(*SHAPE_ERRORS):
+    with hooked(convolutions, after=watch), dry_run(network) as device, suppress(CloBenchError), explained("It failed"):
         network(torch.zeros(1, 3, PHOTO_SIDE, PHOTO_SIDE, device=device))
     return [layer for layer in convolutions if layer not in dense]
 

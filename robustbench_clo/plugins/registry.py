@@ -19,7 +19,7 @@ from robustbench_clo.plugins.usercode import files_digest, load_object, names_fi
 Kind = Literal["attack", "defense"]
 
 
-class PluginIdentity(StoredValue, frozen=True):
+class PluginIdentity(StoredValue, frozen=True, extra="allow"):
     """Everything that can change a plugin's results."""
 
     name: str

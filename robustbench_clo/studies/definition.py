@@ -43,7 +43,7 @@ def _as_table(kind: Any, handler: GetCoreSchemaHandler) -> Any:
     """Have pydantic read an `Options` dataclass from a table, with each value as the command line would take it."""
     keys: dict[str, Any] = {}
     for parameter, option in declared(kind):
-        text = str | option.text if option.text == list[str] else option.text
+        text = {list[str]: str | list[str], Path: str}.get(option.text, option.text)
         text = text if option.low is None else Annotated[text, Field(ge=option.low, le=option.high)]
         keys[parameter.name] = (text, ...) if parameter.default is parameter.empty else (text | None, None)
     table: Any = create_model(kind.__name__, __base__=Strict, **keys)
@@ -145,8 +145,10 @@ def study_of(content: Mapping[str, Any], settings: Mapping[str, Any]) -> Study:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"][:4])
-        problem = "there is no such key" if first["type"] == "extra_forbidden" else first["msg"]
-        raise CloBenchError(f"In the study, {where}: {problem}. See docs/studies.md.") from error
+        problem = (
+            "there is no such key" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+        )
+        raise CloBenchError(f"In the study, {where}: {problem.rstrip('.')}. See docs/studies.md.") from error
     _refuse_large(sum(len(study.seeds_of(arm)) for arm in study.arm) * max(1, len(study.evaluate)))
     _check_names(study)
     return study

@@ -15,7 +15,7 @@ from robustbench_clo.data.catalog import locate_dataset, refuse_inside
 from robustbench_clo.data.labels import read_label_map
 from robustbench_clo.models.architectures import require_trainable
 from robustbench_clo.models.folder import WEIGHTS, ModelConfig, read_config
-from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.models.spec import ModelSpec, named_format
 from robustbench_clo.plugins.chains import Chain
 from robustbench_clo.plugins.protocols import Fitted
 from robustbench_clo.runtime.devices import choose_device
@@ -44,7 +44,9 @@ def train(options: TrainOptions) -> ModelConfig:
     """
     chosen, curriculum = check_choices(options), CurriculumSpec.parse(options.curriculum)
     device, folder = choose_device(options.device), Path(options.out).expanduser()
-    model = ModelSpec.parse(options.model)
+    # With `--model mlp --out mlp`, the run's own folder must not hide the architecture when the command is repeated.
+    is_own_name = isinstance(options.model, str) and Path(options.model) == folder == Path(folder.name)
+    model = ModelSpec(named_format(folder.name), folder.name) if is_own_name else ModelSpec.parse(options.model)
     if model.is_architecture:
         require_trainable(model.name)
     defenses = Chain.load_installed(options.defense)

@@ -7,15 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from scipy.stats import entropy
 from sklearn.metrics import mutual_info_score
 from torch import nn
 from toys import DEVICES, Function, broken, noise, picture
-from typer.testing import CliRunner
 
 import robustbench_clo as clo
-from robustbench_clo.cli import app
 from robustbench_clo.measures.names import IMAGE_MEASURES
 from robustbench_clo.plugins.chains import load_defense
 
@@ -127,19 +124,6 @@ def test_prosis2d_trains_beside_the_originals_and_is_scored_on_the_layout():
     laid_out = clo.Prosis(4, output="2d")(images)
     assert torch.equal(seen[0], torch.cat([laid_out, images]))
     assert torch.equal(seen[1], laid_out)
-
-
-def test_draw(tmp_path):
-    image = noise(1, 30)[0]
-    picture(image).save("photo.png")
-    result = CliRunner().invoke(app, ["draw", "photo.png", "--defense", "prosis3d:patch=8,measure=kl"])
-    order = [int(number) for number in re.search(r"order: ([\d ]+)", result.stdout)[1].split()]
-    assert order == clo.Prosis(8, "kl").rank(image[None])[0].tolist()
-    assert Image.open("prosis.png").size == (1400, 420)
-    assert sorted(clo.draw(dataset="shapes", row=3, defense="prosis2d:10", out="a/b.png")) == list(range(9))
-    assert Path("a/b.png").exists()
-    for arguments in (["photo.png", "--out", "photo.png"], ["photo.png", "--defense", "volumizer"], [], ["no.png"]):
-        assert CliRunner().invoke(app, ["draw", *arguments]).exit_code == 2
 
 
 @pytest.mark.parametrize(

@@ -393,3 +393,14 @@ def test_a_cpu_trains_in_fp32_where_a_stride_exceeds_its_map(defense, precision)
         "test_resnet", "data", "m", defense=defense, steps=1, batch_size=4, precision="bfloat16", device="cpu"
     )
     assert config.settings["precision"] == precision
+
+
+def test_a_folder_with_the_architectures_name_resumes_and_is_reused():
+    def interrupt(stage, share):
+        if stage == "Testing":
+            raise KeyboardInterrupt
+
+    options = {"model": "mlp", "dataset": "shapes", "out": "mlp", "limit": 20, "steps": 2}
+    with pytest.raises(KeyboardInterrupt):
+        clo.train(**options, progress=interrupt)
+    assert clo.train(**options).key == clo.train(**options).key
