@@ -92,3 +92,9 @@ def to_bytes(values: Tensor) -> Tensor:
 def to_unit(values: Tensor) -> Tensor:
     """Scale uint8 values to floats in [0, 1]."""
     return values.float() / 255
+
+
+def luma(colors: Tensor) -> Tensor:
+    """The grey level [..., 1] of RGB colours [..., 3], weighted as Pillow does. A grey colour keeps its exact value."""
+    red, green, blue = colors.split(1, -1)
+    return green + 0.299 * (red - green) + 0.114 * (blue - green)

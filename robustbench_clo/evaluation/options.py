@@ -23,6 +23,7 @@ OR_LIST = "It may also be an instance, or a list of several."
 
 # A `type` statement is evaluated only on demand, so `clo-bench --help` does not import torch for these.
 type AttackOption = str | Attack | Sequence[str | Attack] | None
+type Channels = str | float | Sequence[float]
 type DefenseOption = Defenses | None
 
 
@@ -38,6 +39,8 @@ class ModelOptions(Options):
     size: Annotated[int | None, Option("Set the side of the network's input.", default="the model's", low=1)] = None
     test_size: Annotated[bool, Option("Use the input size and crop that timm publishes for testing.")] = False
     crop: Annotated[float | None, Option("Crop photos to this share of their side.", low=0.1, high=1)] = None
+    mean: Annotated[Channels | None, Option("Subtract this from images in [0, 1], as in 0.49,0.48,0.45.", str)] = None
+    std: Annotated[Channels | None, Option("Then divide them by this, as in 0.25,0.24,0.26.", str)] = None
     label_map: Annotated[LabelMap | None, Option(LABEL_MAP_HELP, str, in_python="It may also be a dictionary.")] = None
 
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from robustbench_clo.core.edits import luma
+
 type Preprocessing = dict[str, Any]
 """A timm data config: the input size, crop, interpolation, mean and standard deviation."""
 type ClassNames = Sequence[str] | None
@@ -95,3 +97,10 @@ class Restrict(nn.Module):
 def resizing(network: nn.Module, size: tuple[int, int] | None) -> nn.Module:
     """The network behind a step that resizes images to `size`, or the network itself if there is no size."""
     return nn.Sequential(Upscale(size), network) if size else network
+
+
+class ToGrey(nn.Module):
+    """Turns RGB images into the one channel that a grey model takes. Edits on such a classifier are grey too."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return luma(images.movedim(1, -1)).movedim(-1, 1)
