@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from robustbench_clo.evaluation.task import Task
+from robustbench_clo.models.adapting import notes_on_adapting
 from robustbench_clo.records.scores import Row
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
 from robustbench_clo.search.verifier import MAJORITY_VOTES
@@ -24,13 +25,13 @@ NOTE_FOR_FLAG = {
     UNKNOWN_TRAINING: "The {model}'s trained_on.safetensors is missing, so images that it was trained on cannot be "
     "left out, and would flatter it. The leaderboard does not rank these rows.",
     "chance": "The {model}'s clean accuracy is at chance. Check the labels (--label-map), the weights and the "
-    "normalisation.",
+    "normalisation (--mean and --std).",
 }
 
 
 def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     """Return the notes that apply to these rows."""
-    notes = []
+    notes = list(notes_on_adapting(task.network, task.undefended))
     if task.vocabulary.matches:
         notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
     for target in sorted({row.target for row in rows if row.target is not None}):
@@ -58,7 +59,7 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     if hasattr(task.network, "pretrained_cfg"):
         notes.append(
             "This bare timm network was given images in [0, 1], with no normalisation. If it was trained with one, "
-            "load it by name, with --checkpoint for your own weights."
+            "give --mean and --std."
         )
     if rows[0].restricted_classes:
         notes.append("Predictions are restricted to the data set's classes.")

@@ -1,7 +1,8 @@
 """Loads the model, the defenses and the images that a setup names, and joins them into a task."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +12,24 @@ from torch import Tensor, nn
 from robustbench_clo.core.edits import to_unit
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.randomness import seeded
+from robustbench_clo.core.types import Size
 from robustbench_clo.data.catalog import open_image_set
-from robustbench_clo.data.framing import Framing, choose_framing
+from robustbench_clo.data.framing import Framing, choose_framing, plain_framing
 from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.seen import select_unseen, unseen_rows
 from robustbench_clo.data.selection import select
+from robustbench_clo.evaluation.normalisation_check import SCREENED, TESTED, Labelled, check_normalisation
 from robustbench_clo.evaluation.task import UNSEEN, Task
+from robustbench_clo.models.adapting import adapted
 from robustbench_clo.models.defended import Defended, defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.defense_hooks import certifier_of, voting_among
-from robustbench_clo.models.loading import load_model, name_of
+from robustbench_clo.models.loading import name_of, open_model
 from robustbench_clo.models.modes import copy_if_possible, frozen, in_eval_mode
+from robustbench_clo.models.normalisation import assumed_normalisation
 from robustbench_clo.models.pretrained import preprocessing_of
 from robustbench_clo.models.spec import ModelSpec
-from robustbench_clo.models.wrappers import Restrict, lost_fingerprints, training_images
+from robustbench_clo.models.wrappers import Restrict, lost_fingerprints, resizing, training_images
 from robustbench_clo.plugins.chains import Chain
 from robustbench_clo.plugins.protocols import Certifies
 from robustbench_clo.records.setup import Setup
@@ -37,10 +42,13 @@ SAMPLE_IMAGES = 16
 
 
 @contextmanager
-def open_task(setup: Setup, device: torch.device, model: ModelSpec, dataset: Any, defense: Any) -> Iterator[Task]:
+def open_task(
+    setup: Setup, device: torch.device, model: ModelSpec, dataset: Any, defense: Any, replays: bool = False
+) -> Iterator[Task]:
     """Load what the setup names, and use the given objects where it names nothing.
 
-    A user's module gets its mode and device back on exit.
+    A user's module gets its mode and device back on exit. A task that only `replays` stored results is opened even if
+    its normalisation looks wrong.
     """
     defenses = Chain.load(setup.defense or defense)
     for link in defenses.needs_training:
@@ -48,23 +56,25 @@ def open_task(setup: Setup, device: torch.device, model: ModelSpec, dataset: Any
             f"{link.name} must be trained first: run `clo-bench train --model {setup.model or 'MODEL'} "
             f"--defense {link.name} --dataset DATA --out DIR`, with --pretrained for timm's weights, and evaluate that."
         )
-    image_set = open_image_set(setup.dataset or dataset, setup.split, setup.limit).cached()
+    image_set = open_image_set(setup.dataset or dataset, setup.split, setup.limit, setup.selection).cached()
     rows = select(image_set, setup.limit, setup.seed, setup.selection)
-    network = load_model(model, setup.checkpoint, setup.size)
+    network = network_of(setup, model, lambda: plain_framing(image_set, None).size)
     may_be_trained_on = _may_be_trained_on(network, setup, image_set)
     image_set, rows, trained_on = _without_training_images(image_set, rows, network, setup)
     framing = choose_framing(image_set, preprocessing_of(network, setup.test_size), setup.size, setup.crop)
     with frozen(network, device), torch.inference_mode(False):
-        classifier = _classifier(network, defenses, framing, setup)
+        undefended = in_eval_mode(adapted(network, framing.upscale or framing.size, device))
+        classifier = _classifier(undefended, defenses, framing, setup)
         pixels = network_pixels(classifier, framing.size)
         original = Engine(in_eval_mode(classifier.to(device)), device, batch_size_for(device, pixels))
         sample = to_unit(torch.stack([image for _, image in framing.read(image_set, rows[:SAMPLE_IMAGES])])).to(device)
         vocabulary = Vocabulary.of(network, _count_outputs(original, sample[:1], image_set))
         labels, classes = _labels_and_classes(image_set, rows, vocabulary, setup)
         original, view, certifier, uncertified = _examined(original, sample, classes, vocabulary.outputs)
-        yield Task(
+        task = Task(
             model_name=name_of(network, model),
             network=network,
+            undefended=undefended,
             defense=defenses,
             original=original,
             view=view,
@@ -79,6 +89,38 @@ def open_task(setup: Setup, device: torch.device, model: ModelSpec, dataset: Any
             uncertified=uncertified,
             may_be_trained_on=may_be_trained_on,
         )
+        if not (replays or setup.normalisation):
+            _check_normalisation(task, setup)
+        yield task
+
+
+def network_of(setup: Setup, model: ModelSpec, size_of_data: Callable[[], Size]) -> nn.Module:
+    """Load the model with the setup's checkpoint, size and normalisation."""
+    return open_model(model, setup.checkpoint, setup.size, setup.normalisation, size_of_data, setup.reads_normalisation)
+
+
+def _check_normalisation(task: Task, setup: Setup) -> None:
+    """Stop if the model's normalisation is only assumed, and another one is clearly better."""
+    if (in_use := assumed_normalisation(task.network)) is None:
+        return
+
+    def labelled(labels: dict[int, int], most: int) -> Labelled:
+        rows = list(labels)[:: math.ceil(len(labels) / most)]  # spread out, since they may be sorted by class
+        images = (image for _, image in task.framing.read(task.image_set, rows))
+        return zip(images, map(labels.__getitem__, rows), strict=True)
+
+    def tested() -> Labelled:
+        # The images that --limit leaves may be too few to tell. Others may be unreadable, or of unknown classes.
+        if len(task.labels) < min(TESTED, task.image_set.size):
+            with suppress(CloBenchError):
+                rows = select(task.image_set, TESTED, setup.seed, setup.selection)
+                vocabulary = Vocabulary.of(task.network, task.vocabulary.outputs)
+                return list(labelled(_labels_and_classes(task.image_set, rows, vocabulary, setup)[0], TESTED))
+        return labelled(task.labels, TESTED)
+
+    engine = replace(task.original, module=resizing(task.undefended, task.framing.upscale))
+    engine = restricted(engine, task.classes, task.vocabulary.outputs)
+    check_normalisation(engine, in_use, labelled(task.labels, SCREENED), tested)
 
 
 def _without_training_images(

@@ -34,7 +34,9 @@ class TransferSource:
 class Task:
     model_name: str
     network: nn.Module
-    """The model as it was given, without defense or upscaling."""
+    """The model as it was given, with --mean and --std but without defense or upscaling."""
+    undefended: nn.Module
+    """The same model behind the adapters that it needs to take RGB images and return logits."""
     defense: Chain
     original: Engine
     """The whole classifier in fp32, which the verifier runs."""

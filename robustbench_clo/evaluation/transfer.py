@@ -14,8 +14,9 @@ from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.evaluation.opening import restricted
 from robustbench_clo.evaluation.task import Task, TransferSource
-from robustbench_clo.models.loading import load_model, name_of
-from robustbench_clo.models.modes import frozen
+from robustbench_clo.models.adapting import adapted
+from robustbench_clo.models.loading import name_of, open_model
+from robustbench_clo.models.modes import frozen, in_eval_mode
 from robustbench_clo.models.spec import ModelSpec
 from robustbench_clo.models.wrappers import Described, resizing
 from robustbench_clo.records.setup import Setup
@@ -41,7 +42,8 @@ def with_source(task: Task, setup: Setup, source: Any) -> Iterator[Task]:
         if task.trained_with:
             raise CloBenchError("A model trained inside its defense has no undefended form. Name another --source.")
         raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
-    network = task.network if spec == UNDEFENDED else load_model(model, size=setup.size)
+    size = task.framing.upscale or task.framing.size
+    network = task.network if spec == UNDEFENDED else open_model(model, None, setup.size, size_of_data=lambda: size)
     batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
     images, outputs = to_unit(batch.images).to(task.original.device), task.vocabulary.outputs
     with frozen(network, task.original.device), seeded(0, task.original.device):
@@ -60,15 +62,16 @@ def _engine(network: nn.Module, task: Task, setup: Setup, image: Tensor) -> Engi
     """Wrap the source so that it takes the scored model's images, resized as if it were scored itself."""
 
     def resized_to(size: tuple[int, int] | None) -> Engine:
-        return replace(task.original, module=resizing(network, None if size == task.framing.size else size))
+        classifier = in_eval_mode(adapted(network, size or task.framing.size, task.original.device))
+        return replace(task.original, module=resizing(classifier, None if size == task.framing.size else size))
 
     if network is task.network or setup.size:
         return resized_to(task.framing.upscale)
     if isinstance(network, Described):
         return resized_to(tuple(network.preprocessing["input_size"][1:]))
     with suppress(CloBenchError):
-        resized_to(None).logits(image)
-        return resized_to(None)
+        (engine := resized_to(None)).logits(image)
+        return engine
     return resized_to(task.framing.upscale)
 
 

@@ -4,27 +4,26 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from robustbench_clo.core.errors import CloBenchError, explained
-from robustbench_clo.core.types import Progress, no_progress
+from robustbench_clo.core.types import PathLike, Progress, no_progress
 from robustbench_clo.data.catalog import locate_dataset
 from robustbench_clo.data.seen import with_fingerprints
-from robustbench_clo.evaluation.opening import open_task
+from robustbench_clo.evaluation.opening import network_of, open_task
 from robustbench_clo.evaluation.planning import facts_of
 from robustbench_clo.evaluation.replay import TO_VERIFY, disagreements
 from robustbench_clo.evaluation.task import UNSEEN, Task
 from robustbench_clo.models.identity import code_digest, weights_digest
-from robustbench_clo.models.loading import load_model, name_of
+from robustbench_clo.models.loading import name_of
 from robustbench_clo.models.pretrained import is_published
 from robustbench_clo.models.spec import ModelSpec
 from robustbench_clo.plugins.chains import Chain, Defenses, Stored, listed, locate_defenses
 from robustbench_clo.plugins.registry import PluginIdentity, is_file_plugin
-from robustbench_clo.plugins.usercode import names_file
 from robustbench_clo.records.consistency import manifest_problems, record_problems
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.record import RecordArrays
@@ -68,7 +67,7 @@ def verify(
     """Check the evaluations in a results folder by running their stored edits through the model again.
 
     The model, data set and defense default to those that the folder names. If one is given, only the evaluations that
-    match it are replayed. Code in a `file.py` runs only if it is named here, never because the folder names it.
+    match it are replayed. A `file.py` or `file.pt2` is loaded only if it is named here, since it can run code.
 
     Args:
         out: The results folder that `evaluate` wrote.
@@ -97,10 +96,7 @@ def verify(
     if checkpoint and model is None:
         raise CloBenchError("--checkpoint needs --model, to name its architecture.")
     spec = ModelSpec.parse(model).absolute()
-    # A vision transformer's weights depend on the size that it is built for.
-    network_at = cache(lambda size: None if model is None else load_model(spec, checkpoint, size))
-    is_sized = spec.format not in ("object", "factory")
-    networks = {key: network_at(manifest.setup.size if is_sized else None) for key, manifest in manifests.items()}
+    networks = dict.fromkeys(manifests) if model is None else _networks(manifests, spec, checkpoint)
     chosen = _matching(manifests, networks, spec.location, dataset, defense)
     verdicts, refusals = [], []
     for key, manifest in manifests.items():
@@ -111,7 +107,7 @@ def verify(
                 setup = _setup(manifest, networks[key], dataset, defense)
                 given_defense = defense if manifest.defense else None
                 loaded = ModelSpec.parse(setup.model or networks[key])
-                with open_task(setup, choose_device(device), loaded, dataset, given_defense) as task:
+                with open_task(setup, choose_device(device), loaded, dataset, given_defense, replays=True) as task:
                     problems += _replay(task, manifest, store, count, progress)
                     problems += _wrong_names(task, manifest, spec if spec.name else loaded, unchecked)
         except CloBenchError as error:
@@ -122,6 +118,22 @@ def verify(
     if len(refusals) == len(chosen):
         raise refusals[0]
     return verdicts
+
+
+def _networks(manifests: dict[str, Manifest], spec: ModelSpec, checkpoint: PathLike | None) -> dict[str, Any]:
+    """Load the caller's model for each evaluation, with the size and normalisation that it was made with."""
+    # The weights of a vision transformer, and the graph of an export, depend on the size that it is built for.
+    is_sized = spec.format != "factory" and not isinstance(spec.given, nn.Module)
+    loaded: dict[object, nn.Module] = {}
+    networks = {}
+    for key, manifest in manifests.items():
+        setup = manifest.setup.model_copy(update={"checkpoint": checkpoint})
+        size = manifest.framing.upscale or manifest.framing.size
+        settings = (setup.size, size) if is_sized else None, setup.normalisation, setup.reads_normalisation
+        if settings not in loaded:
+            loaded[settings] = network_of(setup, spec, partial(tuple, size))
+        networks[key] = loaded[settings]
+    return networks
 
 
 def _contradictions(key: str, manifest: Manifest, store: Store) -> Iterator[str]:
@@ -174,7 +186,7 @@ def _setup(manifest: Manifest, network: nn.Module | None, dataset: Any, defense:
     update: dict[str, Stored] = {}
     if network is not None:
         update["model"] = update["checkpoint"] = None
-    elif stored.model is None or names_file(stored.model):
+    elif stored.model is None or ModelSpec.parse(stored.model).runs_code:
         checkpoint = f" --checkpoint {stored.checkpoint}" if stored.checkpoint else ""
         raise _must_be_named("model", stored.model and stored.model + checkpoint)
     defenses = listed(stored.defense)

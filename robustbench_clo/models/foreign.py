@@ -1,4 +1,4 @@
-"""Wraps foolbox's and ART's PyTorch models as classifiers, with their bounds, preprocessing and defenses."""
+"""Turns a Python object into a module. foolbox's and ART's models keep their bounds, preprocessing and defenses."""
 
 import inspect
 from typing import Any
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.models.functions import Called
 
 
 def as_module(model: Any) -> nn.Module:
-    """The model as a torch module, wrapped if it comes from foolbox or ART."""
+    """The model as a torch module, wrapped if it is a plain function or comes from foolbox or ART."""
     if isinstance(model, nn.Module):
         return model
     # Names are compared, since importing ART writes to the home folder. Subclasses may predict differently.
@@ -19,8 +20,11 @@ def as_module(model: Any) -> nn.Module:
         return FoolboxModel(model)
     if kind == ("art", "PyTorchClassifier"):
         return ArtClassifier(model)
+    libraries = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    if callable(model) and not isinstance(model, type) and libraries.isdisjoint(("foolbox", "art")):
+        return Called(model)
     raise CloBenchError(
-        f"The model is a {type(model).__name__}. Give a name, a torch.nn.Module, "
+        f"The model is a {type(model).__name__}. Give a name, a torch.nn.Module, a function, "
         "foolbox's PyTorchModel or ART's plain PyTorchClassifier."
     )
 

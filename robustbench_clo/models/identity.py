@@ -2,11 +2,12 @@
 
 import hashlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.ao.nn.quantized.modules.utils import WeightedQuantizedModule
 
 from robustbench_clo.plugins.state import bytes_of
 from robustbench_clo.plugins.usercode import files_digest
@@ -15,10 +16,19 @@ from robustbench_clo.plugins.usercode import files_digest
 def weights_digest(model: nn.Module) -> str:
     """A hash of all parameters and buffers, also those that a state dict leaves out."""
     digest = hashlib.sha256()
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+    for name, tensor in [*model.named_parameters(), *model.named_buffers(), *_packed_weights(model)]:
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
         digest.update(bytes_of(tensor))
     return digest.hexdigest()
+
+
+def _packed_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The weights and scales of quantised layers, which torch holds neither as parameters nor as buffers."""
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, WeightedQuantizedModule):
+            for name, value in layer.state_dict().items():
+                parts = value if isinstance(value, tuple) else [value]
+                yield from ((f"{prefix}.{name}", part) for part in parts if isinstance(part, Tensor))
 
 
 def code_digest(model: nn.Module, spec: str | None) -> str:

@@ -51,8 +51,6 @@ def device_of(network: nn.Module, otherwise: torch.device) -> torch.device:
 def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
     """Inside the block, the network is frozen, in eval mode and on the device."""
     modes = [(module, module.training) for module in network.modules()]
-    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in _tensors(network)):
-        raise CloBenchError("The model holds 16-bit weights, and the verifier needs fp32. Call model.float() first.")
     original_device = device_of(network, device)
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     try:

@@ -1,18 +1,16 @@
 """Loads timm and torchvision classifiers with trained weights. It never falls back to random ones."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.serialization import MAGIC_NUMBER
 lazy import timm
-lazy import torchvision
 lazy from timm.data import infer_imagenet_subset, resolve_data_config, resolve_model_data_config
 
 from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.data.labels import imagenet_info
-from robustbench_clo.models.spec import GOOGLENET, HUB_PREFIXES
+from robustbench_clo.models.from_torchvision import load_torchvision, torchvision_names
+from robustbench_clo.models.spec import GOOGLENET, HUB_PREFIXES, TORCHVISION, TRANSFORMERS
 from robustbench_clo.models.wrappers import Described, Normalized
 
 EMBEDDING_WIDTHS = 384, 512, 640, 768, 1024, 1152, 1280
@@ -24,11 +22,13 @@ class Headless(CloBenchError):
 
 
 def pretrained_names() -> list[str]:
-    return [GOOGLENET, *timm.list_pretrained()]
+    return [GOOGLENET, *timm.list_pretrained(), *torchvision_names()]
 
 
 def is_published(name: str) -> bool:
     """Whether the name looks like that of public weights, which anyone can fetch."""
+    if name.startswith((TORCHVISION, TRANSFORMERS)):
+        return " " not in name and not name.startswith(f"{TRANSFORMERS}/")
     return name == GOOGLENET or name.startswith(("hf-hub:", "hf_hub:")) or (" " not in name and timm.is_model(name))
 
 
@@ -56,7 +56,7 @@ def _is_from_timm_or_clip(name: str, network: Any) -> bool:
 def load_backbone(name: str, size: int | None = None) -> Normalized:
     """Load published weights, with or without a classifier head."""
     if name == GOOGLENET:
-        return _googlenet()
+        return load_torchvision(TORCHVISION + GOOGLENET, GOOGLENET)
     if not name.startswith(HUB_PREFIXES):
         require_architecture(name)
         if not has_weights(name):
@@ -95,52 +95,9 @@ def with_tag(name: str, config: dict[str, Any]) -> str:
     return name if "." in name or ":" in name or not config.get("tag") else f"{name}.{config['tag']}"
 
 
-def load_checkpoint(name: str, checkpoint: Path, size: int | None) -> Normalized:
-    """Load a timm architecture with a head of the checkpoint's size. Every weight must come from the file."""
-    require_architecture(name)
-    if not checkpoint.is_file():
-        raise CloBenchError(f"There is no checkpoint {checkpoint}.")
-    _refuse_retired_format(checkpoint)
-    with explained(f"{checkpoint} cannot be read", "Give a .safetensors file, or a state dict from torch.save."):
-        weights = timm.models.load_state_dict(str(checkpoint), weights_only=True)
-    with explained(f"{checkpoint} does not fit {name}", "Name the architecture and --size that it was trained with."):
-        config: Any = timm.get_pretrained_cfg(name)
-        head = config.classifier if isinstance(config.classifier, str) else config.classifier[0]
-        classes = len(weights[f"{head}.weight"])
-        network = timm.create_model(name, num_classes=classes, img_size=size if config.fixed_input_size else None)
-        network.load_state_dict(weights)
-    return Normalized(network, f"{name} ({checkpoint.name})", resolve_model_data_config(network), None)
-
-
-def _refuse_retired_format(checkpoint: Path) -> None:
-    with explained(f"{checkpoint} cannot be read"), checkpoint.open("rb") as file:
-        start = file.read(32)
-    if MAGIC_NUMBER.to_bytes(10, "little") in start:
-        raise CloBenchError(
-            f"{checkpoint} has the format from before torch 1.6, which torch can only read by running code in it. "
-            "If you trust the file, save it again with "
-            "torch.save(torch.load(OLD, map_location='cpu', weights_only=False), NEW)."
-        )
-
-
 def require_architecture(name: str) -> None:
     """Refuse a name that timm does not know."""
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name not in known:
-        hint = "Give a timm name or file.py:factory. See `clo-bench list models`."
+        hint = "Give a timm name, a model file or file.py:factory. See `clo-bench list models`."
         raise unknown_name("model", name, [GOOGLENET, *known], hint)
-
-
-def _googlenet() -> Normalized:
-    weights = torchvision.models.GoogLeNet_Weights.IMAGENET1K_V1
-    with explained("The weights of googlenet could not be loaded", "Check your connection."):
-        network = torchvision.models.googlenet(weights=weights)
-    preset = weights.transforms()
-    preprocessing = {
-        "input_size": (3, preset.crop_size[0], preset.crop_size[0]),
-        "interpolation": preset.interpolation.value,
-        "crop_pct": preset.crop_size[0] / preset.resize_size[0],
-        "mean": preset.mean,
-        "std": preset.std,
-    }
-    return Normalized(network, GOOGLENET, preprocessing, imagenet_info().label_names())

@@ -1,20 +1,26 @@
 """Tells which format a model has, from the text of `--model`."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.models.architectures import BUILT_IN
-from robustbench_clo.models.folder import ModelConfig, is_model_folder, is_unfinished, read_config
+from robustbench_clo.models.folder import CONFIG, ModelConfig, is_model_folder, is_unfinished, read_config
 from robustbench_clo.plugins.usercode import names_file
 
 GOOGLENET = "googlenet"
 HUB_PREFIXES = "hf-hub:", "hf_hub:", "local-dir:"
 """The prefixes of models that timm loads from a repository or a folder."""
 
-type Format = Literal["object", "folder", "factory", "hub", "googlenet", "built-in", "timm"]
+TORCHVISION, TRANSFORMERS = "torchvision:", "transformers:"
+
+type Format = Literal[
+    "object", "folder", "factory", "onnx", "pt2", "hub", "torchvision", "transformers", "googlenet", "built-in", "timm"
+]
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,19 @@ class ModelSpec:
         return self.format in ("built-in", "timm")
 
     @property
+    def runs_code(self) -> bool:
+        """Whether loading it can run code from its file, so that only the user may name it."""
+        return self.format in ("factory", "pt2")
+
+    @property
     def location(self) -> str | None:
         """The name with any path made absolute, or None for an object."""
         if self.name.startswith("local-dir:"):
             return f"local-dir:{Path(self.name.removeprefix('local-dir:')).expanduser().resolve()}"
-        is_path = self.format in ("folder", "factory")
+        if self.format == "transformers":
+            folder = Path(self.name.removeprefix(TRANSFORMERS)).expanduser()
+            return f"{TRANSFORMERS}{folder.absolute()}" if folder.is_dir() else self.name
+        is_path = self.format in ("folder", "factory", "onnx", "pt2")
         return str(Path(self.name).expanduser().absolute()) if is_path else self.name or None
 
     @property
@@ -56,17 +70,34 @@ class ModelSpec:
 
 
 def _format_of(name: str) -> Format:
+    if name.startswith(TRANSFORMERS):
+        return "transformers"
     if is_model_folder(name):
-        return "folder"
+        return "transformers" if _is_from_transformers(Path(name).expanduser()) else "folder"
     if is_unfinished(name):
         raise CloBenchError(f"The training of {name} is unfinished. Run its `clo-bench train` command again.")
     if names_file(name):
         return "factory"
     if name.startswith(HUB_PREFIXES):
         return "hub"
+    if name.startswith(TORCHVISION):
+        return "torchvision"
+    if (suffix := Path(name).suffix.lower()) in (".onnx", ".pt2"):
+        return "onnx" if suffix == ".onnx" else "pt2"
+    if suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin"):
+        raise CloBenchError(f"{name} holds only weights. Give it as --checkpoint, and its architecture as --model.")
     if "/" in name and ":" not in name:
-        raise CloBenchError(f"{name} is not a model folder. Give one that `clo-bench train` wrote, or a timm name.")
+        raise CloBenchError(
+            f"{name} is not a model folder. Give one that `clo-bench train` wrote, a timm name, or for a "
+            "repository on the hub transformers:owner/name or hf-hub:owner/name."
+        )
     return named_format(name)
+
+
+def _is_from_transformers(folder: Path) -> bool:
+    with suppress(OSError, TypeError, ValueError):  # reading it as a model folder explains the damage
+        return "model_type" in json.loads((folder / CONFIG).read_bytes())
+    return False
 
 
 def named_format(name: str) -> Format:

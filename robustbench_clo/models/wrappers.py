@@ -1,7 +1,7 @@
 """Steps that belong inside a classifier, so that every attack passes through them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,23 @@ from robustbench_clo.core.edits import luma
 type Preprocessing = dict[str, Any]
 """A timm data config: the input size, crop, interpolation, mean and standard deviation."""
 type ClassNames = Sequence[str] | None
+
+
+class Normalisation(NamedTuple):
+    """What is subtracted from images in [0, 1], and what they are then divided by, for all channels or for each."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def tensors(self) -> list[Tensor]:
+        return [torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1) for values in self]
+
+    def register_in(self, module: nn.Module) -> None:
+        for name, tensor in zip(self._fields, self.tensors(), strict=True):
+            module.register_buffer(name, tensor)
+
+
+NONE = Normalisation((0.0,), (1.0,))
 
 
 class LostFingerprints(BaseModel, frozen=True):
@@ -37,6 +54,10 @@ class Described(nn.Module):
     """Its training history, if it comes from a model folder."""
     defense: str | list[str] | None = None
     """The defenses that it was trained with."""
+    assumed: Normalisation | None = None
+    """Its normalisation, if that was neither published with its weights nor given by the user."""
+    notes: tuple[str, ...] = ()
+    """The choices that were made in loading it, for the notes under the results."""
 
     def __init__(self, network: nn.Module, tag: str, preprocessing: Preprocessing, class_names: ClassNames) -> None:
         super().__init__()
@@ -62,11 +83,27 @@ class Normalized(Described):
 
     def __init__(self, network: nn.Module, tag: str, preprocessing: Preprocessing, class_names: ClassNames) -> None:
         super().__init__(network, tag, preprocessing, class_names)
-        self.register_buffer("mean", torch.tensor(preprocessing["mean"], dtype=torch.float32).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(preprocessing["std"], dtype=torch.float32).view(1, -1, 1, 1))
+        Normalisation(preprocessing["mean"], preprocessing["std"]).register_in(self)
 
     def forward(self, images: Tensor) -> Any:
         return self.network((images - self.mean) / self.std)
+
+
+class Standardized(nn.Module):
+    """A user's own network behind --mean and --std. Unlike `Normalized`, it knows nothing of its input's size."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, normalisation: Normalisation) -> None:
+        super().__init__()
+        self.network = network
+        self.class_names = getattr(network, "class_names", None)
+        self.class_descriptions = getattr(network, "class_descriptions", None)
+        normalisation.register_in(self)
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(((images - self.mean) / self.std).to(images.dtype))
 
 
 class Upscale(nn.Module):

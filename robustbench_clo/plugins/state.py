@@ -53,6 +53,13 @@ def state_digest(root: object, run: Callable[[], object] | None = None) -> str:
     return key_of(list(entries.items()))
 
 
+def reachable_networks(root: object) -> list[nn.Module]:
+    """List the outermost modules that can be reached from `root`, such as those that a function calls."""
+    found = [value for value in _Walk(root).seen.values() if _is_layer(value)]
+    inner = {id(layer) for network in found for layer in network.children()}
+    return [network for network in found if id(network) not in inner]
+
+
 def _prefixes(place: Place) -> Iterator[Place]:
     return (place[:length] for length in range(1, len(place) + 1))
 
@@ -65,7 +72,7 @@ class _Walk:
         self._names: set[str] = set()
         """The attributes and globals that the user's code names."""
         weights = [*root.parameters(), *root.buffers()] if _is_layer(root) else []
-        self._seen: dict[int, object] = {id(tensor): tensor for tensor in weights}  # weights are hashed separately
+        self.seen: dict[int, object] = {id(tensor): tensor for tensor in weights}  # weights are hashed separately
         self._queue: deque[tuple[Place, Any]] = deque([((), root)])
         self._layers: list[tuple[Place, nn.Module]] = []
         while self._queue:
@@ -83,10 +90,10 @@ class _Walk:
             place, value = self._queue.popleft()
             if isinstance(value, PLAIN):
                 self.entries[place] = repr(value)
-            elif id(value) in self._seen:
+            elif id(value) in self.seen:
                 self.entries[place] = "seen"
             else:
-                self._seen[id(value)] = value
+                self.seen[id(value)] = value
                 self.entries[place], parts = self._describe(place, value)
                 room = max(0, MAX_ENTRIES - len(self.entries) - len(self._queue))
                 self._queue.extend(((*place, str(name)), part) for name, part in islice(parts, room))
@@ -133,6 +140,7 @@ class _Walk:
         if origin == "ours":
             yield "options", layer.extra_repr()
             yield from (item for item in own.items() if isinstance(item[1], int | float | str))
+            yield from ((name, own[name]) for name in getattr(layer, "user_code", ()))
             return
         defaults = _defaults(type(layer))  # type: ignore[arg-type]
         for name, value in own.items():

@@ -1,8 +1,12 @@
 """How a task is set up, in a form that can be stored."""
 
+from typing import Annotated
+
 from pydantic import BaseModel
 
+from robustbench_clo.core.stored import IF_SET
 from robustbench_clo.core.types import StoredLabelMap
+from robustbench_clo.models.wrappers import Normalisation
 from robustbench_clo.plugins.chains import Stored
 
 
@@ -17,6 +21,8 @@ class Setup(BaseModel, frozen=True):
     size: int | None = None
     test_size: bool = False
     crop: float | None = None
+    mean: Annotated[tuple[float, ...] | None, IF_SET] = None
+    std: Annotated[tuple[float, ...] | None, IF_SET] = None
     label_map: StoredLabelMap = None
     restrict_classes: bool = False
     limit: int | None = None
@@ -24,3 +30,12 @@ class Setup(BaseModel, frozen=True):
     keep_trained_on: bool = False
     selection: int = 1
     """The version of the rule by which `limit` chooses rows."""
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        return Normalisation(self.mean, self.std) if self.mean and self.std else None
+
+    @property
+    def reads_normalisation(self) -> bool:
+        """Whether a checkpoint's own normalisation applies. Results up to release 0.7.0 were made without it."""
+        return self.selection >= 3

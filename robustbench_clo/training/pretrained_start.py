@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.files import key_of
 from robustbench_clo.core.types import Size, StoredLabelMap
-from robustbench_clo.data.framing import Framing, choose_framing
+from robustbench_clo.data.framing import Framing, choose_framing, plain_framing
 from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
+from robustbench_clo.models.adapting import adapted
 from robustbench_clo.models.defended import Defended, core_of, defend, refuse_upscaled_cut
 from robustbench_clo.models.identity import code_digest, fixed_images, weights_digest
-from robustbench_clo.models.loading import load_model, name_of
+from robustbench_clo.models.loading import name_of, open_model
 from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.pretrained import Headless, has_weights
 from robustbench_clo.models.spec import ModelSpec
@@ -100,7 +101,7 @@ def start_of(
         )
     label_map = label_map or (config.label_map if config else None)
     try:
-        network = load_model(model, size=size)
+        network = open_model(model, None, size, size_of_data=lambda: plain_framing(image_set, None).size)
     except Headless:
         if label_map or not from_timm:
             raise
@@ -120,6 +121,7 @@ def start_of(
     if config and config.defense and (framing.upscale or defenses.slices):
         height, width = config.preprocessing["input_size"][1:]
         raise CloBenchError(f"The defense inside {model.name} needs whole images of {height}×{width}.")
+    name, network = name_of(network, model), adapted(network, framing.upscale or framing.size)
     whole = resizing(network, framing.upscale).cpu().eval()
     engine, images = Engine(whole, torch.device("cpu"), 2), fixed_images(framing.size)
     outputs = engine.logits(images[:1]).shape[1]
@@ -140,7 +142,7 @@ def start_of(
         framing=framing,
         classes=Classes(names, indices, indices),
         size=(config.network_size if config else None) or framing.upscale or framing.size,
-        architecture=config.architecture if config else name_of(network, model),
+        architecture=config.architecture if config else name,
         small_stem=bool(config and config.small_stem),
         own_network=not (config or from_timm),
         digests=(weights_digest(network), code_digest(network, model.location), key_of(state, frozen)),

@@ -101,11 +101,10 @@ def test_the_users_module_runs_in_eval_mode_and_comes_back_as_it_was(cnn, data):
     ("model", "message"),
     [
         (Function(lambda logits: logits * torch.nan, linear(12)), "NaN"),
-        (Function(lambda logits: (logits,), linear(12)), "returned a tuple"),
+        (Function(lambda logits: logits.argmax(1), linear(12)), "must return scores"),
         (Function(lambda logits: logits - logits.mean(), linear(12)), "across the batch"),
-        (linear(12, 1), "classes ≥ 2"),
         (linear(8), "failed on images of shape"),
-        (linear(12).half(), "fp32"),
+        (nn.Linear, "is a type"),
     ],
 )
 def test_broken_models(model, message):
