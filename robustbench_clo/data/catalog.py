@@ -17,8 +17,9 @@ lazy from torchvision.datasets import Imagenette
 
 from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.data.cifar import CIFAR100, SUPERCLASSES
-lazy from robustbench_clo.data import folders, memory, parquet, tables
-lazy from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet, MissingSplit, Unlabelled
+from robustbench_clo.data.splits import HELD_OUT_SPLITS, MissingSplit, Unlabelled, with_split
+lazy from robustbench_clo.data import arrays, folders, hugging_face, lists, objects, parquet, tables
+lazy from robustbench_clo.data.image_set import ImageSet
 lazy from robustbench_clo.data.images import as_text, read_files
 lazy from robustbench_clo.data.labels import imagenet_info
 lazy from robustbench_clo.data.shapes import open_shapes
@@ -41,50 +42,78 @@ class Entry:
     """Opens at least the given number of rows from the start of a training split that is too large to fetch whole."""
 
 
-def open_image_set(dataset: Any, split: str | None = None, needed: int | None = None) -> ImageSet:
-    """Open a known name, a path, a pair (images, labels) or a Dataset. Rows after the first `needed` may be missing."""
+def open_image_set(
+    dataset: Any, split: str | None = None, needed: int | None = None, version: int | None = None
+) -> ImageSet:
+    """Open a known name, a path or a Python object. Rows after the first `needed` may be missing.
+
+    `version` is the `selection.VERSION` of stored results, whose images are read by the rules of their time.
+    """
+    earlier_rules = version is not None and version < 3
     if name := catalog_name(dataset):
         entry = CATALOG[name]
         open_start = entry.open_start if split == "train" else None
         image_set: ImageSet = open_start(needed) if open_start and needed else entry.open(split)
-        return replace(image_set, name=f"{name}/{split}" if split else name, is_published=True)
-    path = Path(dataset).expanduser().resolve() if isinstance(dataset, str | os.PathLike) else None
-    if path and as_text(str(path)) != str(path):
+        image_set = replace(image_set, name=with_split(name, split), is_published=True)
+    elif isinstance(dataset, str | os.PathLike):
+        image_set = _open_path(dataset, split, earlier_rules)
+    else:
+        image_set = objects.open_object(dataset, split, earlier_rules)
+    return replace(image_set, earlier_rules=earlier_rules)
+
+
+def _open_path(given: str | os.PathLike[str], split: str | None, earlier_rules: bool) -> ImageSet:
+    path = Path(given).expanduser().resolve()
+    if as_text(str(path)) != str(path):
         raise CloBenchError(f"The path {as_text(str(path))} is not UTF-8, and could not be stored. Rename it.")
-    if path and path.is_dir():
-        image_set = _open_folder(path, split)
-        return replace(image_set, name=f"{path.name}/{split}" if split else path.name)
-    if path and not path.exists():
+    if path.is_dir():
+        return replace(_open_folder(path, split, earlier_rules), name=with_split(path.name, split))
+    if not path.exists():
         raise unknown_name(
-            "dataset", str(dataset), CATALOG, "There is no such path either. See `clo-bench list datasets`."
+            "dataset", str(given), CATALOG, "There is no such path either. See `clo-bench list datasets`."
         )
-    if path and path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return tables.open_csv(path, split)
-    if split:
-        raise MissingSplit("--split applies to named data sets, folders and CSV files only.")
-    if path is None:
-        pair = isinstance(dataset, tuple) and len(dataset) == 2
-        return memory.open_tensors(*dataset) if pair else memory.open_dataset(dataset)
-    if path.suffix.lower() == ".parquet":
-        return parquet.open_parquet(path.name, [path])
-    raise CloBenchError(f"{path} is not a data set. Give a folder, a .parquet file or a .csv file.")
+    match path.suffix.lower():
+        case suffix if suffix in lists.SUFFIXES:
+            return tables.open_list(path, split, earlier_rules)
+        case ".parquet" if earlier_rules:
+            return parquet.open_parquet(path.name, [path])
+        case ".parquet":
+            return parquet.open_own_parquet(path.name, [path], split)
+        case ".npz":
+            return arrays.open_npz(path, split)
+        case ".npy" if split:
+            raise MissingSplit(f"{path} has no splits. Leave out --split.")
+        case ".npy":
+            return arrays.open_npy(path)
+    raise CloBenchError(f"{path} is not a data set. Give a folder, or a .csv, .txt, .parquet, .npz or .npy file.")
 
 
-def _open_folder(folder: Path, split: str | None) -> ImageSet:
+def _open_folder(folder: Path, split: str | None, earlier_rules: bool) -> ImageSet:
     """Open a split, by default the first held-out one with labels. Competitions publish `test` without them."""
+    if hugging_face.is_saved(folder):
+        return objects.open_object(hugging_face.load_saved(folder), split)
     try:
-        shards = parquet.find_parquet(folder, split)
-        return parquet.open_parquet(folder.name, shards) if shards else folders.open_folders(folder, split)
+        if not earlier_rules and (shards := parquet.unsplit_shards(folder, split)):
+            return parquet.open_own_parquet(folder.name, shards, split)
+        if shards := parquet.find_parquet(folder, split):
+            if earlier_rules:
+                return parquet.open_parquet(folder.name, shards)
+            return parquet.open_own_parquet(folder.name, shards, None, has_splits=False)
+        if arrays.holds_only_arrays(folder):
+            return arrays.open_npy_folder(folder, split)
+        return folders.open_folders(folder, split, earlier_rules)
     except Unlabelled:
         for name in () if split else HELD_OUT_SPLITS:
             with suppress(MissingSplit):
-                return _open_folder(folder, name)
+                return _open_folder(folder, name, earlier_rules)
         raise
 
 
 def open_for_training(dataset: Any, needed: int | None) -> ImageSet:
     """Open the training split, or else the whole data set. A plain folder of images counts as one class."""
-    if isinstance(dataset, str | os.PathLike) and (flat := folders.open_unlabelled(Path(dataset).expanduser())):
+    if isinstance(dataset, str | os.PathLike) and (
+        flat := folders.open_unlabelled(Path(dataset).expanduser().resolve())
+    ):
         return flat
     return open_split(dataset, "train", needed) or open_image_set(dataset)
 

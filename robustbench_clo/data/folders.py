@@ -1,26 +1,31 @@
-"""Reads a data set from a folder with one subfolder per class."""
+"""Reads a data set from a folder with one subfolder per class, or with a label list."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
 
 from PIL import Image
 
 from robustbench_clo.core.errors import CloBenchError, explained
-from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet, MissingSplit, Unlabelled, choose_split, from_names
-from robustbench_clo.data.images import USUAL_FORMATS, as_text, read_files
+from robustbench_clo.data.image_set import ImageSet, from_names
+from robustbench_clo.data.images import USUAL_FORMATS, as_text, is_image_name, read_files
+from robustbench_clo.data.listed import has_list, open_listed
+from robustbench_clo.data.locating import LIST_FOLDERS
+from robustbench_clo.data.splits import HELD_OUT_SPLITS, MissingSplit, Unlabelled, choose_split, split_named
 
-# Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
-UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
-NOT_PHOTOS = {".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".ico"}
+IMAGE_FOLDER = re.compile(r"((train|test|val)[a-z]*[ _-]?)?(jpeg)?(images|imgs?|photos)", re.IGNORECASE)
 SIDECARS = {".txt", ".json", ".xml", ".csv", ".npy"}
 
 
-def open_folders(root: Path, split: str | None) -> ImageSet:
-    """Open a folder of class folders, or one split of a folder that holds several such folders."""
+def open_folders(root: Path, split: str | None, earlier_rules: bool = False) -> ImageSet:
+    """Open a folder of class folders or of listed images, or one split of a folder that holds several such folders."""
     folders = _subfolders(root)
+    if not earlier_rules and _has_no_classes(folders) and (listed := open_listed(root, split)):
+        return listed
     splits = [folder.name for folder in folders]
     only_splits = {name.casefold() for name in splits} <= {"train", *HELD_OUT_SPLITS}
     # "train" may also be a class, but then it holds images, not class folders.
@@ -28,24 +33,34 @@ def open_folders(root: Path, split: str | None) -> ImageSet:
         if not (only_splits or any(map(_subfolders, folders))):
             raise MissingSplit(f"{root} holds class folders, and no splits. Leave out --split.")
         root = root / choose_split(splits, split, root)
-        if not (folders := _subfolders(root)):
+        folders = _subfolders(root)
+        is_flat = not folders or (not earlier_rules and _has_no_classes(folders))
+        if is_flat and not earlier_rules and (listed := open_listed(root, None)):
+            return listed
+        if is_flat:
             raise Unlabelled(f"{root} has no class folders, so it is not a labelled split. Choose another --split.")
+    elif not earlier_rules and len(named := [name for name in sorted(splits) if split_named(name)]) > 1:
+        raise CloBenchError(f"{named[0]} and {named[1]} would be taken for classes. Name the splits train and test.")
     covered = [folder.resolve() for folder in folders]
     files = _images(root, (file for folder in sorted(folders) for file in _files_below(folder, covered)))
     if not files:
-        raise CloBenchError(f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg.")
+        raise CloBenchError(
+            f"{root} has no class folders with images. The layout is FOLDER/class/image.jpg, "
+            "or a list of paths and labels such as FOLDER/labels.csv."
+        )
     classes, labels = from_names([as_text(file.partition("/")[0]) for file in files])
     empty = sorted({as_text(folder.name) for folder in folders} - set(classes))
     read = partial(read_files, root, files)
-    return ImageSet(root.name, len(files), labels.__getitem__, read, classes, numbered=False, empty_classes=empty)
+    image_set = ImageSet(root.name, len(files), labels.__getitem__, read, classes, numbered=False)
+    return replace(image_set, empty_classes=empty, from_folders=True)
 
 
 def open_unlabelled(root: Path) -> ImageSet | None:
-    """Open a folder of images as one class. Return None if it holds subfolders or parquet files."""
-    if not root.is_dir() or _subfolders(root) or any(root.glob("*.parquet")):
+    """Open a folder of images as one class. Return None if it holds subfolders, or labels of any kind."""
+    if not root.is_dir() or _subfolders(root) or any(root.glob("*.parquet")) or has_list(root):
         return None
     names = _images(root, (file.name for file in root.iterdir() if not _hidden(file.name)))
-    return ImageSet(root.name, len(names), lambda row: 0, partial(read_files, root, names))
+    return ImageSet(root.name, len(names), lambda row: 0, partial(read_files, root, names)) if names else None
 
 
 def _files_below(folder: Path, covered: list[Path]) -> Iterator[str]:
@@ -66,11 +81,11 @@ def _files_below(folder: Path, covered: list[Path]) -> Iterator[str]:
 
 
 def _images(root: Path, files: Iterable[str]) -> list[str]:
-    suffixes, images = (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS, []
+    images = []
     for file in files:
-        if (suffix := PurePath(file).suffix.lower()) in suffixes:
+        if is_image_name(file):
             images.append(file)
-        elif suffix not in SIDECARS:
+        elif PurePath(file).suffix.lower() not in SIDECARS:
             _refuse_broken_link(root / file)
             _refuse_misnamed_image(root / file)
     return sorted(images, key=lambda file: file.split("/"))
@@ -85,6 +100,11 @@ def _refuse_misnamed_image(file: Path) -> None:
     """Refuse an image with an unknown extension: it may be a misnamed download, or a backup that would count twice."""
     with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=USUAL_FORMATS):
         raise CloBenchError(f"{file} is an image without an image's extension. Rename or remove it.")
+
+
+def _has_no_classes(folders: list[Path]) -> bool:
+    """Tell whether subfolders are only such as `images` and `annotations`."""
+    return all(IMAGE_FOLDER.fullmatch(each.name) or LIST_FOLDERS.fullmatch(each.name) for each in folders)
 
 
 def _is_split(folder: Path) -> bool:

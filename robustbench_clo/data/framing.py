@@ -1,7 +1,7 @@
 """Decides which image the attacker edits: a small image as it is, a photo as the model crops it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import BaseModel
@@ -9,14 +9,14 @@ from torch import Tensor
 lazy from timm.data import create_transform
 
 from robustbench_clo.core.errors import CloBenchError, whole_number
+from robustbench_clo.core.stored import IF_SET
 from robustbench_clo.data.catalog import PHOTO_SIZE
-from robustbench_clo.data.image_set import ImageSet
+from robustbench_clo.data.image_set import UNREPEATABLE, ImageSet
 from robustbench_clo.data.images import pixels_of
 
 MIN_SIDE, MAX_SIDE = 4, 1024
 SMALL_SIDE = 128
 """Equal-sized images up to this side are attacked as they are, and upscaled inside the model."""
-UNREPEATABLE = "The images differ each time they are read. Remove random transforms."
 
 
 class Framing(BaseModel, frozen=True):
@@ -28,6 +28,8 @@ class Framing(BaseModel, frozen=True):
     """timm's evaluation settings that bring a photo to that size. None leaves images as they are."""
     upscale: tuple[int, int] | None = None
     """The size that the network takes, if that is larger than `size`."""
+    crop_others: Annotated[dict[str, str | float] | None, IF_SET] = None
+    """The same as `crop`, but only for photos of another size, among files that have the right one already."""
 
     @property
     def pixels(self) -> int:
@@ -41,11 +43,12 @@ class Framing(BaseModel, frozen=True):
     def read(self, image_set: ImageSet, rows: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
         """Yield the name and the uint8 image [3, height, width] of each row."""
         transform: Any = pixels_of
-        if self.crop:
-            settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **self.crop}
+        if crop := self.crop or self.crop_others:
+            settings: dict[str, Any] = {"input_size": (3, *self.size), "normalize": False, **crop}
             transform = create_transform(**settings)
         for name, picture in image_set.read(rows):
-            image = transform(picture)
+            fits = not self.crop and (picture.height, picture.width) == self.size
+            image = pixels_of(picture) if fits else transform(picture)
             if image.shape[1:] != torch.Size(self.size):
                 raise CloBenchError(
                     f"The image {name} is {picture.height}×{picture.width} and others are "
@@ -93,7 +96,9 @@ def choose_framing(
         framing = Framing(size=wanted)
     else:
         defaults = {"interpolation": "bilinear", "crop_pct": 0.875, "crop_mode": "center"}
-        framing = Framing(size=wanted, crop={key: (preprocessing or {}).get(key, defaults[key]) for key in defaults})
+        settings = {key: (preprocessing or {}).get(key, defaults[key]) for key in defaults}
+        prepared = uniform and shapes[0] == wanted and not crop and not image_set.earlier_rules
+        framing = Framing(size=wanted, crop_others=settings) if prepared else Framing(size=wanted, crop=settings)
     if crop and not framing.crop:
         raise CloBenchError("--crop is for photos that are resized, and these images are attacked as they are.")
     if crop and framing.crop:

@@ -5,21 +5,9 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from robustbench_clo.core.errors import CloBenchError
-
-HELD_OUT_SPLITS = ("test", "validation", "val", "valid")
+UNREPEATABLE = "The images differ each time they are read. Remove random transforms."
 CACHE_PIXELS, MIN_PIXELS_CHARGED = 6 * 2**20, 32**2
 """The cache holds about 30 MB. A tiny image is charged a minimum, for the memory of its Python object."""
-
-
-class MissingSplit(CloBenchError):
-    """The data set is there, but not the split that was asked for."""
-
-
-class Unlabelled(MissingSplit):
-    """The split is there, but it has no labels."""
-
-    pass
 
 
 @dataclass(frozen=True)
@@ -47,6 +35,12 @@ class ImageSet:
     """Whether it is the default sample of 20 photos."""
     may_vary: bool = False
     """Whether the user's code makes the images, and so could make different ones each time."""
+    from_folders: bool = False
+    """Whether the class names are those of folders, which loaders number in different orders."""
+    held: Sequence[int] = ()
+    """Every row's label, where that is known without reading an image."""
+    earlier_rules: bool = False
+    """Whether it is read as it was before version 3 of the rules, so that older results can be verified."""
 
     def subset(self, rows: Sequence[int]) -> ImageSet:
         """Return an image set of only these ascending rows, numbered from zero."""
@@ -72,16 +66,6 @@ class ImageSet:
                 yield name, picture
 
         return self if self.may_vary else replace(self, read=read)
-
-
-def choose_split(found: Sequence[str], split: str | None, where: object) -> str:
-    """Return the split asked for, or else a held-out one, so that training images are never scored by default."""
-    for wanted in [split] if split else HELD_OUT_SPLITS:
-        for name in found:
-            if name.casefold() == wanted.casefold():
-                return name
-    missing = f"no split {split!r}" if split else "no test or validation split"
-    raise MissingSplit(f"{where} has {missing}. With --split, choose from: {', '.join(sorted(found)) or 'none'}.")
 
 
 def from_names(names: Sequence[str]) -> tuple[list[str], list[int]]:

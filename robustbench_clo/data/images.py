@@ -2,14 +2,17 @@
 
 import io
 import os
+import struct
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from robustbench_clo.core.edits import to_bytes
@@ -17,6 +20,19 @@ from robustbench_clo.core.errors import CloBenchError, explained
 
 USUAL_FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"
 """Files in these formats start with magic bytes, so they can be recognised without an extension."""
+# Formats that Pillow cannot open count as images too, so that they raise an error and do not vanish.
+UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".svg"}
+NOT_PHOTOS = {".pdf", ".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".ico"}
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What each EXIF orientation asks for. Pillow's `exif_transpose` also writes the tags again, and fails on bad ones."""
 ROUNDING = 1e-3  # undoing a normalisation leaves values slightly outside [0, 1]
 
 
@@ -61,8 +77,25 @@ def decode(file: Path | IO[bytes], name: str) -> Image.Image:
     """Read an image file as RGB, turned upright as its EXIF data says."""
     fault = f"The image {name} cannot be read"
     with explained(fault, "Repair or remove it."), Image.open(file, formats=_formats()) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image, name)
+        picture, turn = to_rgb(image, name), UPRIGHT.get(_orientation(image))
+        return picture if turn is None else picture.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> Any:
+    """Return the EXIF orientation. If the tags cannot be read, the image stays as it is stored, as in a viewer."""
+    with suppress(SyntaxError, ValueError, struct.error), warnings.catch_warnings(action="ignore"):
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+@cache
+def _suffixes() -> set[str]:
+    return (Image.registered_extensions().keys() | UNSUPPORTED_IMAGES) - NOT_PHOTOS
+
+
+def is_image_name(name: str) -> bool:
+    """Tell whether a file's name ends in an image's extension."""
+    return name[name.rfind(".") :].lower() in _suffixes()
 
 
 def to_rgb(image: Image.Image, name: str) -> Image.Image:

@@ -16,6 +16,10 @@ from robustbench_clo.data.cifar import CIFAR10, CIFAR100
 from robustbench_clo.data.image_set import ImageSet
 
 SYNSET = re.compile(r"n\d{8}(?!\d)")
+PLACEHOLDER = re.compile(r"((class|label)[ _]?)?\d+", re.IGNORECASE)
+FIRST_NUMBERS = {"numbers": 0, "from-1": 1}
+"""The label maps for classes that are named by number, and the number that stands for the model's first output."""
+RULES = ("sorted", *FIRST_NUMBERS)
 HOW_TO_MAP = (
     'Give --label-map a JSON file such as {"cat": 0, "dog": 1}, '
     "or `--label-map sorted` if the model was trained on these class folders in sorted order."
@@ -49,6 +53,8 @@ class Vocabulary:
             names = imagenet_info().label_names() if outputs == 1000 else {10: CIFAR10, 100: CIFAR100}.get(outputs, ())
         with explained("The model's class_names must hold a name for each index"):
             listed = [str(names[index]) for index in range(len(names))]
+        self.is_named = self.declared and not all(map(PLACEHOLDER.fullmatch, listed))
+        """Whether the model declares names that say more than a class's number."""
         imagenet = imagenet_info() if any(map(SYNSET.fullmatch, listed)) else None
         counts = Counter(listed)
         self._exact = {_composed(name): index for index, name in enumerate(listed) if counts[name] == 1}
@@ -119,6 +125,7 @@ def map_labels(
     if label_map == "sorted" and len(names) + len(image_set.empty_classes) == vocabulary.outputs:
         names |= dict(enumerate(image_set.empty_classes, len(names)))
     if label_map is None:
+        _refuse_counting_from_one(image_set, vocabulary)
         mapping = _infer_mapping(image_set, names, vocabulary)
     else:
         mapping = _apply_label_map(names, vocabulary.outputs, label_map)
@@ -157,12 +164,48 @@ def _infer_mapping(image_set: ImageSet, names: dict[int, str], vocabulary: Vocab
     if same_numbering and 2 * len(found) > len(names) and found.items() <= identity.items():
         return identity
     if all(name.isdecimal() for name in names.values()):
+        _refuse_two_orders(image_set, vocabulary)
         return {label: int(name) for label, name in names.items()}
     # A few matching names, such as "cat", do not show that a model with ten outputs was trained on CIFAR-10.
     return found if vocabulary.declared or vocabulary.outputs == 1000 else {}
 
 
+def _refuse_counting_from_one(image_set: ImageSet, vocabulary: Vocabulary) -> None:
+    """Judge by all labels, since those of the rows that --limit chose may happen to be in range."""
+    names = image_set.class_names or ()
+    if image_set.earlier_rules or not all(name.isdecimal() for name in names):
+        return
+    numbers = set(map(int, names or image_set.held))
+    is_known = names and (image_set.numbered or all(vocabulary.find(name) is not None for name in names))
+    if numbers and min(numbers) > 0 and max(numbers) == vocabulary.outputs and not is_known:
+        devkit = " The ids of ImageNet's devkit are in another order, and need their synsets." * (max(numbers) == 1000)
+        raise CloBenchError(
+            f"The labels of {image_set.name} reach {max(numbers)}, but the model's outputs are 0 to "
+            f"{max(numbers) - 1}. Give `--label-map from-1` if 1 is its first class.{devkit} {HOW_TO_MAP}"
+        )
+
+
+def _refuse_two_orders(image_set: ImageSet, vocabulary: Vocabulary) -> None:
+    """Refuse folders such as 0 to 11 if the model may have been trained on them in either order."""
+    names = image_set.class_names or ()
+    is_imagenet = vocabulary.outputs == 1000 and not vocabulary.declared
+    is_padded = any(name != str(int(name)) for name in names)
+    if not image_set.from_folders or image_set.earlier_rules or vocabulary.is_named or is_imagenet or is_padded:
+        return
+    as_text = {name: index for index, name in enumerate(sorted(map(str, range(vocabulary.outputs))))}
+    for name in (name for name in names if as_text.get(name, int(name)) != int(name)):
+        raise CloBenchError(
+            f"The folder {name} of {image_set.name} may be the model's class {name}, or its class {as_text[name]}, "
+            "since ImageFolder and Keras count 0, 1, 10, 11, 2. Give `--label-map numbers` if a folder's number is "
+            "its index, or `--label-map sorted` if the model was trained on the folders in that other order."
+        )
+
+
 def _apply_label_map(names: dict[int, str], outputs: int, label_map: dict[str, int] | str) -> dict[int, int]:
+    if isinstance(label_map, str) and label_map in FIRST_NUMBERS:
+        for name in (name for name in names.values() if not name.isdecimal()):
+            raise CloBenchError(f"`--label-map {label_map}` is for classes that are numbers, and {name!r} is none.")
+        return {label: int(name) - FIRST_NUMBERS[label_map] for label, name in names.items()}
     if isinstance(label_map, str):
         if len(names) != outputs:
             raise CloBenchError(f"Sorted order needs all {outputs} of the model's classes; the data has {len(names)}.")
@@ -171,9 +214,9 @@ def _apply_label_map(names: dict[int, str], outputs: int, label_map: dict[str, i
 
 
 def read_label_map(label_map: LabelMap) -> dict[str, int] | str:
-    """Read a label map from a mapping or a JSON file, as the model's index for each class name, or `sorted`."""
-    if label_map == "sorted":
-        return "sorted"
+    """Read a label map from a mapping or a JSON file, as the model's index for each class name, or a rule."""
+    if isinstance(label_map, str) and label_map in RULES:
+        return label_map
     with explained("The label map cannot be read", HOW_TO_MAP):
         if isinstance(label_map, Mapping):
             return _without_conflicts(label_map.items())

@@ -1,67 +1,169 @@
 """Reads the tensors and torch Datasets that are handed to the Python API."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import cache
 from typing import Any
 
-import torch
-from PIL import Image
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
 from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.data import columns
 from robustbench_clo.data.image_set import ImageSet
-from robustbench_clo.data.images import checked_bytes, picture_of, to_rgb
+from robustbench_clo.data.values import as_classes, as_index, is_name, reader
+
+COMPARED = 32
 
 
-def open_tensors(images: Any, labels: Any) -> ImageSet:
+@dataclass(frozen=True)
+class Naming:
+    """The names of a Dataset's classes."""
+
+    names: list[str] | None = None
+    numbered: bool = True
+    renumber: Callable[[int, int], int] = lambda row, label: label
+    """Turns a row's label into an index into `names`."""
+
+
+def open_tensors(images: Any, labels: Any, earlier_rules: bool = False) -> ImageSet:
     """Open a sequence of images and a sequence of labels as an image set."""
     with explained("The pair (images, labels) needs two sequences"):
         equal = len(images) == len(labels)
     if not equal:
         raise CloBenchError(f"There are {len(images)} images but {len(labels)} labels.")
-    read = partial(_read, lambda row: images[row])
-    return ImageSet("tensors", len(labels), lambda row: _label(labels[row], row), read, cropped=True, may_vary=True)
+    titles = list(getattr(labels, "columns", ()))  # a DataFrame of one-hot labels
+    if not earlier_rules:  # pandas would look rows up by its index, which keeps the order from before a shuffle
+        images, labels = (each.to_numpy() if hasattr(each, "iloc") else each for each in (images, labels))
+    with explained("The labels of the pair (images, labels) cannot be read by position"):
+        listed = [labels[row] for row in range(len(labels))] if earlier_rules else labels
+    names, indices = as_classes(listed)
+    numbered = names is None
+    if len(titles) > 1 and all(map(is_name, titles)):
+        names = titles
+    read = reader(images.__getitem__, len(indices))
+    return ImageSet(
+        "tensors", len(indices), indices.__getitem__, read, names, numbered, cropped=True, may_vary=True, held=indices
+    )
 
 
-def open_dataset(dataset: Any) -> ImageSet:
-    """Open a torch Dataset whose items are (image, label) as an image set."""
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise CloBenchError(
-            f"A {type(dataset).__name__} is not a data set. Give a name, a path, a pair (images, labels), "
-            "or a Dataset with a length whose items are (image, label)."
+def open_dataset(dataset: Any, earlier_rules: bool = False) -> ImageSet:
+    """Open a map-style Dataset as an image set."""
+    inner = unwrapped(dataset)
+    naming = Naming() if earlier_rules and isinstance(inner, ConcatDataset) else naming_of(dataset)
+    return open_items(type(inner).__name__, len(dataset), lambda row: parts_of(dataset[row]), naming)
+
+
+def open_items(name: str, size: int, parts_at: Callable[[int], Sequence[Any]], naming: Naming) -> ImageSet:
+    """Open rows of which `parts_at` gives the image, the label and anything that follows them."""
+
+    def item(row: int) -> Sequence[Any]:
+        with explained(f"Item {row} of the Dataset cannot be read as (image, label)"):
+            image, label, *rest = parts_at(row)
+        return image, label, *rest
+
+    @cache
+    def label(row: int) -> int:
+        return naming.renumber(row, as_index(item(row)[1], row))
+
+    read = reader(lambda row: item(row)[0], size)
+    first = item(0) if size else (None, None)
+    if len(first) > 2:
+        _refuse_row_numbers({row: item(row) for row in (0, size // 2, size - 1)})
+    if is_name(first[1]):
+        names, indices = as_classes([item(row)[1] for row in range(size)])
+        return ImageSet(name, size, indices.__getitem__, read, names, numbered=False, cropped=True, may_vary=True)
+    return ImageSet(name, size, label, read, naming.names, naming.numbered, cropped=True, may_vary=True)
+
+
+def parts_of(item: Any) -> Sequence[Any]:
+    """Return an item or a batch as a sequence that starts with the image and the label."""
+    if hasattr(item, "_asdict") and columns.label_column(item._fields, "An item") not in (None, 1):
+        item = item._asdict()
+    elif is_dataclass(item):
+        item = vars(item)
+    if not isinstance(item, Mapping):
+        return tuple(item)
+    keys = list(item)
+    image = columns.find_column(keys, (*columns.PIXELS, *columns.PATHS), "An item")
+    label = columns.label_column(keys, "An item")
+    if image is None or label is None:
+        raise CloBenchError(f"An item needs the keys image and label. It has: {', '.join(map(str, keys))}.")
+    return item[keys[image]], item[keys[label]]
+
+
+def _refuse_row_numbers(items: dict[int, Sequence[Any]]) -> None:
+    """Refuse items of (image, index, label), whose indices would pass for labels."""
+
+    def holds_rows(place: int) -> bool:
+        return all(np.array_equal(parts[place], row) for row, parts in items.items())
+
+    if len(items) > 2 and holds_rows(1) and not holds_rows(2) and not isinstance(items[0][2], str):
+        raise CloBenchError("The second part of each item is its row number. Give (image, label), with the rest after.")
+
+
+def unwrapped(dataset: Any) -> Any:
+    """Return the Dataset of which this one is a Subset, or else itself."""
+    return unwrapped(dataset.dataset) if isinstance(dataset, Subset) else dataset
+
+
+def naming_of(dataset: Any) -> Naming:
+    """Return the class names, which tell what a label means unless the user has already relabelled."""
+    if isinstance(dataset, Subset):
+        inner = naming_of(dataset.dataset)
+        return Naming(inner.names, inner.numbered, lambda row, label: inner.renumber(int(dataset.indices[row]), label))
+    if isinstance(dataset, ConcatDataset):
+        return _joined([naming_of(part) for part in dataset.datasets], [0, *dataset.cumulative_sizes])
+    classes = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+    if classes is None and isinstance(getattr(dataset, "features", None), Mapping):
+        classes = _feature_names(dataset)
+    if classes is None or getattr(dataset, "target_transform", None):
+        return Naming()
+    return Naming(list(map(str, classes)))
+
+
+def _feature_names(dataset: Any) -> Any:
+    """Return the names of a Hugging Face data set's ClassLabel, unless its transform relabels."""
+    keys = list(dataset.features)
+    if (position := columns.label_column(keys, "The Dataset")) is None:
+        return None
+    names = getattr(dataset.features[keys[position]], "names", None)
+    if names and getattr(dataset, "format", {}).get("type") == "custom":
+        stored = dataset.with_format(None).select_columns(keys[position])
+        if relabels(lambda row: stored[row][keys[position]], lambda row: parts_of(dataset[row])[1], len(dataset)):
+            return None
+    return names
+
+
+def relabels(before: Callable[[int], Any], after: Callable[[int], Any], size: int) -> bool:
+    """Tell from some rows whether the user's code changes the labels, so that the class names no longer apply."""
+    with explained("The Dataset's labels cannot be read"):
+        return any(
+            as_index(before(row), row) != as_index(after(row), row) for row in range(0, size, size // COMPARED + 1)
         )
 
-    def item(row: int) -> tuple[Any, Any]:
-        with explained(f"Item {row} of the Dataset cannot be read as (image, label)"):
-            image, label = dataset[row]
-        return image, label
 
-    # Class names tell which of the model's classes a label means, unless the user has already relabelled.
-    inner = dataset
-    while isinstance(inner, torch.utils.data.Subset):
-        inner = inner.dataset
-    classes = getattr(inner, "wnids", getattr(inner, "classes", None))
-    names = list(map(str, classes)) if classes is not None and not getattr(inner, "target_transform", None) else None
-    label, read = cache(lambda row: _label(item(row)[1], row)), partial(_read, lambda row: item(row)[0])
-    return ImageSet(type(inner).__name__, len(dataset), label, read, names, cropped=True, may_vary=True)
+def _joined(parts: list[Naming], starts: list[int]) -> Naming:
+    """Match the classes of joined Datasets by name, since a folder that lacks a class numbers the others anew."""
+    lists = [part.names for part in parts if part.names]
+    if not lists:
+        return Naming()
+    longest, every = max(lists, key=len), sorted({name for names in lists for name in names})
+    alike = all(names == longest for names in lists)
+    if not alike and len(lists) < len(parts):
+        raise CloBenchError("Joined Datasets number their classes differently, and one has no `classes`. Give it them.")
+    names = longest if set(longest) == set(every) else every
+    index = {name: position for position, name in enumerate(names)}
 
+    def renumber(row: int, label: int) -> int:
+        at = bisect_right(starts, row) - 1
+        label, own = parts[at].renumber(row - starts[at], label), parts[at].names
+        if alike or not own:
+            return label
+        if label >= len(own):
+            raise CloBenchError(f"Label {row} is {label}, but its Dataset has only {len(own)} classes.")
+        return index[own[label]]
 
-def _read(image_at: Callable[[int], Any], rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
-    return ((str(row), _picture(image_at(row), row)) for row in rows)
-
-
-def _label(value: Any, row: int) -> int:
-    with explained(f"Label {row} is not one class index"):
-        number = float(value)
-    if not number.is_integer() or number < 0:
-        raise CloBenchError(f"Label {row} is {number:g}, which is no class index.")
-    return int(number)
-
-
-def _picture(image: Any, row: int) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return to_rgb(image, str(row))
-    with explained(f"Image {row} is neither a tensor nor a PIL image"):
-        values = torch.as_tensor(image).cpu()
-    if values.ndim != 3 or len(values) != 3:
-        raise CloBenchError(f"Image {row} has shape {tuple(values.shape)}. Images are RGB, [3, height, width].")
-    return picture_of(checked_bytes(values, f"Image {row}"))
+    orders = {tuple(each) for each in lists if len(each) == len(names)}
+    return Naming(names, len(orders) == 1 and all(part.numbered for part in parts), renumber)

@@ -6,8 +6,11 @@ from numpy.typing import NDArray
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.data.image_set import ImageSet
 
-VERSION = 2
-"""Version 1 sampled only exactly sorted data, and equally from each class. `verify` needs it for older results."""
+VERSION = 3
+"""The version of the rules by which rows are read and chosen. `verify` needs the earlier ones for older results.
+
+Version 1 sampled only exactly sorted data, and equally from each class. For version 2, see `ImageSet.earlier_rules`.
+"""
 SAMPLED = 256
 """The order is judged from samples of this many labels, since a Dataset loads an image to give each label."""
 SHUFFLES = 2000

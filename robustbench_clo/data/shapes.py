@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image, ImageDraw
 
-from robustbench_clo.data.image_set import ImageSet, choose_split
+from robustbench_clo.data.image_set import ImageSet
+from robustbench_clo.data.splits import choose_split
 
 CLASSES = ("ellipse", "rectangle", "triangle")
 SIZES = {"train": 10_000, "test": 2000}

@@ -1,6 +1,5 @@
 """Reads a data set into memory as training, validation and test images."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,17 +14,17 @@ from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.files import digest_of
 from robustbench_clo.data.catalog import catalog_name, open_image_set, open_split
 from robustbench_clo.data.framing import Framing
-from robustbench_clo.data.image_set import HELD_OUT_SPLITS, ImageSet
+from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.seen import unseen_rows, with_fingerprints
 from robustbench_clo.data.selection import select
+from robustbench_clo.data.splits import HELD_OUT_SPLITS
 from robustbench_clo.models.folder import ImageCounts
 
 MAX_BYTES = 8 * 2**30
 MAX_CLASSES = 100_000
 MAX_VALIDATION = 1000
 IMAGES_READ_TWICE = 256
-SPLIT_LIKE = re.compile(r"(train|test|val|valid)(ing|ation)?([ _-]?(set|data|images))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -107,14 +106,22 @@ def open_splits(dataset: Any, limit: int | None) -> tuple[ImageSet, str | None, 
         whole = open_image_set(dataset)
         if named := next(filter(None, (open_split(dataset, name) for name in HELD_OUT_SPLITS)), None):
             raise CloBenchError(f"The data set has {named.name} but no train split. Test images are not trained on.")
-        if len(dirs := [name for name in whole.class_names or () if SPLIT_LIKE.fullmatch(name)]) > 1:
-            raise CloBenchError(f"{dirs[0]} and {dirs[1]} would be taken for classes. Name the splits train and test.")
         return whole, None, None
     for name in (None,) if catalog_name(dataset) else HELD_OUT_SPLITS:
         held_out = open_split(dataset, name)
+        if held_out and training.from_folders and _is_listed_by_number(held_out, training):
+            continue
         if held_out and (name or held_out.size != training.size):  # the default split may be the training split
             return training, name, held_out
     return training, "train", None
+
+
+def _is_listed_by_number(held_out: ImageSet, training: ImageSet) -> bool:
+    """Tell whether a list numbers classes that the training folders name, as Caffe's does. None can be matched."""
+    names = held_out.class_names or ()
+    return (
+        not held_out.from_folders and all(map(str.isdecimal, names)) and not {*names} & {*(training.class_names or ())}
+    )
 
 
 def classes_of(image_set: ImageSet) -> Classes:

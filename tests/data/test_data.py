@@ -168,7 +168,7 @@ def test_an_unreadable_image_stops_the_run_before_any_attack(tmp_path, cnn):
     ("images", "labels", "message"),
     [
         (noise(2).float(), [0, 1], r"floats in \[0, 1\]"),
-        (torch.rand(2, 12, 12, 3), [0, 1], "height, width"),
+        (torch.rand(2, 12, 12, 5), [0, 1], "height, width"),
         (noise(2), [0], "2 images but 1 labels"),
         (noise(2), [0, 4], "outputs are 0 to 3"),
         (noise(2), [0, -1], "no class index"),
