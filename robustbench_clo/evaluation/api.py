@@ -12,6 +12,7 @@ from robustbench_clo.core.types import Budgets, PathLike
 from robustbench_clo.data import selection
 from robustbench_clo.data.catalog import SAMPLE, locate_dataset, refuse_inside
 from robustbench_clo.data.labels import read_label_map
+from robustbench_clo.evaluation.masks import read_region
 from robustbench_clo.evaluation.notes import notes_on
 from robustbench_clo.evaluation.opening import open_task
 from robustbench_clo.evaluation.options import MAX_QUERIES, EvaluateOptions
@@ -20,9 +21,11 @@ from robustbench_clo.evaluation.planning import Planner
 from robustbench_clo.evaluation.report import Report, rows_of
 from robustbench_clo.evaluation.runner import Runner
 from robustbench_clo.evaluation.sweep import Sweep
+from robustbench_clo.evaluation.targets import RULES, target_named
 from robustbench_clo.evaluation.task import Task
 from robustbench_clo.evaluation.transfer import with_source
 from robustbench_clo.models.folder import is_model_folder
+from robustbench_clo.models.normalisation import parse_normalisation
 from robustbench_clo.models.spec import ModelSpec
 from robustbench_clo.plotting.examples import ExampleWriter
 from robustbench_clo.plugins.chains import locate_defenses
@@ -74,7 +77,8 @@ def evaluate(options: EvaluateOptions) -> Report:
         open_task(setup, choose_device(options.device), model, dataset, options.defense) as own,
         with_source(own, setup, options.source) as task,
     ):
-        threats = threats_of(budgets, task.framing.size)
+        region = None if options.region is None else read_region(options.region, task)
+        threats = threats_of(budgets, task.framing.size, region)
         sweeps, patch_store = [_sweep(plugin, threats, options, task) for plugin in attacks], None
         if trains:
             progress("Reading training images", 0)
@@ -99,7 +103,7 @@ def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
     checkpoint, dataset, split, label_map = options.checkpoint, options.dataset, options.split, options.label_map
     trained = ModelSpec.parse(checkpoint) if is_model_folder(checkpoint) else model
     if checkpoint and (model.format == "folder" or trained.format == "object"):
-        raise CloBenchError("A checkpoint needs the name of a timm architecture as the model.")
+        raise CloBenchError("A checkpoint needs the name of a timm or torchvision architecture as the model.")
     if options.test_size and options.size:
         raise CloBenchError("Give --size or --test-size, not both.")
     if config := trained.config:
@@ -108,12 +112,15 @@ def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
         split = split or (config.split if config.dataset and locate_dataset(dataset) == config.dataset else None)
         label_map = config.label_map if label_map is None else label_map
     dataset = SAMPLE if dataset is None else dataset
+    mean, std = parse_normalisation(options.mean, options.std) or (None, None)
     return Setup(
         model=model.location,
         checkpoint=str(Path(checkpoint).expanduser().resolve()) if checkpoint else None,
         defense=locate_defenses(options.defense),
         dataset=locate_dataset(dataset),
         split=split,
+        mean=mean,
+        std=std,
         label_map=None if label_map is None else read_label_map(label_map),
         seed=options.seed or 0,
         keep_trained_on=(options.split or "").casefold() == "train",
@@ -151,13 +158,15 @@ def attacks_and_budgets(attack: Any, budget: Budgets | None) -> tuple[list[Plugi
     return attacks, budgets
 
 
-def _target_of(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | None:
-    """Return the index of the target class, which --target or the attack's own options may name."""
+def _target_of(plugin: Plugin[Attack], target: int | str | None, task: Task) -> int | str | None:
+    """Return the target class or the rule for choosing it, which --target or the attack's own options may name."""
     preset = Traits.of(plugin.instance).target
-    targets = {task.vocabulary.index_of(wanted) for wanted in (target, preset) if wanted is not None}
+    targets = {target_named(wanted, task.vocabulary) for wanted in (target, preset) if wanted is not None}
     if len(targets) > 1:
         raise CloBenchError(f"{plugin.name} aims at {preset} and --target at {target}. Give one of them.")
-    if not targets <= set(task.classes):
+    if isinstance(plugin.instance, Trainable) and targets.intersection(RULES):
+        raise CloBenchError(f"{plugin.name} makes one patch for all images, so --target must name one class.")
+    if not targets <= {*task.classes, *RULES}:
         named = preset if target is None else target
         raise CloBenchError(f"Target {named!r} is none of the classes that --restrict-classes leaves.")
     return targets.pop() if targets else None
