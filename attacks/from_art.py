@@ -47,11 +47,11 @@ class ArtPixels:
         classes = max(LEAST_CLASSES, arena.clean_logits.shape[1])
         padding = nn.ZeroPad1d((0, classes - arena.clean_logits.shape[1]))
         for row in arena.open().split(1):
-            goal = arena.labels[row] if arena.target is None else torch.tensor([arena.target])
+            goal = (arena.labels if arena.targets is None else arena.targets)[row]
             with counted(arena, row, "PixelAttack") as model:
                 # Its fitness is one class's score, which says little unless it is a probability.
                 classifier = _classifier(nn.Sequential(model, nn.Softmax(1), padding), arena.images, classes)
-                attack = PixelAttack(classifier, arena.threat.count, targeted=arena.target is not None, **options)
+                attack = PixelAttack(classifier, arena.threat.count, targeted=arena.targets is not None, **options)
                 attack.generate(arena.images[row].numpy(), _one_hot(goal, classes))
 
 

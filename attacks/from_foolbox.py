@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import foolbox
-import torch
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.search.arena import Arena
@@ -45,8 +44,8 @@ class Foolbox:
         alone = self._name in NEED_A_START
         for rows in arena.open().split(1 if alone else arena.batch_size):
             goal: foolbox.Criterion = foolbox.Misclassification(arena.labels[rows])
-            if arena.target is not None:
-                goal = foolbox.TargetedMisclassification(torch.full_like(rows, arena.target))
+            if arena.targets is not None:
+                goal = foolbox.TargetedMisclassification(arena.targets[rows])
             # foolbox fails an assertion if it finds no start.
             with counted(arena, rows, self._name) as model, suppress(AssertionError) if alone else nullcontext():
                 factory(**options).run(foolbox.PyTorchModel(model, (0, 1), "cpu"), arena.images[rows], goal)

@@ -20,7 +20,7 @@ class RandomPixels:
     def run(self, arena: Arena) -> None:
         # Drawn for every image, so that two models meet the same edits whichever images they get right.
         draws = torch.rand(len(arena.labels), arena.pixels, generator=arena.generator)
-        positions = draws.topk(arena.threat.count).indices
+        positions = draws.masked_fill(~arena.region.mask.flatten(), -1).topk(arena.threat.count).indices
         clean = arena.images.flatten(2).mT.take_along_dim(positions[..., None], 1)
         edits = Edits(positions, to_unit(to_bytes(clean) ^ 128))
         rows = arena.open()

@@ -41,7 +41,9 @@ class SparseRS:
             trial = current[rows]
             swaps = self.swaps(step, arena.queries, budget) if step else budget
             slots = torch.rand(len(rows), budget, generator=arena.generator).argsort(1)[:, :swaps]
-            (_swap_by_listing if budget > max(16, arena.pixels / 8) else _swap_by_rejection)(trial, slots, arena)
+            (_swap_by_listing if budget > max(16, len(arena.region.positions) / 8) else _swap_by_rejection)(
+                trial, slots, arena
+            )
             tried = arena.margins(rows, trial)
             better = tried < margins[rows]
             current[rows[better]], margins[rows[better]] = trial[better], tried[better]
@@ -66,13 +68,14 @@ def _swap_by_listing(trial: Edits, slots: Tensor, arena: Arena) -> None:
     taken[rows, trial.positions] = 2
     taken[rows, trial.positions[rows, slots]] = 1
     order = taken[:, :-1] + 0.5 * torch.rand(len(trial), arena.pixels, generator=arena.generator)
+    order += 3 * ~arena.region.mask.flatten()
     trial.positions[rows, slots] = order.topk(slots.shape[1], largest=False).indices
     trial.colors[rows, slots] = CORNERS[torch.randint(8, slots.shape, generator=arena.generator)]
 
 
 def _free_positions(taken: Tensor, arena: Arena) -> Tensor:
     """One position per row, uniform over those not taken, without listing the image's pixels."""
-    positions = torch.randint(arena.pixels, (len(taken),), generator=arena.generator)
-    while arena.pixels > taken.shape[1] and (clash := (taken == positions[:, None]).any(1)).any():
-        positions[clash] = torch.randint(arena.pixels, (int(clash.sum()),), generator=arena.generator)
+    positions = arena.region.draw((len(taken),), arena.generator)
+    while len(arena.region.positions) > taken.shape[1] and (clash := (taken == positions[:, None]).any(1)).any():
+        positions[clash] = arena.region.draw((int(clash.sum()),), arena.generator)
     return positions

@@ -38,7 +38,13 @@ class SparsePGD:
         unchanged = torch.zeros(len(clean), dtype=torch.long)
 
         def mask(rows: torch.Tensor) -> torch.Tensor:
-            return scores[rows].topk(arena.threat.count).indices.sort().values
+            return (
+                scores[rows]
+                .masked_fill(~arena.region.mask.flatten(), -torch.inf)
+                .topk(arena.threat.count)
+                .indices.sort()
+                .values
+            )
 
         while len(rows := arena.open(passes=2)):
             chosen = mask(rows)

@@ -32,7 +32,7 @@ class SquareOfPixels(PatchSearch):
     def run(self, arena: Arena) -> None:
         height, width = arena.images.shape[2:]
         side = min(math.isqrt(arena.threat.count), height, width)
-        with arena.narrowed(Patch(side, (height, width), f"{side}x{side}")):
+        with arena.narrowed(Patch(side, (height, width), f"{side}x{side}", arena.threat.region)):
             super().run(arena)
 
 

@@ -37,7 +37,7 @@ class NPixel:
         return 2000
 
     def run(self, arena: Arena) -> None:
-        spare = arena.queries - len(CORNERS) * arena.pixels
+        spare = arena.queries - len(CORNERS) * len(arena.region.positions)
         if arena.threat.count == 1 and spare >= 0:
             with arena.stage(arena.counter.stage_name, min(spare, CLIMB_BEFORE_EXHAUSTING)):
                 self._climb(arena)
@@ -80,7 +80,10 @@ def _shares(climb: Climb, uses_gradients: bool) -> dict[moves.Move, float]:
 
 
 def _try_every_corner(arena: Arena) -> None:
-    for codes in torch.randperm(arena.pixels * len(CORNERS), generator=arena.generator).split(64):
+    positions = arena.region.positions
+    for codes in torch.randperm(len(positions) * len(CORNERS), generator=arena.generator).split(64):
         rows = arena.open()
         each = codes.repeat(len(rows))[:, None]
-        arena.margins(rows.repeat_interleave(len(codes)), Edits(each // len(CORNERS), CORNERS[each % len(CORNERS)]))
+        arena.margins(
+            rows.repeat_interleave(len(codes)), Edits(positions[each // len(CORNERS)], CORNERS[each % len(CORNERS)])
+        )

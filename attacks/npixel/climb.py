@@ -118,7 +118,7 @@ class Climb:
 
         `far` says whether the trials placed new groups, or only adjusted the current ones.
         """
-        edits = trial.edits.canonical()
+        edits = self.arena.region.clipped(trial.edits.canonical())
         trial, before = GroupedEdits(edits.positions, edits.colors, trial.groups), self.current[rows]
         gains = self.current_loss[rows] - losses
         changed = (trial.positions != before.positions) | ((trial.colors != before.colors).any(2) & trial.used)

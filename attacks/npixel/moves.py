@@ -197,7 +197,8 @@ def _attempt_new(climb: Climb, draw: Callable[[Tensor], GroupedEdits]) -> None:
     rows = _parallel_rows(climb.arena)
     drawn = rows.repeat_interleave(CANDIDATES)
     trials = draw(drawn)
-    new, first = (climb.are_new(drawn, trials) & trials.used.any(1)).view(-1, CANDIDATES).max(1)
+    usable = trials.used.any(1) & climb.arena.region.allows(trials.positions).all(1)
+    new, first = (climb.are_new(drawn, trials) & usable).view(-1, CANDIDATES).max(1)
     climb.count_failures(rows[~new])
     if new.any():
         climb.attempt(rows[new], trials[(CANDIDATES * torch.arange(len(rows)) + first)[new]], far=False)

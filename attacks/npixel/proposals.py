@@ -82,6 +82,10 @@ class Proposals:
     def places(self, rows: Tensor, count: int) -> Tensor:
         """Draw places [rows, count, 2] as (y, x), mostly where earlier groups lowered the loss."""
         generator, size = self._arena.generator, torch.tensor(self._arena.images.shape[2:])
+        if region := self._arena.threat.region:
+            weights = self._sensitivity[rows][:, self._cells_of(region.positions)]
+            positions = region.positions[torch.multinomial(weights, count, True, generator=generator)]
+            return torch.stack(torch.unravel_index(positions, region.mask.shape), 2)
         cells = torch.multinomial(self._sensitivity[rows], count, True, generator=generator)
         within = torch.rand(len(rows), count, 2, generator=generator)
         return ((torch.stack([cells // CELLS, cells % CELLS], 2) + within) * size / CELLS).long().minimum(size - 1)
@@ -91,13 +95,16 @@ class Proposals:
         rewards = (gains.clamp(min=0) / self.sizes[arms, None]) ** 2
         self.bandit.reward(arms, rewards.amax(1))  # only the best are ever kept
         self.bandit.exploration = min(1, FIRST_EXPLORATION + int(self._arena.passes.max()) / FULL_EXPLORATION_AFTER)
-        height, width = self._arena.images.shape[2:]
-        cells = positions // width * CELLS // height * CELLS + positions % width * CELLS // width
+        cells = self._cells_of(positions)
         self._gains.index_put_((rows[:, None], cells), rewards.sqrt(), accumulate=True)
         self._trials.index_put_((rows[:, None], cells), torch.ones(()), accumulate=True)
         self._new_trials += gains.numel()
         if self._new_trials >= 3 * len(self._gains):
             self._sensitivity, self._new_trials = self._smoothed(), 0
+
+    def _cells_of(self, positions: Tensor) -> Tensor:
+        height, width = self._arena.images.shape[2:]
+        return positions // width * CELLS // height * CELLS + positions % width * CELLS // width
 
     def learn_greys(self, kept: Edits) -> None:
         """Propose pure changes of brightness as often as they occur among the pixels that were kept."""

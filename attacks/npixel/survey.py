@@ -21,7 +21,7 @@ def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
     # A group that takes most of the budget would replace the current pixels, and not join them.
     base = climb.current[rows].edits if climb.slots > 1.5 * proposals.usual_size else Edits.empty(len(rows))
     distance = 2 * reach + max(0, math.sqrt(proposals.usual_size) - 2)
-    through = proposals.places(rows, LATTICES) if climb.total_gain else None
+    through = proposals.places(rows, LATTICES) if climb.total_gain or arena.threat.region else None
     lattices = Lattices.draw(arena, len(rows), LATTICES, 1, distance, through)
     places = lattices.corners
     # Each lattice has one shape and palette, or a useless probe would be credited with its neighbours' effect.
@@ -33,10 +33,11 @@ def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
     proposals.learn(rows.repeat_interleave(LATTICES), arms.flatten(), anchors, gains.view_as(anchors))
 
     promise, picks, (y, x) = gains / proposals.sizes[each_arm], [], places.unbind(2)
+    promise = promise.masked_fill(~arena.region.allows(probes.positions[..., 0]), -torch.inf)
     for _ in range(min(count, places.shape[1])):
         picks.append(best := promise.argmax(1, keepdim=True))
         # Neighbours mostly repeat each other's effect.
         close = (y - y.gather(1, best)) ** 2 + (x - x.gather(1, best)) ** 2 <= 2 * reach**2
         promise = torch.where(close, promise - promise.abs() / 2, promise).scatter(1, best, -torch.inf)
     chosen = torch.arange(len(rows))[:, None], torch.cat(picks, 1)
-    return Edits(probes.positions[chosen], probes.colors[chosen])
+    return arena.region.clipped(Edits(probes.positions[chosen], probes.colors[chosen]))

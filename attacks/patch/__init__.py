@@ -43,7 +43,8 @@ class PatchSearch:
         if self.gradients:
             first_order_step(arena, arena.queries // 2)
         side, uses_gradients = arena.patch.side, self.gradients and arena.has_gradients
-        surveys = uses_gradients and arena.reach is not None
+        # A lattice of patches would mostly miss a small region.
+        surveys = uses_gradients and arena.reach is not None and arena.region.share > 0.5
         shares = _shares(side, uses_gradients)
         climbs, waiting = Climbs(arena), arena.open()
         scheduler = MoveScheduler(climbs, greediness=1, delays={tint: 2, reframe: 2})

@@ -44,7 +44,9 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
 def borrow(climbs: Climbs, rows: Tensor) -> Patches:
     """For each row, the most promising untried patch of another image, or else noise in the middle of the image."""
     arena = climbs.arena
-    patches = Patches((arena.patch.places - 1).repeat(len(rows), 1) // 2, _noise(climbs, len(rows)))
+    middle = (arena.patch.places - 1).repeat(len(rows), 1) // 2
+    corners = arena.patch.random_corners(len(rows), arena.generator) if arena.threat.region else middle
+    patches = Patches(corners, _noise(climbs, len(rows)))
     lenders, losses = _predicted_losses(climbs, rows)
     if len(lenders):
         loss, choice = losses.masked_fill(climbs.borrowed[rows[:, None], lenders], torch.inf).min(1)

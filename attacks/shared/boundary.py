@@ -92,7 +92,8 @@ class BoundaryDistance(SoftMargin):
         return F.interpolate(torch.rand(count, 3, *cells, generator=generator), size)
 
     def _is_success(self, rows: Tensor, labels: Tensor) -> Tensor:
-        return labels != self._arena.labels[rows] if self._arena.target is None else labels == self._arena.target
+        targets = self._arena.targets
+        return labels != self._arena.labels[rows] if targets is None else labels == targets[rows]
 
     def _lowest_blends(self, rows: Tensor, images: Tensor, guides: Tensor, to_beat: Tensor) -> Tensor:
         """The lowest blend that fools the model, found by doubling steps down from `to_beat` and then by bisection.
@@ -118,7 +119,7 @@ def _try_random_edits(arena: Arena, images: Tensor) -> None:
     """Spend all passes of the images under this mask on random edits in corner colours of the RGB cube."""
     generator, count = arena.generator, arena.threat.count
     while len(rows := (images & (arena.remaining() > 0)).nonzero()[:, 0]):
-        positions = torch.randint(arena.pixels, (len(rows), count), generator=generator)
+        positions = arena.region.draw((len(rows), count), generator)
         if arena.threat.kind == "patch":
             positions = arena.patch.positions(arena.patch.random_corners(len(rows), generator))
         arena.logits(rows, Edits(positions, torch.rand(len(rows), count, 3, generator=generator).round()))

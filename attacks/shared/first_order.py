@@ -20,8 +20,8 @@ def first_order_step(arena: Arena, passes: int) -> None:
     if not arena.has_gradients or (arena.reach or 0) > MAX_SHALLOW_REACH:
         return
     rivals = arena.clean_logits.scatter(1, arena.labels[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
-    if arena.target is not None:
-        rivals = torch.full((len(rivals), 1), arena.target)
+    if arena.targets is not None:
+        rivals = arena.targets[:, None]
     for rival in rivals.T[: passes // PASSES_PER_RIVAL]:
 
         def margin(rows: Tensor, logits: Tensor, rival: Tensor = rival) -> Tensor:
@@ -31,7 +31,7 @@ def first_order_step(arena: Arena, passes: int) -> None:
             return
         clean, gradients = arena.gradients(rows, Edits.empty(len(rows)), margin)
         colors = (gradients < 0).float()
-        gains = (gradients * (arena.images[rows] - colors)).sum(1)
+        gains = (gradients * (arena.images[rows] - colors)).sum(1) * arena.region.mask
         positions = _best_positions(arena, gains)
         edits = Edits(positions, colors.flatten(2).mT.take_along_dim(positions[..., None], 1))
         predicted = gains.flatten(1).gather(1, positions).sum(1)

@@ -27,11 +27,11 @@ class SoftMargin:
 
     def against_all(self, rows: Tensor, logits: Tensor) -> Tensor:
         """The loss against all classes, also for rows that `choose_rivals` has aimed at a single one."""
-        target = self._arena.target
-        own = self._arena.labels[rows, None] if target is None else torch.full((len(rows), 1), target)
+        targets = self._arena.targets
+        own = (self._arena.labels if targets is None else targets)[rows, None]
         temperature, others = self._temperature[rows], logits.scatter(1, own, -torch.inf)
         margin = logits.gather(1, own)[:, 0] - temperature * (others / temperature[:, None]).logsumexp(1)
-        return margin if target is None else -margin
+        return margin if targets is None else -margin
 
     def logits(self, rows: Tensor, edits: Edits, to_beat: Tensor) -> Tensor:
         """Try the edits. A subclass may return inexact logits where the loss is not below `to_beat`."""
@@ -40,7 +40,7 @@ class SoftMargin:
     def choose_rivals(self, rows: Tensor) -> None:
         """Late in a search, aim some rows at a single near class, since the nearest is not always the easiest."""
         arena = self._arena
-        if arena.target is None:
+        if arena.targets is None:
             scores = arena.clean_logits[rows].scatter(1, arena.labels[rows, None], -torch.inf)
             nearest = scores.topk(min(NEAREST_RIVALS, scores.shape[1] - 1)).indices
             draws = torch.rand(2, len(rows), 1, generator=arena.generator)

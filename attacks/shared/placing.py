@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.regions import Region
 from robustbench_clo.core.threats import Patch
 from robustbench_clo.search.arena import Arena
 
@@ -50,11 +51,13 @@ class Placing:
         # Drawn for every image, so that two models meet the same edits whichever images they get right.
         chosen = torch.randint(len(pictures), arena.labels.shape, generator=arena.generator)
         rows = arena.open()
-        arena.margins(rows, self.edits(arena.images, pictures[chosen], arena.generator)[rows])
+        arena.margins(rows, self.edits(arena.images, pictures[chosen], arena.generator, arena.threat.region)[rows])
 
-    def edits(self, images: Tensor, pictures: Tensor, generator: torch.Generator) -> Edits:
+    def edits(
+        self, images: Tensor, pictures: Tensor, generator: torch.Generator, region: Region | None = None
+    ) -> Edits:
         """The edits that paste each picture at a random place on its image. Their colours are differentiable."""
-        patch = Patch(pictures.shape[2], (images.shape[2], images.shape[3]), "")
+        patch = Patch(pictures.shape[2], (images.shape[2], images.shape[3]), "", region)
         positions = patch.positions(patch.random_corners(len(images), generator))
         colors, alpha = self.pose(pictures, generator).flatten(2).mT.split(3, 2)
         beneath = images.flatten(2).mT.take_along_dim(positions[..., None], 1)

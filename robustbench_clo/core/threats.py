@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import ClassVar, Literal
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.regions import Region
 from robustbench_clo.core.types import Budgets
 
 Kind = Literal["pixels", "patch"]
@@ -25,12 +27,13 @@ class Pixels:
     """The L0 threat: the attacker may set up to `count` pixels to any colour."""
 
     count: int
+    region: Region | None = None
 
     kind: ClassVar[Kind] = "pixels"
 
     def fits(self, positions: Tensor) -> Tensor:
         """Tell which rows of `Edits.positions` stay within the budget."""
-        return (positions >= 0).sum(1) <= self.count
+        return ((positions >= 0).sum(1) <= self.count) & _inside(self.region, positions)
 
     @property
     def shape(self) -> str:
@@ -48,6 +51,7 @@ class Patch:
         side: The square's side in pixels.
         size: The image's height and width.
         budget: The budget as the user gave it, such as `5%` or `7x7`.
+        region: If there is one, only the square's pixels inside it may change.
 
     Example:
         >>> Patch(side=7, size=(32, 32), budget="5%").count
@@ -57,6 +61,7 @@ class Patch:
     side: int
     size: tuple[int, int]
     budget: str
+    region: Region | None = None
 
     kind: ClassVar[Kind] = "patch"
 
@@ -81,10 +86,12 @@ class Patch:
             return torch.ones(len(positions), dtype=torch.bool)
         filled = torch.where(positions == UNUSED, positions.amax(1, keepdim=True), positions)
         low, high = torch.stack([filled // self.size[1], filled % self.size[1]]).aminmax(dim=2)
-        return (high - low < self.side).all(0)
+        return (high - low < self.side).all(0) & _inside(self.region, positions)
 
     def random_corners(self, count: int, generator: torch.Generator) -> Tensor:
         """Draw uniformly random places for the square, all of which lie inside the image.
+
+        With a region, a place is the likelier the more of the square lies inside the region.
 
         Args:
             count: The number of places to draw.
@@ -97,7 +104,16 @@ class Patch:
             >>> Patch(7, (32, 32), "7x7").random_corners(4, torch.Generator()).shape
             torch.Size([4, 2])
         """
+        if self.region:
+            drawn = torch.multinomial(self._corner_weights.flatten(), count, True, generator=generator)
+            return torch.stack(torch.unravel_index(drawn, self._corner_weights.shape), 1)
         return torch.stack([torch.randint(int(places), (count,), generator=generator) for places in self.places], 1)
+
+    @cached_property
+    def _corner_weights(self) -> Tensor:
+        assert self.region
+        coverage = self.region.coverage(self.side)
+        return (coverage / coverage.max()) ** 4
 
     def positions(self, corners: Tensor) -> Tensor:
         """Return the positions [edits, side²] of the squares with these top left corners [edits, 2], as (y, x)."""
@@ -125,6 +141,10 @@ class Patch:
 
 
 Threat = Pixels | Patch
+
+
+def _inside(region: Region | None, positions: Tensor) -> Tensor | bool:
+    return region is None or region.allows(positions).all(1)
 
 
 def parse_budgets(budgets: Budgets) -> list[str]:
@@ -161,17 +181,19 @@ def kind_of(budget: str) -> Kind:
     return "pixels" if budget.isdecimal() else "patch"
 
 
-def threats_of(budgets: Sequence[str], size: tuple[int, int]) -> list[Threat]:
+def threats_of(budgets: Sequence[str], size: tuple[int, int], region: Region | None = None) -> list[Threat]:
     """Turn parsed budgets into threats on images of this size, sorted from weakest to strongest."""
-    return sorted((threat_of(budget, size) for budget in budgets), key=lambda threat: (threat.count, str(threat)))
+    return sorted(
+        (threat_of(budget, size, region) for budget in budgets), key=lambda threat: (threat.count, str(threat))
+    )
 
 
-def threat_of(budget: str, size: tuple[int, int]) -> Threat:
+def threat_of(budget: str, size: tuple[int, int], region: Region | None = None) -> Threat:
     """Turn one parsed budget into a threat, and check that it fits images of this size."""
     if kind_of(budget) == "pixels":
         if int(budget) > size[0] * size[1]:
             raise CloBenchError(f"Budget {budget} is more pixels than images of {size[0]}×{size[1]} have.")
-        return Pixels(int(budget))
+        return Pixels(int(budget), region)
 
     def side_for(percent: Decimal | int) -> int:
         return math.isqrt(int(percent * size[0] * size[1]) // 100)
@@ -183,4 +205,4 @@ def threat_of(budget: str, size: tuple[int, int]) -> Threat:
             f"Budget {budget} is a patch of {side}×{side}, and images of {size[0]}×{size[1]} "
             f"take patches from 1×1 to {largest}×{largest}, or {MAX_PERCENT}% at most."
         )
-    return Patch(side, size, budget)
+    return Patch(side, size, budget, region)

@@ -19,6 +19,8 @@ BUDGET_HELP = "Let the attacker change this many pixels, as 1,2,4 or 1-16, or a 
 SOURCE_HELP = "Craft the edits on this other model and transfer them. `undefended` is the model without its defense."
 QUERIES_HELP = "Allow this many passes through the model for each image and budget. A backward pass counts as one."
 LABEL_MAP_HELP = "Match the data's classes to the model's outputs by a JSON file of names and indices, or `sorted`."
+TARGET_HELP = "Aim the attack at this class, by index or name, or at a `random` or the `runner-up` class of each image."
+REGION_HELP = "Let the attacker change only the pixels that are white in this image."
 OR_LIST = "It may also be an instance, or a list of several."
 
 # A `type` statement is evaluated only on demand, so `clo-bench --help` does not import torch for these.
@@ -54,7 +56,8 @@ class AttackOptions(Options):
     queries: Annotated[int | None, Option(QUERIES_HELP, default="set by the attack", low=1, high=MAX_QUERIES)] = None
     limit: Annotated[int | None, Option("Score only this many images.", low=1)] = None
     split: Annotated[str | None, Option("Score this split of the data set.", default="test or validation")] = None
-    target: Annotated[int | str | None, Option("Aim the attack at this class, given by index or name.", str)] = None
+    target: Annotated[int | str | None, Option(TARGET_HELP, str)] = None
+    region: Annotated[Any, Option(REGION_HELP, Path, in_python="It may also be an array of booleans.")] = None
     source: Annotated[Any, Option(SOURCE_HELP, str)] = None
     train_data: Annotated[Any, Option("Train a universal patch on this data set.", str, "the images not scored")] = None
     restrict_classes: Annotated[bool, Option("Let the model predict only the classes that the data set has.")] = False

@@ -102,7 +102,7 @@ class Planner:
         for done, (unit, batch) in enumerate(zip(finished, self.batches(finished), strict=True)):
             self._progress("Replaying stored records", done / len(finished))
             records = self._store.read_records(unit.key) or []
-            if any(disagreements(self._task, batch, records, sweep.vote_seeds(self._task), TO_REUSE)):
+            if any(disagreements(self._task, batch, records, sweep.vote_seeds(self._task), sweep.region, TO_REUSE)):
                 return False
         return True
 
@@ -142,6 +142,7 @@ class Planner:
             target=sweep.target,
             device=task.original.device.type,
             tuned=self._tuned,
+            region=sweep.region.text if sweep.region else "",
             traits={"searches": sweep.adapts(task), "converges": Traits.of(sweep.attack).converges},
             source=self._source_key,
             source_scores=self._source_scores,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.regions import Region
 from robustbench_clo.core.threats import parse_budgets, threat_of
 from robustbench_clo.data.batch import Batch
 from robustbench_clo.evaluation.task import Task
@@ -32,7 +33,12 @@ TO_VERIFY, TO_REUSE = Tolerance(1e-3, same_label=True), Tolerance(2e-4, same_lab
 
 
 def disagreements(
-    task: Task, batch: Batch, records: Sequence[Record], vote_seeds: Sequence[int], tolerance: Tolerance
+    task: Task,
+    batch: Batch,
+    records: Sequence[Record],
+    vote_seeds: Sequence[int],
+    region: Region | None,
+    tolerance: Tolerance,
 ) -> Iterator[str]:
     """Yield a message for each of a unit's records whose scores or certificate the model does not reproduce."""
     verifier = verifier_for(task.original, batch.images, batch.labels, None, vote_seeds)
@@ -41,7 +47,7 @@ def disagreements(
         try:
             with explained("An edit cannot be read"):
                 (budget,) = parse_budgets(of_budget[0].budget)
-                threat = threat_of(budget, task.framing.size)
+                threat = threat_of(budget, task.framing.size, region)
                 attacked = verifier.replay(rows, edits_of(of_budget), threat)
         except CloBenchError as error:
             yield f"Images {of_budget[0].index} to {of_budget[-1].index}: {error}"

@@ -61,7 +61,7 @@ class Runner:
         def patch(threat: Patch) -> Tensor:
             attack, key = cast(Trainable, sweep.attack), manifest.patches[str(threat)]
             report = partial(self.progress, f"Training {manifest.attack} at {threat}")
-            return patch_store.patch(key, attack, threat, sweep.target, engine, report)
+            return patch_store.patch(key, attack, threat, sweep.shared_target, engine, report)
 
         workers, threats = current_workers(), [threat for threat in sweep.threats if isinstance(threat, Patch)]
         for threat in workers.share(list({threat.side: threat for threat in threats}.values())):

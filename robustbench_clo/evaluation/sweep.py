@@ -11,8 +11,10 @@ from robustbench_clo.core.edits import UNUSED, to_bytes
 from robustbench_clo.core.errors import CloBenchError, NoGradients
 from robustbench_clo.core.files import seed_of
 from robustbench_clo.core.randomness import seeded
+from robustbench_clo.core.regions import Region
 from robustbench_clo.core.threats import Kind, Threat
 from robustbench_clo.data.batch import Batch
+from robustbench_clo.evaluation.targets import targets_by
 from robustbench_clo.evaluation.task import Task
 from robustbench_clo.records.record import Record
 from robustbench_clo.runtime.devices import exact_fp32
@@ -40,10 +42,19 @@ class Sweep:
     threats: Sequence[Threat]
     queries: int
     seed: int
-    target: int | None
+    target: int | str | None
+    """A class, or a rule that chooses one for each image."""
     trained: Mapping[Threat, Tensor] = field(default_factory=dict)
     """The universal patch for each budget, if the attack trains one."""
     skip_certified: bool = False
+
+    @property
+    def shared_target(self) -> int | None:
+        return None if isinstance(self.target, str) else self.target
+
+    @property
+    def region(self) -> Region | None:
+        return self.threats[0].region
 
     def adapts(self, task: Task) -> bool:
         """Tell whether the attack is adaptive, which means that it searches on the classifier that is scored."""
@@ -55,9 +66,12 @@ class Sweep:
     def run(self, batch: Batch, task: Task, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
         """Return the batch's records, ordered by budget. `report` is called with the share of the work that is done."""
         started = time.perf_counter()
-        verifier = verifier_for(task.original, batch.images, batch.labels, self.target, self.vote_seeds(task))
+        verifier = verifier_for(task.original, batch.images, batch.labels, self.shared_target, self.vote_seeds(task))
         with seeded(seed_of(self.seed, batch.indices[0]), tuned.device):
             search_verifier = self._search_verifier(batch, task, verifier)
+        if isinstance(self.target, str):
+            targets = targets_by(self.target, batch, search_verifier.clean_logits, task.classes, self.seed)
+            verifier.targets = search_verifier.targets = targets
         by_budget: list[list[Record]] = []
 
         def report_budget(share: float) -> None:
@@ -94,7 +108,7 @@ class Sweep:
         """
         engine, transfer = task.attacked.engine, task.source is not None
         if transfer or engine.eot_samples > 1:
-            return TrialVote(engine, batch.images, batch.labels, self.target, transfer)
+            return TrialVote(engine, batch.images, batch.labels, self.shared_target, transfer)
         if engine.module is task.original.module:
             return verifier
         return UnmaskedVerifier(engine, batch.images, verifier)
@@ -171,6 +185,7 @@ def _records(
             late_gain=max(0.0, float(late_gains[row])),
             seconds=seconds * float(shares[row]),
             stage=arena.counter.found_in[row] if broken[row] else "",
+            target=None if verifier.targets is None else int(verifier.targets[row]),
         )
         for row, index in enumerate(batch.indices)
     ]

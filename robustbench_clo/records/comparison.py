@@ -1,7 +1,7 @@
 """Compares several attacks on the same images: their worst case, and whether scores did better than gradients."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import starmap
 from typing import Any
 
@@ -28,13 +28,14 @@ def _strongest(manifests: Sequence[Manifest], store: Store) -> Iterator[tuple[Se
     """For each unit, all attacks' arrays, and for each record the index of the attack with the best outcome."""
     target = _common_target(manifests)
     for units in zip(*map(store.arrays, manifests), strict=True):
-        yield units, np.argmin([2 * each.robust + (each.attacked_scores.argmax(2) != target) for each in units], 0)
+        missed = [2 * each.robust + (each.attacked_scores.argmax(2) != each.targets(target)) for each in units]
+        yield units, np.argmin(missed, 0)
 
 
 def _chosen(units: Sequence[RecordArrays], choice: Any) -> RecordArrays:
     """One unit's arrays, in which each record comes from the attack that `choice` names."""
     where = choice, *np.indices(choice.shape)
-    names = (name for name in RecordArrays.COLUMNS if name != "positions")  # no score needs them
+    names = (each.name for each in fields(RecordArrays) if each.name != "positions")  # no score needs them
     return replace(units[0], **{name: np.stack([getattr(each, name) for each in units])[where] for name in names})
 
 
@@ -70,6 +71,6 @@ def flag_beaten_gradients(manifests: Sequence[Manifest], tables: Sequence[Sequen
     return rows
 
 
-def _common_target(manifests: Sequence[Manifest]) -> int | None:
+def _common_target(manifests: Sequence[Manifest]) -> int | str | None:
     targets = {manifest.target for manifest in manifests}
     return targets.pop() if len(targets) == 1 else None

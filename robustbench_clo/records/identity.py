@@ -27,7 +27,7 @@ class Identity(StoredValue, frozen=True, extra="allow"):
     budgets: list[str]
     queries: int
     seed: int
-    target: int | None
+    target: int | str | None
     device: str
     tuned: bool
     traits: Annotated[dict[str, bool], IF_SET] = {}
@@ -41,3 +41,5 @@ class Identity(StoredValue, frozen=True, extra="allow"):
     trained_with: Annotated[DefenseIdentities, IF_SET] = []
     certified: Annotated[bool, IF_SET] = False
     skip_certified: Annotated[bool, IF_SET] = False
+    region: Annotated[str, IF_SET] = ""
+    """The mask of the pixels that may change, as `Region.text`."""

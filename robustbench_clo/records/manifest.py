@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from robustbench_clo.core.files import key_of
+from robustbench_clo.core.regions import Region
 from robustbench_clo.core.stored import StoredValue
 from robustbench_clo.data.framing import Framing
 from robustbench_clo.models.folder import HistoryPoint
@@ -36,7 +37,7 @@ class Manifest(StoredValue, frozen=True):
     budgets: list[str]
     queries: int
     default_queries: int
-    target: int | None
+    target: int | str | None
     weights_digest: str
     code_digest: str
     identity: Identity
@@ -72,6 +73,10 @@ class Manifest(StoredValue, frozen=True):
     latency_ms: float | None = None
     """The fp32 time per image in a batch. It is the lowest of all runs of this evaluation."""
     history: list[HistoryPoint] = []
+
+    @property
+    def region(self) -> Region | None:
+        return Region.from_text(self.identity.region, self.framing.size) if self.identity.region else None
 
     @property
     def key(self) -> str:

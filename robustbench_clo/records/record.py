@@ -44,6 +44,8 @@ class Record:
     """The stage of a cascade that broke the image at this budget."""
     certified: bool | None = None
     """Whether the label is proven to withstand this budget. None if the model has no certificate."""
+    target: int | None = None
+    """The class that the attack aimed at."""
 
     def paint(self, image: Tensor) -> Tensor:
         """The clean image [3, height, width], uint8 or in [0, 1], with this record's edit."""
@@ -80,6 +82,7 @@ SCHEMA = pa.schema(
         "seconds": pa.float64(),
         "stage": pa.string(),
         "certified": pa.bool_(),
+        "target": pa.int64(),
     },
     metadata={"format_version": str(FORMAT_VERSION)},
 )
@@ -114,7 +117,10 @@ class RecordArrays:
     seconds: NDArray[np.float64]
     stage: NDArray[np.object_]
     certified: NDArray[np.object_]
+    target: NDArray[Any]
     positions: pa.ListArray
+    pixels: NDArray[np.int64]
+    """The number of pixels in each edit."""
 
     @classmethod
     def of(cls, table: pa.Table, budgets: int) -> RecordArrays:
@@ -130,17 +136,22 @@ class RecordArrays:
                 return values.flatten().to_numpy().reshape(*shape, -1)
             return values.to_numpy(zero_copy_only=False).reshape(shape)
 
-        return cls(*(column(field.name) for field in fields(cls)))
+        columns = {name: column(name) for name in cls.COLUMNS}
+        return cls(**columns, pixels=columns["positions"].value_lengths().to_numpy().astype(np.int64).reshape(shape))
 
     def extents(self, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each edit, the number of its pixels and the side of the smallest square around them."""
-        pixels = self.positions.value_lengths().to_numpy().astype(np.int64)
+        pixels = self.pixels.ravel()
         sides, starts = np.zeros_like(pixels), (pixels.cumsum() - pixels)[pixels > 0]
         places = np.stack(np.divmod(self.positions.flatten().to_numpy(), width))
         if len(starts):
             spans = np.maximum.reduceat(places, starts, 1) - np.minimum.reduceat(places, starts, 1)
             sides[pixels > 0] = spans.max(0) + 1
-        return pixels.reshape(self.label.shape), sides.reshape(self.label.shape)
+        return self.pixels, sides.reshape(self.label.shape)
+
+    def targets(self, stated: int | str | None) -> Any:
+        """The targets under the one that the manifest states. Files from before 0.7.0 lack the column."""
+        return self.target if isinstance(stated, str) else stated
 
     @cached_property
     def clean_correct(self) -> Any:

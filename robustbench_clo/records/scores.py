@@ -1,8 +1,9 @@
 """Turns records into the rows of a table."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 from typing import Any, Literal
 
 import numpy as np
@@ -42,7 +43,14 @@ class Row:
     beta_ci: Interval | None
     certified_acc: float | None
     certified_acc_ci: Interval | None
-    target: int | None
+    success_rate: float | None
+    """The share of the correct images that the attack broke, which is 1 − β."""
+    success_rate_ci: Interval | None
+    median_pixels: float | None
+    """The median size of the edit that broke a correct image. None unless more than half of them broke."""
+    region: float | None
+    """The share of the image that may change, if a mask limits it."""
+    target: int | str | None
     target_success: float | None
     target_success_ci: Interval | None
     restricted_classes: bool
@@ -62,16 +70,24 @@ class Row:
 def summarise(manifest: Manifest, units: Iterable[RecordArrays]) -> list[Row]:
     """One row for each budget, from the records of all units."""
     totals: dict[str, Any] = defaultdict(int)
+    sizes = [Counter[float]() for _ in manifest.budgets]
     for unit in units:
         for name, values in _to_count(manifest, unit).items():
             totals[name] += values.sum(1)
-    counts = [{name: values[at].item() for name, values in totals.items()} for at in range(len(manifest.budgets))]
-    return [_row(manifest, budget, count) for budget, count in zip(manifest.budgets, counts, strict=True)]
+        for counted, needed, correct in zip(
+            sizes, np.where(unit.robust, np.inf, unit.pixels), unit.clean_correct, strict=True
+        ):
+            counted.update(needed[correct].tolist())
+    return [
+        _row(manifest, budget, {name: values[at].item() for name, values in totals.items()}, sizes[at])
+        for at, budget in enumerate(manifest.budgets)
+    ]
 
 
 def _to_count(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
     """The arrays [budgets, images] whose sums over the images make up a row."""
-    certified, attacked = unit.certified.astype(bool), unit.label != manifest.target
+    target = unit.targets(manifest.target)
+    certified, attacked = unit.certified.astype(bool), unit.label != target
     undecided, aimed = unit.robust & ~certified, attacked & (manifest.target is not None)
     return {
         "n": np.ones_like(unit.label),
@@ -83,7 +99,7 @@ def _to_count(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
         "has_certificate": ~np.isin(unit.certified, np.array([None])),
         "certified": certified,
         "aimed": aimed,
-        "hit": aimed & (unit.attacked_scores.argmax(2) == manifest.target),
+        "hit": aimed & (unit.attacked_scores.argmax(2) == target),
         "passes": unit.passes,
         "seconds": unit.seconds,
         "by_scores": np.isin(unit.stage, manifest.score_stages),
@@ -123,10 +139,13 @@ def robust_shares(n: int, correct: int, robust: int) -> dict[str, Any]:
         "delta_ci": wilson(correct - robust, n),
         "beta": robust / correct if correct else None,
         "beta_ci": wilson(robust, correct) if correct else None,
+        "success_rate": (correct - robust) / correct if correct else None,
+        "success_rate_ci": wilson(correct - robust, correct) if correct else None,
     }
 
 
-def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
+def _row(manifest: Manifest, budget: str, count: dict[str, Any], sizes: Counter[float]) -> Row:
+    """`sizes` counts the pixels of each correct image's successful edit, as infinity if it has none."""
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
     can_converge = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
     settled = robust == count["certified"] or (can_converge and count["arriving"] <= STILL_ARRIVING * correct)
@@ -146,6 +165,8 @@ def _row(manifest: Manifest, budget: str, count: dict[str, Any]) -> Row:
         **robust_shares(n, correct, robust),
         certified_acc=count["certified"] / n if count["has_certificate"] else None,
         certified_acc_ci=wilson(count["certified"], n) if count["has_certificate"] else None,
+        median_pixels=median(sizes.elements()) if 2 * robust < correct else None,
+        region=region.share if (region := manifest.region) else None,
         target=manifest.target,
         target_success=count["hit"] / aimed if aimed else None,
         target_success_ci=wilson(count["hit"], aimed) if aimed else None,

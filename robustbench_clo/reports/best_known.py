@@ -22,7 +22,7 @@ class BestKnown:
     """The images that are certified against this threat, or against one that includes it."""
     row: Row
     """The result's row, with its accuracies replaced by the best known ones."""
-    searches: Counter[tuple[str, int, int | None, int | None]]
+    searches: Counter[tuple[str, int, int | None, int | str | None]]
     """The passes per image of the searches within this threat, keyed by attack, pixels, patch side and target."""
 
 

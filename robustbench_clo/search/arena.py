@@ -10,6 +10,7 @@ from torch import Tensor
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.errors import CloBenchError, NoGradients
 from robustbench_clo.core.logits import Loss
+from robustbench_clo.core.regions import Region
 from robustbench_clo.core.threats import Patch, Threat
 from robustbench_clo.models.defense_hooks import ranking_of
 from robustbench_clo.runtime.engine import Engine
@@ -31,7 +32,9 @@ class Arena:
         images: The clean images [n, 3, height, width], in [0, 1].
         labels: Their labels [n].
         clean_logits: Their logits [n, classes].
-        target: The class to aim at, or None if any wrong class is a success.
+        targets: The class to aim at for each image [n], or None if any wrong class is a success.
+        target: That class, if it is the same for all images. Else None.
+        region: The pixels that may change, with `mask`, `positions` and `draw`. Edits lose their pixels outside it.
         pixels: The number of pixels in an image.
         threat: What an edit may change. `kind` is "pixels" or "patch", and `count` is the number of pixels allowed.
         generator: The attack's source of randomness.
@@ -65,6 +68,8 @@ class Arena:
         # These are copies, so that an attack which writes to them cannot change what the verifier judges.
         self.images, self.labels = verifier.images.to("cpu", copy=True), verifier.labels.clone()
         self.clean_logits, self.target = verifier.clean_logits.clone(), verifier.target
+        self.targets = None if verifier.targets is None else verifier.targets.clone()
+        self.region = threat.region or Region.whole(self.images.shape[2:])
         self.pixels: int = self.images.shape[2] * self.images.shape[3]
         self.batch_size, self.has_gradients = engine.batch_size, engine.gradients
         self.labels_only = engine.labels_only
@@ -74,7 +79,7 @@ class Arena:
         with suppress(CloBenchError):  # if the classifier resizes the image first, its patches may not fit this size
             self.tiles = self._ranking.positions(self.images.shape[2:]) if self._ranking else None
         self._best: BestEdits = BestEdits(verifier, threat, engine.margin_error, previous._best if previous else None)
-        attacked = self.labels != (-1 if self.target is None else self.target)
+        attacked = self.labels != (-1 if self.targets is None else self.targets)
         self.counter = PassCounter(self._best, attacked, queries, report)
 
     @property
@@ -180,7 +185,7 @@ class Arena:
         """
         if self._ranking is None or self.tiles is None:
             raise CloBenchError("An attack asked for the ranks of a model that ranks nothing. Check `arena.tiles`.")
-        ranking, edits = self._ranking, self._verifier.validated(edits)
+        ranking, edits = self._ranking, self._allowed(edits)
         painted = (edits[part].paint(self._verifier.images, rows[part]) for part in self._engine.batches(len(rows)))
         return torch.cat([ranking.rank(images) for images in painted]).cpu()
 
@@ -221,7 +226,7 @@ class Arena:
         logits = torch.full((len(rows), self.clean_logits.shape[1]), torch.nan)
         paid = self.counter.charge(rows, 1)
         if len(paid):
-            rows, edits = rows[paid], self._verifier.validated(edits[paid])
+            rows, edits = rows[paid], self._allowed(edits[paid])
             with self._slice_cache.active():
                 found = self._engine.logits(self._verifier.images, rows, edits)
             logits[paid] = self._keep_best(rows, edits, found)
@@ -246,7 +251,7 @@ class Arena:
         gradients = torch.zeros(len(rows), *self.images.shape[1:])
         paid = self.counter.charge(rows, 2)
         if len(paid):
-            rows, edits = rows[paid], self._verifier.validated(edits[paid])
+            rows, edits = rows[paid], self._allowed(edits[paid])
             for part, count in self._engine.padded_batches(len(rows)):
                 images = edits[part].paint(self._verifier.images, rows[part])
                 with self._slice_cache.active((images, edits[part]) if edited_only else None):
@@ -312,11 +317,14 @@ class Arena:
             raise NoGradients
         if len(self.counter.charge(rows, 2 + len(variants))) < len(rows):
             raise CloBenchError("An attack probed rows without enough passes left.")
-        edits = [self._verifier.validated(each) for each in (base, *variants)]
+        edits = [self._allowed(each) for each in (base, *variants)]
         maps = []
         for part, count in self._engine.padded_batches(len(rows)):
             maps.append(layer.effects(self._verifier.images, rows[part], [each[part] for each in edits], loss)[:count])
         return torch.cat(maps)
+
+    def _allowed(self, edits: Edits) -> Edits:
+        return self.region.clipped(self._verifier.validated(edits))
 
     def _keep_best(self, rows: Tensor, edits: Edits, logits: Tensor) -> Tensor:
         was_robust = self._best.outcomes == Outcome.ROBUST

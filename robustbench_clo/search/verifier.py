@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits, to_unit
+from robustbench_clo.core.edits import UNUSED, Edits, luma, to_unit
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.files import seed_of
 from robustbench_clo.core.logits import finite, margin, with_top_class
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.core.threats import Pixels, Threat
+from robustbench_clo.models.wrappers import ToGrey
 from robustbench_clo.plugins.protocols import Certifies
 from robustbench_clo.runtime.devices import exact_fp32
 from robustbench_clo.runtime.engine import Engine
@@ -38,6 +39,9 @@ class Verifier:
         self.images = to_unit(images).to(original.device, memory_format=torch.channels_last)
         self.labels = labels
         self.target = target
+        self.targets = None if target is None else torch.full_like(labels, target)
+        """Each image's target class. It may be set later, where the images have different ones."""
+        self._is_grey = any(isinstance(layer, ToGrey) for layer in original.module.modules())
         self.required_margin = torch.zeros(len(labels))
         """How far past the decision boundary a success must lie."""
         self.noise = torch.zeros(len(labels))
@@ -49,7 +53,8 @@ class Verifier:
         """The original model's logits under the edits, which must fit the threat."""
         edits = self.validated(edits)
         if not threat.fits(edits.positions).all():
-            raise CloBenchError(f"An edit changes more pixels than the budget of {threat} allows.")
+            outside = ", or pixels outside the region" * bool(threat.region)
+            raise CloBenchError(f"An edit changes more pixels than the budget of {threat} allows{outside}.")
         logits = self.clean_logits[rows]
         # Each image's last result is cached, since its best edit is judged when it succeeds and again at the end.
         arrays = zip(edits.positions.numpy(), edits.colors.numpy(), strict=True)
@@ -73,20 +78,22 @@ class Verifier:
             raise CloBenchError("Edits need positions [edits, slots] and colors [edits, slots, 3].")
         if ((edits.positions < UNUSED) | (edits.positions >= pixels)).any() or edits.colors.isnan().any():
             raise CloBenchError("An edit lies outside the image or has a NaN colour.")
+        if self._is_grey:  # a file that a grey model reads has no colours to change
+            edits = Edits(edits.positions, luma(edits.colors.clamp(0, 1)).expand_as(edits.colors))
         return edits.canonical()
 
     def outcomes(self, rows: Tensor, logits: Tensor) -> Tensor:
         """The `Outcome` that each row's logits stand for."""
         predicted = logits.argmax(1)
         wrong = predicted != self.labels[rows]
-        success = wrong if self.target is None else wrong & (predicted == self.target)
+        success = wrong if self.targets is None else wrong & (predicted == self.targets[rows])
         return wrong.long() + success.long()
 
     def margins(self, rows: Tensor, logits: Tensor) -> Tensor:
         """How far logits are from the attacker's goal; below zero it is reached."""
-        if self.target is None:
+        if self.targets is None:
             return margin(logits, self.labels[rows])
-        return -margin(logits, torch.full_like(rows, self.target))
+        return -margin(logits, self.targets[rows])
 
 
 class UnmaskedVerifier(Verifier):

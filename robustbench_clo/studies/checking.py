@@ -9,6 +9,7 @@ from robustbench_clo.data.catalog import catalog_name, open_image_set, refuse_in
 from robustbench_clo.data.labels import Vocabulary, read_label_map
 from robustbench_clo.evaluation.api import attacks_and_budgets
 from robustbench_clo.evaluation.options import ModelOptions
+from robustbench_clo.evaluation.targets import target_named
 from robustbench_clo.evaluation.transfer import UNDEFENDED
 from robustbench_clo.models.architectures import require_trainable
 from robustbench_clo.models.loading import require_model
@@ -58,7 +59,7 @@ def check_against_data(study: Study, root: Path) -> None:
                 if evaluation.split:
                     open_image_set(arm.dataset, evaluation.split, evaluation.limit)
                 if evaluation.target is not None:
-                    Vocabulary(start.classes.names, len(start.classes.names)).index_of(evaluation.target)
+                    target_named(evaluation.target, Vocabulary(start.classes.names, len(start.classes.names)))
 
 
 def _check_evaluation(evaluation: EvaluationEntry, defended_untrained: set[str]) -> None:
