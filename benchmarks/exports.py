@@ -54,7 +54,7 @@ def resnet(bench: Bench) -> None:
 
 
 def vit(bench: Bench) -> None:
-    compare(bench, f"ViT-S at {VIT_SIDE}", VIT, VIT_SIDE, photos(bench.args.data / "nips500", 50), budget=16, limit=50)
+    compare(bench, f"ViT-S at {VIT_SIDE}", VIT, VIT_SIDE, photos(bench.args.data / "nips500", 25), budget=16, limit=25)
 
 
 def photos(folder: Path, count: int) -> tuple[torch.Tensor, list[int]]:

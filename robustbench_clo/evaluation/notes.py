@@ -34,7 +34,7 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     notes = list(notes_on_adapting(task.network, task.undefended))
     if task.vocabulary.matches:
         notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
-    for target in sorted({row.target for row in rows if row.target is not None}):
+    for target in sorted({row.target for row in rows if isinstance(row.target, int)}):
         notes.append(f"The target, class {target}, is {task.vocabulary.name_of(target)}.")
     for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
         model = "source" if flag.startswith("source-") else "model"

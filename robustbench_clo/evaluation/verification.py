@@ -235,7 +235,7 @@ def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], p
             yield f"{where}: the records do not match the images, labels and budgets."
         else:
             count.update(records=len(records), successes=sum(record.broken for record in records))
-            yield from disagreements(task, batch, records, manifest.vote_seeds, TO_VERIFY)
+            yield from disagreements(task, batch, records, manifest.vote_seeds, manifest.region, TO_VERIFY)
     progress(manifest.attack, 1)
     yield from _wrong_facts(task, manifest, list(fingerprints.values()))
 

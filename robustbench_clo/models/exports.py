@@ -115,7 +115,9 @@ def _rebuilt(export: Export, size: Callable[[], Size]) -> tuple[nn.Module, Size]
     graph = record(scores_of, groups[0])
     stages = in_stages(graph, groups[:3])
     rounding = HALF_ROUNDING if export.dtype.itemsize == 2 else 10 * ROUNDING
-    found, expected = stages(groups.flatten(0, 1).clone()), torch.cat([scores_of(each.clone()) for each in groups])
+    # Leaving out the first image puts the others in new company.
+    found = stages(groups.flatten(0, 1)[1:].clone())
+    expected = torch.cat([scores_of(each.clone()) for each in groups])[1:]
     if not (any(map(is_random, graph.graph.nodes)) or agree(found, expected, rounding)):
         raise CloBenchError("It gives other scores in a batch than for single images. Load it in a file.py:factory.")
     return nn.Sequential(ToGrey(), stages) if channels == 1 else stages, sides

@@ -25,6 +25,11 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
+def is_readable(value: object) -> bool:
+    """Whether a value seen inside a pass is a tensor that can be used after it: not quantised, and not in a vmap."""
+    return isinstance(value, torch.Tensor) and not (value.is_quantized or torch._C._functorch.is_batchedtensor(value))
+
+
 def is_plain(network: nn.Module) -> bool:
     """Whether the network has only library layers, which keep no Python state or random generator of their own."""
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.models.modes import is_readable
 
 type Place = tuple[str | int, ...]
 """The keys, attributes and indices that lead from a network's output to a tensor in it."""
@@ -68,7 +69,7 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if args and getattr(func, "__name__", "").partition(".")[0] in self.names:
+        if args and getattr(func, "__name__", "").partition(".")[0] in self.names and is_readable(result):
             self.seen.append((args[0], result))
         return result
 

@@ -16,27 +16,33 @@ ROUNDING = 1e-4
 
 
 class InGroups(nn.Module):
-    """Runs a stage that takes batches of only one size on any batch, as one vectorised pass over groups."""
+    """Runs a stage that takes batches of only one size on any batch, in one vectorised pass or group by group."""
 
-    def __init__(self, stage: nn.Module, size: int) -> None:
+    def __init__(self, stage: nn.Module, size: int, vectorised: bool) -> None:
         super().__init__()
-        self.stage, self.size = stage, size
+        self.stage, self.size, self.vectorised = stage, size, vectorised
 
     def forward(self, batch: Tensor) -> Tensor:
         count = len(batch)
         if missing := -count % self.size:
             batch = torch.cat([batch, batch[-1:].expand(missing, *batch.shape[1:])])
+        if not self.vectorised:
+            return torch.cat([self.stage(group.clone()) for group in batch.split(self.size)])[:count]
         with warnings.catch_warnings(action="ignore"):  # vmap warns of each operator that it runs in a loop
-            groups: Tensor = torch.vmap(self.stage, randomness="different")(batch.unflatten(0, (-1, self.size)))
+            groups: Tensor = torch.vmap(self.stage)(batch.unflatten(0, (-1, self.size)))
         return groups.flatten(0, 1)[:count]
 
 
 def in_stages(module: fx.GraphModule, groups: Tensor) -> nn.Sequential:
-    """Cut the graph. `groups` holds a few batches of the recorded size, on which each stage is tried."""
+    """Cut the graph, and give each stage the fastest form that agrees with it on `groups`, a few recorded batches."""
     stages, size, batches = nn.Sequential(), groups.shape[1], list(groups)
+    # In a quantised graph, the last bit that a batch changes can grow into a whole step.
+    rounds = any(str(node.target).startswith(("aten.round", "quantized")) for node in module.graph.nodes)
     for stage in _cut(module, size):
         together, batches = torch.cat(batches), [stage(batch.clone()) for batch in batches]
-        stages.append(stage if _takes_any_batch(stage, together, torch.cat(batches)) else InGroups(stage, size))
+        faster = [] if rounds else [stage, InGroups(stage, size, vectorised=True)]
+        sound = (form for form in faster if _takes_any_batch(form, together, torch.cat(batches)))
+        stages.append(next(sound, InGroups(stage, size, vectorised=False)))
     return stages
 
 

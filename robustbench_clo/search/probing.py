@@ -23,8 +23,8 @@ from robustbench_clo.core.logits import Loss
 from robustbench_clo.core.randomness import fresh_seed, seeded
 from robustbench_clo.models.defense_hooks import caches_slices, rearranges
 from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.models.modes import is_readable
 from robustbench_clo.runtime.engine import Engine
-from robustbench_clo.search.unmasking import is_unquantised
 
 MAX_REACH = 0.75
 """A probe layer's reach is at most this times the square root of the image's side.
@@ -158,7 +158,7 @@ def _maps(engine: Engine, image: Tensor) -> tuple[Tensor, dict[nn.Module, Tensor
     outputs: dict[nn.Module, Tensor | None] = {}
 
     def watch(layer: nn.Module, inputs: Any, output: Any) -> None:
-        is_map = is_unquantised(output) and output.ndim in (3, 4) and len(output) == 1
+        is_map = is_readable(output) and output.ndim in (3, 4) and len(output) == 1
         outputs[layer] = output.detach().to(torch.float32, copy=True) if is_map and layer not in outputs else None
 
     with hooked(engine.module.modules(), after=watch), torch.no_grad(), seeded(0, engine.device):

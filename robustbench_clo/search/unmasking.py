@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.hooks import hooked
+from robustbench_clo.models.modes import is_readable
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.runtime.engine import Engine, gives_gradients
 
@@ -81,7 +82,7 @@ def read_inner_logits(
 
     With `only_if_nonlinear`, it is also None if the model's output is just that layer's, scaled or shifted.
     """
-    scores, layers = _layer_outputs(engine, images, lambda inputs, output: is_unquantised(output) and output.ndim == 2)
+    scores, layers = _layer_outputs(engine, images, lambda inputs, output: is_readable(output) and output.ndim == 2)
     for name, logits in layers.items():
         if logits.shape == scores.shape:
             if only_if_nonlinear and _proportional(logits.float().cpu(), scores.cpu()):
@@ -89,11 +90,6 @@ def read_inner_logits(
             if _decides(engine, name, images, scores.shape):
                 return ReadAt(engine.module, name, otherwise)
     return None
-
-
-def is_unquantised(value: Any) -> bool:
-    """Whether the value is a tensor that can be computed with, as a quantised one cannot."""
-    return isinstance(value, Tensor) and not value.is_quantized
 
 
 def _proportional(logits: Tensor, scores: Tensor) -> bool:
@@ -106,7 +102,7 @@ def with_bpda(engine: Engine, images: Tensor) -> nn.Module | None:
     """The model with BPDA up to a layer that takes an RGB image and gives gradients, or None if there is none."""
 
     def takes_rgb(inputs: tuple[Any, ...], output: Any) -> bool:
-        return bool(inputs) and is_unquantised(inputs[0]) and inputs[0].ndim == 4 and inputs[0].shape[1] == 3
+        return bool(inputs) and is_readable(inputs[0]) and inputs[0].ndim == 4 and inputs[0].shape[1] == 3
 
     # Layers finish from the inside out. With the outermost one, BPDA approximates the fewest steps.
     candidates = (BPDA(engine.module, name) for name in reversed(_layer_outputs(engine, images, takes_rgb)[1]))
