@@ -95,10 +95,15 @@ def record_problems(manifest: Manifest, unit: Unit, arrays: RecordArrays) -> Ite
     fewest, most = np.fmin(arrays.passes, arrays.found_at), np.fmax(arrays.passes, arrays.found_at)
     # Before 0.7.0, found_at was also 0 for a success that only the final verification showed.
     claims_inherited = (arrays.found_at == 0) & (manifest.converges is not None)
+    outside = np.zeros(pixels.size, bool)
+    if region := manifest.region:
+        strays = ~region.mask.flatten().numpy()[arrays.positions.flatten().to_numpy()]
+        outside[np.repeat(np.arange(pixels.size), pixels.ravel())[strays]] = True
     impossible = {
         "its scores are not finite": ~np.isfinite(arrays.clean_scores + arrays.attacked_scores).all(2),
         "its label or clean scores change with the budget": clean_varies,
         "its edit changes more pixels than the budget allows": np.stack(over_budget),
+        "its edit changes pixels outside the region": outside.reshape(pixels.shape),
         "it is broken without an edit": broken & (pixels == 0),
         "it is certified, yet gets another label": arrays.certified.astype(bool) & ~arrays.robust,
         "it withstands this budget, though a smaller one broke it": broke_before & arrays.robust,

@@ -6,6 +6,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+lazy import pandas as pd
+
 from robustbench_clo.core.errors import CloBenchError, whole_number
 from robustbench_clo.core.files import write_report
 from robustbench_clo.core.outputs import OutputFolder
@@ -20,7 +22,7 @@ from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.page import as_html
 from robustbench_clo.reports.ranking import rank
 from robustbench_clo.reports.results import StoredEvaluation, find_evaluations, read_results
-from robustbench_clo.reports.tables import Table, as_csv, as_markdown
+from robustbench_clo.reports.tables import Table, as_csv, as_frame, as_markdown, for_notebook
 
 Paths = PathLike | Sequence[PathLike]
 
@@ -29,10 +31,26 @@ FORMATS = ".csv", ".md", ".tex", ".html"
 
 @dataclass(frozen=True)
 class Leaderboard:
+    """The result of `leaderboard`. A notebook shows it as its tables."""
+
     rows: list[dict[str, Any]]
     """One row for each evaluation and budget, with the columns of the CSV file."""
     tables: list[Table]
     notes: list[str]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Give the rows as a DataFrame.
+
+        Returns:
+            One row for each evaluation and budget, with the columns of the CSV file.
+
+        Example:
+            >>> board.to_frame().query("rank == 1")[["board", "name", "best_known_acc"]]
+        """
+        return as_frame(self.rows)
+
+    def _repr_html_(self) -> str:
+        return for_notebook(self.tables, self.notes)
 
 
 def leaderboard(
@@ -55,7 +73,8 @@ def leaderboard(
         progress: Called with the name of the current stage and the share of it that is done.
 
     Returns:
-        The `rows` of the CSV file, the `tables` for reading, and the `notes` that go with them.
+        The `rows` of the CSV file, the `tables` for reading, and the `notes` that go with them. `to_frame()` gives
+        the rows as a DataFrame.
 
     Example:
         >>> import robustbench_clo as clo

@@ -27,7 +27,7 @@ class BestKnown:
 
 
 def best_known(results: Sequence[Result]) -> dict[Result, BestKnown]:
-    """Pool the edits and certificates of results that share one classifier and the same images in the same order."""
+    """Pool the edits and certificates of results that share a classifier, a region, and images in the same order."""
     is_broken = ~np.stack([result.robust for result in results])
     correct = np.stack([result.correct for result in results])
     fewest_pixels = np.where(is_broken, np.stack([each.edit_pixels for each in results]) * correct, np.inf).min(0)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from robustbench_clo.core.intervals import percent
 from robustbench_clo.reports.ranking import SHARES, BoardRow
-from robustbench_clo.reports.tables import Cell, Table, number
+from robustbench_clo.reports.tables import Cell, Table, number, percentage
 
 TITLES = dict(zip(SHARES, ("clean", "attacked", "best known", "certified", "δ", "β"), strict=True))
 BOUNDS = {"attack_acc": "≤", "best_known_acc": "≤", "beta": "≤", "delta": "≥"}
@@ -31,17 +30,15 @@ def _cells(board_row: BoardRow) -> dict[str, Cell]:
         source = f" from {row.source}" if row.source else ""
         cells |= {
             "data": Cell(row.dataset),
+            "region": Cell(f"{100 * row.region:.3g}% #{board_row.result.region[:4]}" if row.region else "", row.region),
             "budget": Cell(str(row.budget), board_row.result.pixels),
             "attack": Cell(row.attack + source),
             "passes": number(row.queries),
             "why not": Cell(board_row.reason),
         }
     for share, title in TITLES.items():
-        if (value := flat[share]) is None:
-            cells[title] = Cell("")
-        else:
-            text, interval = percent(value, (flat[f"{share}_low"], flat[f"{share}_high"]))
-            cells[title] = Cell(BOUNDS.get(share, "") * (not flat["converged"]) + text, value, interval)
+        bound = BOUNDS.get(share, "") * (not flat["converged"])
+        cells[title] = percentage(flat[share], (flat[f"{share}_low"], flat[f"{share}_high"]), bound)
     return cells | {
         "all passes": number(flat["best_known_queries"]),
         "p": number(board_row.p_next, ".2g"),

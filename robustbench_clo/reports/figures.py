@@ -8,7 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from robustbench_clo.plotting.curves import UNCONVERGED, mark_unconverged, plot_success
 from robustbench_clo.plotting.plots import CLASSES_SHOWN, label, styled
+from robustbench_clo.records.success import success_curve
 from robustbench_clo.reports.figure_sets import FigureSet
 
 MARKERS = "osD^vP*X<>"
@@ -17,6 +19,7 @@ MARKERS = "osD^vP*X<>"
 def figures(figure_set: FigureSet) -> Iterator[tuple[str, Figure]]:
     """Draw the figures of a set, each with its name."""
     yield "budgets", _budgets(figure_set)
+    yield "queries", _queries(figure_set)
     yield "roc", _roc(figure_set)
     yield "classes", _classes(figure_set)
     if any(curve.focus.manifest.history for curve in figure_set.curves):
@@ -38,6 +41,8 @@ def _budgets(figure_set: FigureSet) -> Figure:
                 offset = 1.025 ** (number - len(figure_set.curves) / 2)
                 positions = np.array([result.pixels for result, _ in known]) * offset
                 panel.errorbar(positions, values, abs(ends - values), elinewidth=0.6, **_style(number))
+                sign = "≥" if share == "delta" else "≤"
+                mark_unconverged(panel, positions, values, [row for _, row in known], sign, f"C{number}")
                 if share == "attack_acc" and known[0][1].certified_acc is not None:
                     proven = np.array([row.certified_acc for _, row in known], float)
                     panel.plot(positions, proven, linestyle="--", fillstyle="none", **_style(number))
@@ -51,14 +56,22 @@ def _budgets(figure_set: FigureSet) -> Figure:
 
 
 @styled
+def _queries(figure_set: FigureSet) -> Figure:
+    figure, [panel] = _with_legend(figure_set, f"Success against queries at {_focus_budget(figure_set)}")
+    for number, result in enumerate(curve.focus for curve in figure_set.curves):
+        plot_success(panel, success_curve(result.row, result.found_at), result.row, color=f"C{number}")
+    return figure
+
+
+@styled
 def _roc(figure_set: FigureSet) -> Figure:
     figure, panels = _with_legend(
         figure_set, "ROC, clean", f"ROC at {_focus_budget(figure_set)}, where each attack stopped"
     )
     for panel, state in zip(panels, ("clean", "attacked"), strict=True):
         for number, curve in enumerate(figure_set.curves):
-            metrics = getattr(curve.focus, state)
-            panel.plot(*metrics.roc, color=f"C{number}", label=f"{metrics.auc:.3f}")
+            metrics, bound = getattr(curve.focus, state), "≤" * (state == "attacked" and not curve.focus.row.converged)
+            panel.plot(*metrics.roc, color=f"C{number}", label=f"{bound}{metrics.auc:.3f}")
         panel.set(xlabel="false positive rate", ylabel="true positive rate")
         panel.legend(title="AUC, micro-averaged", loc="lower right", ncols=2, fontsize=8, title_fontsize=8)
     return figure
@@ -79,7 +92,10 @@ def _classes(figure_set: FigureSet) -> Figure:
             # By name, since models may number their classes differently.
             recalls = {curve.class_name(each.label): each.recall for each in getattr(curve.focus, state).classes}
             positions = np.arange(len(names)) + 0.6 * ((number + 0.5) / len(figure_set.curves) - 0.5)
-            panel.plot([recalls.get(name, np.nan) for name in names], positions, linestyle="", **_style(number))
+            values = [recalls.get(name, np.nan) for name in names]
+            panel.plot(values, positions, linestyle="", **_style(number))
+            if state == "attacked":
+                mark_unconverged(panel, values, positions, [curve.focus.row] * len(names), "≤", f"C{number}")
         panel.set_yticks(range(len(names)), [label(name, 24) for name in names])
         panel.set_yticks(np.arange(len(names)) + 0.5, minor=True)
         panel.grid(axis="y", which="minor", linewidth=0.4)
@@ -91,7 +107,7 @@ def _classes(figure_set: FigureSet) -> Figure:
 
 @styled
 def _training(figure_set: FigureSet) -> Figure:
-    figure, panels = _with_legend(figure_set, "Training loss", "Validation accuracy")
+    figure, panels = _with_legend(figure_set, "Training loss", "Validation accuracy", marked=False)
     for panel, name in zip(panels, ("loss", "validation_accuracy"), strict=True):
         for number, curve in enumerate(figure_set.curves):
             history = curve.focus.manifest.history
@@ -101,15 +117,17 @@ def _training(figure_set: FigureSet) -> Figure:
     return figure
 
 
-def _with_legend(figure_set: FigureSet, *titles: str, height: float = 3.8) -> tuple[Figure, Any]:
+def _with_legend(figure_set: FigureSet, *titles: str, height: float = 3.8, marked: bool = True) -> tuple[Figure, Any]:
     figure = Figure((11, height + 0.2 * -(-len(figure_set.curves) // 2)), layout="constrained")
-    figure.suptitle(label(figure_set.title, 120))
-    panels = figure.subplots(1, len(titles))
+    figure.suptitle(label(figure_set.title, 130))
+    panels = figure.subplots(1, len(titles), squeeze=False)[0]
     for panel, title in zip(panels, titles, strict=True):
         panel.set_title(title, fontsize=10)
     handles = [Line2D([], [], **_style(number)) for number in range(len(figure_set.curves))]
     names = [" " + label(curve.name, 80) for curve in figure_set.curves]  # a leading underscore would hide it
-    figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    legend = figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    if marked and not all(row.converged for curve in figure_set.curves for row in curve.rows):
+        legend.set_title(UNCONVERGED, {"size": 8})
     return figure, panels
 
 

@@ -35,7 +35,7 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
     if not has_images(curve, dataset):
         return
     setup = manifest.setup
-    image_set = open_image_set(setup.dataset if dataset is None else dataset, setup.split, setup.limit)
+    image_set = open_image_set(setup.dataset if dataset is None else dataset, setup.split, setup.limit, setup.selection)
     changed = f"{image_set.name} no longer holds the images that were scored. Name them with --dataset."
     for unit in manifest.units:
         records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]

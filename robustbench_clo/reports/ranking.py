@@ -12,8 +12,10 @@ import numpy as np
 from scipy.special import bdtr
 
 from robustbench_clo.records.consistency import STANDARD
+from robustbench_clo.records.wording import budget_text, region_text
 from robustbench_clo.reports.best_known import BestKnown, best_known
 from robustbench_clo.reports.results import Result
+from robustbench_clo.reports.tables import with_interval
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
 
 SHARES = "clean_acc", "attack_acc", "best_known_acc", "certified_acc", "delta", "beta"
@@ -51,8 +53,7 @@ class BoardRow:
         values |= {"best_known_acc": best.attack_acc, "best_known_acc_ci": best.attack_acc_ci}
         values |= {"certified_acc": best.certified_acc, "certified_acc_ci": best.certified_acc_ci}
         for share in SHARES:
-            low, high = values[f"{share}_ci"] or (None, None)
-            columns |= {share: values[share], f"{share}_low": low, f"{share}_high": high}
+            columns |= with_interval(share, values[share], values[f"{share}_ci"])
         for state, metrics in (("clean", result.clean), ("attacked", result.attacked)):
             columns |= {f"{state}_{score}": metrics.mean(score) for score in ("precision", "recall", "f1")}
             columns |= {f"{state}_auc": metrics.auc}
@@ -65,6 +66,9 @@ class BoardRow:
             "device": manifest.identity.device,
             "flags": " ".join([*row.flags, *["less-attacked"] * self.less_attacked]) or None,
             "unranked_because": self.reason or None,
+            **with_interval("success_rate", row.success_rate, row.success_rate_ci),
+            "median_pixels": row.median_pixels,
+            "region": row.region,
         }
 
 
@@ -79,7 +83,7 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> lis
 def rank(results: Sequence[Result]) -> list[BoardRow]:
     """The ranked rows, board after board, and then the rows that are not ranked."""
     names, titles, latencies = _names(results), scenario_titles(results), _latencies(results)
-    attempts = grouped(results, lambda result: (result.images, result.pairing, result.classifier))
+    attempts = grouped(results, lambda result: (result.images, result.pairing, result.region, result.classifier))
     known = {result: found for each in attempts for result, found in best_known(each).items()}
     order = partial(_order, titles, known)
     results = sorted(results, key=order)
@@ -104,8 +108,7 @@ def rank(results: Sequence[Result]) -> list[BoardRow]:
 
 def _board_title(result: Result, scenario: str) -> str:
     row = result.row
-    budget = f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
-    title = f"{scenario}, {budget}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
+    title = f"{scenario}, {budget_text(row)}, {STANDARD} v{row.attack_version} at {row.queries:,} passes"
     earlier = [f"{isqrt(each)}×{isqrt(each)}" if row.side else str(each) for each in result.earlier_budgets]
     return f"{title}, after {', '.join(earlier)}" if earlier else title
 
@@ -115,7 +118,8 @@ def scenario_titles(results: Sequence[Result]) -> dict[str, str]:
 
     def title(result: Result) -> str:
         row, (height, width) = result.row, result.manifest.framing.size
-        return f"{row.dataset}, {row.n:,} images of {height}×{width}{', own classes only' * row.restricted_classes}"
+        limits = ", own classes only" * row.restricted_classes + (f", {region_text(row)}" if row.region else "")
+        return f"{row.dataset}, {row.n:,} images of {height}×{width}{limits}"
 
     titles: dict[str, str] = {}
     for kind in grouped(results, lambda result: result.row.threat):
@@ -142,7 +146,8 @@ def _why_unranked(result: Result, known: BestKnown) -> str:
     reasons = {
         "the attack did not search on this model": row.setting != "adaptive",
         f"the attack is not {STANDARD}": not result.is_standard,
-        "the attack aimed at one class": row.target is not None,
+        "the attack aimed at one class": isinstance(row.target, int),
+        "the attack aimed at a class for each image": row.target is not None,
         "the model gives only labels, which weakens the attack": "labels-only" in row.flags,
         "the model was trained on some of these images": result.manifest.trained_on > 0,
         "the model may have been trained on these images": UNKNOWN_TRAINING in row.flags,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robustbench_clo.core.errors import CloBenchError, explained
-from robustbench_clo.core.files import key_of
+from robustbench_clo.core.files import digest_of, key_of
 from robustbench_clo.core.threats import threat_of
 from robustbench_clo.core.types import Progress
 from robustbench_clo.records.consistency import STANDARD, manifest_problems, record_problems
@@ -53,13 +53,20 @@ class Result:
     edit_pixels: NDArray[np.int64]
     edit_sides: NDArray[np.int64]
     """The side of the smallest square around each edit."""
+    found_at: NDArray[np.float64]
     clean: Metrics
     attacked: Metrics
 
     @cached_property
+    def region(self) -> str:
+        """A key of the pixels that may change, which is empty for the whole image."""
+        region = self.manifest.region
+        return digest_of(region.mask) if region else ""  # its stored text depends on the build of zlib
+
+    @cached_property
     def scenario(self) -> str:
-        """A key of the images and the kind of threat, pixels or a patch. It is the same for all budgets."""
-        return key_of(self.images, self.row.threat)
+        """A key of the images, the region and the kind of threat, pixels or a patch. All budgets share it."""
+        return key_of(self.images, self.row.threat + self.region)
 
     @property
     def pixels(self) -> int:
@@ -127,7 +134,7 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
             counts.append(MetricCounts(len(scores), scores.shape[2]))
         counts[0].add(scores, arrays.label[0])
         kept = {"robust": arrays.robust, "certified": arrays.certified.astype(bool)}
-        kept |= {"correct": arrays.clean_correct[0]}
+        kept |= {"correct": arrays.clean_correct[0], "found_at": arrays.found_at.astype(float)}
         kept |= zip(("pixels", "sides"), arrays.extents(manifest.framing.size[1]), strict=True)
         for name, values in (kept | {"labels": arrays.label[0], "top_scores": scores[0].max(1)}).items():
             columns[name].append(values)
@@ -141,10 +148,10 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
     signature = store.signature(manifest.identity.model)
     classifier = matcher.classifier(manifest, signature, images, values["labels"], values["top_scores"])
     shared = store, manifest, alias, classifier, images.with_classes(values["labels"]), images.pairing
-    robust, certified, pixels, sides = (values[name] for name in ("robust", "certified", "pixels", "sides"))
+    by_budget = [values[name] for name in ("robust", "certified", "pixels", "sides", "found_at")]
     return [
-        Result(*shared, row, values["correct"], robust[at], certified[at], pixels[at], sides[at], clean, attacked[at])
-        for at, row in enumerate(rows)
+        Result(*shared, row, values["correct"], robust, certified, pixels, sides, found_at, clean, metrics)
+        for row, metrics, robust, certified, pixels, sides, found_at in zip(rows, attacked, *by_budget, strict=True)
     ]
 
 

@@ -1,10 +1,12 @@
 """`study` runs any grid of training runs and evaluations. `ablate` runs the grid of one defense and one curriculum."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+lazy import pandas as pd
 
 from robustbench_clo.core.errors import CloBenchError, whole_number
 from robustbench_clo.core.files import key_of
@@ -17,7 +19,7 @@ from robustbench_clo.plugins.chains import joined, listed
 from robustbench_clo.records.store import Store
 from robustbench_clo.reports.api import FORMATS, publish
 from robustbench_clo.reports.results import StoredEvaluation
-from robustbench_clo.reports.tables import Table, as_csv, as_markdown
+from robustbench_clo.reports.tables import Table, as_csv, as_frame, as_markdown, for_notebook
 from robustbench_clo.runtime.devices import choose_device
 from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.studies import summary
@@ -38,16 +40,49 @@ OUTPUTS = (
     "figures/[0-9]-*.p[nd][gf]",
 )
 """The patterns of the files that a study writes into its folder."""
+MEASURED = "arm", "seed", "metric", "value", "n", "converged"
+"""The fields of a measurement that users get. The others only tell which measurements can be compared."""
 ARMS = "neither", "curriculum only", "volumizer only", "both"
 CONTRASTS = {"curriculum": (-0.5, 0.5, -0.5, 0.5), "volumizer": (-0.5, -0.5, 0.5, 0.5), "interaction": (1, -1, -1, 1)}
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The result of `study` or `ablate`. A notebook shows it as its tables."""
+
     tables: list[Table]
     notes: list[str]
     measurements: list[Measurement] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Give the measurements as a DataFrame.
+
+        Returns:
+            One row for each arm, seed and metric, with the columns of measurements.csv.
+
+        Example:
+            >>> findings.to_frame().pivot_table("value", "arm", "metric")
+        """
+        return as_frame(_measured(self.measurements), MEASURED)
+
+    def effects_frame(self) -> pd.DataFrame:
+        """Give the effects as a DataFrame.
+
+        Returns:
+            One row for each contrast and metric, with the columns of effects.csv.
+
+        Example:
+            >>> findings.effects_frame().query("verdict == 'higher'")
+        """
+        return as_frame(map(asdict, self.effects), [each.name for each in fields(Effect)])
+
+    def _repr_html_(self) -> str:
+        return for_notebook(self.tables, self.notes)
+
+
+def _measured(measured: Sequence[Measurement]) -> list[dict[str, Any]]:
+    return [{name: getattr(each, name) for name in MEASURED} for each in measured]
 
 
 def study(
@@ -71,6 +106,7 @@ def study(
 
     Returns:
         The `measurements` of each arm and seed, the `effects` between arms, and `tables` and `notes` for reading.
+        `to_frame()` and `effects_frame()` give the first two as DataFrames.
 
     Example:
         >>> import robustbench_clo as clo
@@ -202,9 +238,7 @@ def _write(
 ) -> None:
     folder.remove_ours(bool, *OUTPUTS)  # files of an earlier run would be mistaken for this one's
     folder.write("summary.md", as_markdown(findings.tables, findings.notes))
-    internal = "images", "is_source"
-    rows = map(asdict, findings.measurements)
-    folder.write("measurements.csv", as_csv([{key: row[key] for key in row if key not in internal} for row in rows]))
+    folder.write("measurements.csv", as_csv(_measured(findings.measurements)))
     if findings.effects:
         folder.write("effects.csv", as_csv(list(map(asdict, findings.effects))))
     drawn = {
