@@ -3,7 +3,6 @@
 # Importing torch takes seconds, and `clo-bench --help` must not wait for it.
 lazy from robustbench_clo.core.edits import Edits
 lazy from robustbench_clo.core.errors import CloBenchError
-lazy from robustbench_clo.evaluation.api import evaluate
 lazy from robustbench_clo.evaluation.verification import verify
 lazy from robustbench_clo.listing import available
 lazy from robustbench_clo.models.loading import load_model
@@ -11,6 +10,7 @@ lazy from robustbench_clo.models.volumetric import to_3d
 lazy from robustbench_clo.plotting.drawing import draw
 lazy from robustbench_clo.plugins.protocols import Defense
 lazy from robustbench_clo.reports.api import leaderboard
+lazy from robustbench_clo.reports.evaluating import evaluate
 lazy from robustbench_clo.runtime.workers import workers
 lazy from robustbench_clo.search.arena import Arena
 lazy from robustbench_clo.search.protocols import Attack, PatchTraining

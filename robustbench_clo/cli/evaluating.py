@@ -10,27 +10,42 @@ from typer import Argument, Option
 
 import robustbench_clo as clo
 from robustbench_clo.cli import terminal
+from robustbench_clo.cli.gate import FAIL_UNDER_HELP, judge, parse_threshold
 from robustbench_clo.cli.shared import AsJson, Device, given, shared_work, user_errors, with_options
-from robustbench_clo.evaluation.options import EvaluateOptions
+from robustbench_clo.reports.options import ReportOptions
+lazy from robustbench_clo.reports.model_table import LEGEND
 
 
-@with_options(EvaluateOptions, out=Path("runs"))
-def evaluate(*, as_json: AsJson = False, **options: Any) -> None:
-    """Attack a model, and print the accuracy that it keeps.
+@with_options(ReportOptions, out=Path("runs"))
+def evaluate(
+    *, fail_under: Annotated[str | None, Option(help=FAIL_UNDER_HELP)] = None, as_json: AsJson = False, **options: Any
+) -> None:
+    """Attack a model, or each of several, and print the accuracy that it keeps.
 
     Examples:
-      clo-bench evaluate --model resnet50 --attack npixel --budget 1,4
+      clo-bench evaluate --model resnet50 --budget 1,4 --report report.html
       clo-bench evaluate --model resnet50 --defense lgs --attack patch --budget 5%
-      clo-bench evaluate --model net.py:build --dataset cifar10 --attack standard
+      clo-bench evaluate --model a.onnx --model b.onnx --dataset cifar10
     """
     with shared_work() as progress:
+        threshold = None if fail_under is None else parse_threshold(fail_under)
         report = clo.evaluate(**given(options), progress=progress)
     if as_json:
         print(json.dumps([asdict(row) for row in report.rows], indent=2))
+    elif len(report.models) > 1:
+        terminal.print_tables([report.table], [LEGEND])
     else:
         terminal.print_rows(report.rows)
-    for note in [*report.notes, f"Records are in {options['out']}."]:
+    notes = [*report.notes, f"Records are in {options['out']}."]
+    notes += [f"The table is in {file}." for file in options["table"] or ()]
+    if options["report"]:
+        notes.append(f"The page is in {options['report']}. Its examples are images of the data set.")
+    for note in notes:
         terminal.say(note, stderr=as_json)
+    if threshold is not None:
+        passed, sentence = judge(report.rows, threshold)
+        terminal.say(sentence, stderr=as_json)
+        raise typer.Exit(0 if passed else 1)
 
 
 def verify(

@@ -19,13 +19,14 @@ from robustbench_clo.core.text import printable
 lazy from robustbench_clo.evaluation.verification import Verdict
 lazy from robustbench_clo.models.folder import ModelConfig
 lazy from robustbench_clo.records.scores import Row
+lazy from robustbench_clo.records.wording import attack_text
 lazy from robustbench_clo.reports import tables
 lazy from robustbench_clo.training.inspection import Inspection
 
 PROBLEMS_SHOWN = 10
 SPELLINGS = {"δ": "delta", "β": "beta", "ω": "omega", "≤": "<=", "≥": ">=", "→": "->", "×": "x", "…": "..."}
 SPELLINGS |= dict.fromkeys("–−", "-")
-WIDEST_COLUMN, INTERVAL_WIDTH = 30, 12
+WIDEST_TABLE, WIDEST_COLUMN, INTERVAL_WIDTH = 160, 30, 12
 
 
 def spell_out_missing_characters() -> None:
@@ -70,31 +71,40 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 def print_rows(rows: Sequence[Row]) -> None:
     """Print the rows of an evaluation, with one table for each attack."""
-    for (attack, queries), group in groupby(rows, lambda row: (row.attack, row.queries)):
+    for (_, queries), group in groupby(rows, lambda row: (row.attack, row.queries)):
         part = list(group)
         first = part[0]
         defended = f" with {first.defense}" if first.defense else ""
         print()
         say(f"{first.model}{defended} on {first.dataset}: {first.n} images, {first.n_correct} right when clean")
-        setting = f"transferred from {first.source}" if first.source else first.setting
-        say(f"{attack} ({setting}), up to {queries:,} passes per image and budget")
-        target_column = [f"target {first.target}"] if first.target is not None else []
-        certified_column = ["certified"] if first.certified_acc is not None else []
-        unit = "N" if first.threat == "pixels" else "patch"
-        table = _table(unit, "clean accuracy", "attack accuracy", *certified_column, "δ", "β", *target_column)
-        for row in part:
-            below, above = ("", "") if row.converged else ("≤", "≥")
-            cells = [_share(row.clean_acc, row.clean_acc_ci), _share(row.attack_acc, row.attack_acc_ci, below)]
-            if certified_column:
-                cells.append(_share(row.certified_acc, row.certified_acc_ci))
-            cells += [_share(row.delta, row.delta_ci, above), _share(row.beta, row.beta_ci, below)]
-            if target_column:
-                cells.append(_share(row.target_success, row.target_success_ci, "≥" * (row.setting == "adaptive")))
-            share = str(row.budget).endswith("%")
-            table.add_row(f"{row.budget} ({row.side}×{row.side})" if share else str(row.budget), *cells)
-        _print(table)
+        say(f"{attack_text(first)}, up to {queries:,} passes per image and budget")
+        lines = list(map(_cells, part))
+        titles = [title for title in lines[0] if any(line[title] for line in lines)]
+        table = _table(*titles)
+        for line in lines:
+            table.add_row(*(line[title] for title in titles))
+        _print(table, WIDEST_TABLE)
         passes, seconds = sum(row.passes for row in part), sum(row.seconds for row in part)
         say(f"Percent, with 95% Wilson intervals. {passes:,} passes in {seconds:,.0f} s.")
+
+
+def _cells(row: Row) -> dict[str, Text | str]:
+    """A row's cells by their titles. Those that do not apply to it are empty."""
+    below, above = ("", "") if row.converged else ("≤", "≥")
+    budget = f"{row.budget} ({row.side}×{row.side})" if str(row.budget).endswith("%") else str(row.budget)
+    target = f"target {row.target}" if isinstance(row.target, int) else "target reached"
+    reached = _share(row.target_success, row.target_success_ci, "≥" * (row.setting == "adaptive"))
+    return {
+        "N" if row.threat == "pixels" else "patch": budget,
+        "clean accuracy": _share(row.clean_acc, row.clean_acc_ci),
+        "attack accuracy": _share(row.attack_acc, row.attack_acc_ci, below),
+        "certified": "" if row.certified_acc is None else _share(row.certified_acc, row.certified_acc_ci),
+        "δ": _share(row.delta, row.delta_ci, above),
+        "β": _share(row.beta, row.beta_ci, below),
+        target: "" if row.target is None else reached,
+        "success\nrate": "" if row.success_rate is None else f"{above}{100 * row.success_rate:.1f}",
+        "median\npixels": "" if row.median_pixels is None else f"{below}{row.median_pixels:,g}",
+    }
 
 
 def print_training(config: ModelConfig) -> None:

@@ -1,14 +1,15 @@
-"""`evaluate` checks the options, runs each attack, and turns the records into a report."""
+"""Evaluates one model: checks the options, runs each attack, and turns the records into a report."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robustbench_clo.core.errors import CloBenchError
-from robustbench_clo.core.options import takes
 from robustbench_clo.core.threats import DEFAULT_BUDGETS, Kind, Threat, kind_of, parse_budgets, threats_of
-from robustbench_clo.core.types import Budgets, PathLike
+from robustbench_clo.core.types import Budgets, PathLike, Progress
 from robustbench_clo.data import selection
 from robustbench_clo.data.catalog import SAMPLE, locate_dataset, refuse_inside
 from robustbench_clo.data.labels import read_label_map
@@ -18,7 +19,7 @@ from robustbench_clo.evaluation.opening import open_task
 from robustbench_clo.evaluation.options import MAX_QUERIES, EvaluateOptions
 from robustbench_clo.evaluation.patch_store import PatchStore
 from robustbench_clo.evaluation.planning import Planner
-from robustbench_clo.evaluation.report import Report, rows_of
+from robustbench_clo.evaluation.report import ModelReport, rows_of
 from robustbench_clo.evaluation.runner import Runner
 from robustbench_clo.evaluation.sweep import Sweep
 from robustbench_clo.evaluation.targets import RULES, target_named
@@ -41,25 +42,34 @@ SAMPLE_QUERIES = 40
 """The cap on an attack's default passes on the 20 sample photos, so that a first run takes only minutes."""
 
 
-@takes(EvaluateOptions)
-def evaluate(options: EvaluateOptions) -> Report:
-    """Attack a classifier, and measure how much accuracy it keeps.
+@dataclass(frozen=True)
+class Job:
+    """One model's evaluation, loaded and checked, before any attack."""
 
-    Without a `dataset`, a model folder from `train` is scored on its own held-out images, and any other model on 20
-    ImageNet photos. Without `out`, the records go to a temporary folder.
+    task: Task
+    setup: Setup
+    store: Store
+    patch_store: PatchStore | None
+    attacks: list[tuple[Plugin[Attack], Sweep]]
+    writers: list[ExampleWriter | None]
+    tuned: bool
+    progress: Progress
 
-    Returns:
-        A report. Its `rows` hold the scores of each attack at each budget, and of the worst case if there are
-        several attacks. Its `notes` say how to read them, and `records()` gives the result for each image.
+    def run(self) -> ModelReport:
+        planner = Planner(self.task, self.setup, self.store, self.tuned, self.progress)
+        planner.avoid_stale_records(self.attacks, self.patch_store)
+        runner, manifests = Runner(self.task, planner, self.store, self.patch_store, self.progress), []
+        for (plugin, sweep), writer in zip(self.attacks, self.writers, strict=True):
+            manifests.append(runner.run(plugin, sweep))
+            if writer:
+                runner.save_examples(manifests[-1], writer)
+        rows = rows_of(manifests, self.store)
+        return ModelReport(rows, notes_on(self.task, rows), self.store, manifests)
 
-    Raises:
-        CloBenchError: An option, the model or the data cannot be used. The message says what to change.
 
-    Example:
-        >>> report = evaluate("resnet50", attack="npixel", budget=[1, 4])
-        >>> for row in report.rows:
-        ...     print(row.budget, row.clean_acc, row.attack_acc)
-    """
+@contextmanager
+def open_job(options: EvaluateOptions) -> Iterator[Job]:
+    """Load the model and the data, and refuse whatever cannot be used."""
     attacks, budgets = attacks_and_budgets(options.attack, options.budget)
     trains = any(isinstance(plugin.instance, Trainable) for plugin in attacks)
     if options.train_data is not None and not trains:
@@ -79,23 +89,15 @@ def evaluate(options: EvaluateOptions) -> Report:
     ):
         region = None if options.region is None else read_region(options.region, task)
         threats = threats_of(budgets, task.framing.size, region)
-        sweeps, patch_store = [_sweep(plugin, threats, options, task) for plugin in attacks], None
+        sweeps, patch_store = [(plugin, _sweep(plugin, threats, options, task)) for plugin in attacks], None
         if trains:
             progress("Reading training images", 0)
             train_data = dataset if options.train_data is None else options.train_data
             patch_store = PatchStore(task, train_data, setup.seed, store)
-        folders = _example_folders(options.save_examples if workers.leads else None, attacks)
+        folders = example_folders(options.save_examples if workers.leads else None, [each.name for each in attacks])
         name_of = task.vocabulary.name_of
         writers = [ExampleWriter(each, task.labels, budgets, name_of) if each else None for each in folders]
-        planner = Planner(task, setup, store, bool(options.tuned), progress)
-        planner.avoid_stale_records(list(zip(attacks, sweeps, strict=True)), patch_store)
-        runner, manifests = Runner(task, planner, store, patch_store, progress), []
-        for plugin, sweep, writer in zip(attacks, sweeps, writers, strict=True):
-            manifests.append(runner.run(plugin, sweep))
-            if writer:
-                runner.save_examples(manifests[-1], writer)
-    rows = rows_of(manifests, store)
-    return Report(rows, notes_on(task, rows), store, manifests)
+        yield Job(task, setup, store, patch_store, sweeps, writers, bool(options.tuned), progress)
 
 
 def _setup_of(options: EvaluateOptions, model: ModelSpec) -> tuple[Setup, Any]:
@@ -179,10 +181,14 @@ def _default_queries(attack: Attack, task: Task) -> int:
     return min(queries, SAMPLE_QUERIES) if task.image_set.is_demo and not Traits.of(attack).effort else queries
 
 
-def _example_folders(folder: PathLike | None, attacks: Sequence[Plugin[Attack]]) -> Sequence[Path | None]:
-    """Return each attack's folder for examples. Several attacks get a subfolder each."""
-    if folder is None or len(attacks) == 1:
-        return [None if folder is None else Path(folder)] * len(attacks)
-    names = [re.sub(r"[^\w=-]+", "_", plugin.name) for plugin in attacks]
-    # Two instances of one class have one name, and the second's examples would replace the first's.
-    return [Path(folder) / (f"{name}_{at + 1}" if name in names[:at] else name) for at, name in enumerate(names)]
+def example_folders(folder: PathLike | None, titles: Sequence[str]) -> Sequence[Path | None]:
+    """Return a folder for the examples of each attack, or of each model. Several get a subfolder each."""
+    if folder is None or len(titles) == 1:
+        return [None if folder is None else Path(folder)] * len(titles)
+    names: list[str] = []
+    for number, title in enumerate(titles, 1):
+        name = re.sub(r"[^\w=-]+", "_", title)
+        while name in names:  # two instances of one class have one name, and would replace each other's examples
+            name += f"_{number}"
+        names.append(name)
+    return [Path(folder) / name for name in names]

@@ -1,7 +1,8 @@
-"""What `evaluate` returns: rows of scores, notes, and access to the stored records."""
+"""One model's results: rows of scores, notes, and access to the stored records."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import batched
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.records.comparison import WORST_CASE, flag_beaten_gradients, worst_case, worst_records
@@ -12,33 +13,37 @@ from robustbench_clo.records.store import Store
 
 
 @dataclass(frozen=True)
-class Report:
-    """The result of `evaluate`."""
-
+class ModelReport:
     rows: list[Row]
     """The scores of each attack at each budget, followed by the worst case if there are several attacks."""
     notes: list[str]
     """Sentences that say what the scores do and do not show."""
-    _store: Store = field(repr=False)
-    manifests: list[Manifest] = field(repr=False)
+    store: Store
+    manifests: list[Manifest]
+
+    @property
+    def name(self) -> str:
+        return self.rows[0].model
+
+    @property
+    def by_attack(self) -> list[tuple[Row, ...]]:
+        """The rows of each attack, and then those of any worst case."""
+        return list(batched(self.rows, len(self.manifests[0].budgets), strict=True))
+
+    def renamed(self, name: str) -> ModelReport:
+        return replace(self, rows=[replace(row, model=name) for row in self.rows])
+
+    def all_records(self) -> Iterator[tuple[str, Iterator[Record]]]:
+        """Each attack's name and records."""
+        return ((manifest.attack, self.store.records(manifest)) for manifest in self.manifests)
 
     def records(self, attack: str | None = None) -> Iterator[Record]:
-        """Read an attack's records, one for each image and budget.
-
-        Args:
-            attack: The attack's name as the rows give it, or "worst-case". The default is the first attack.
-
-        Returns:
-            An iterator over the records.
-
-        Example:
-            >>> broken = [record.index for record in report.records() if record.broken]
-        """
+        """The records of the attack with this name, of the worst case, or by default of the first attack."""
         for manifest in self.manifests:
             if attack in (None, manifest.attack):
-                return self._store.records(manifest)
+                return self.store.records(manifest)
         if attack == WORST_CASE:
-            return worst_records(self.manifests, self._store)
+            return worst_records(self.manifests, self.store)
         raise CloBenchError(f"This report has no attack {attack!r}.")
 
 

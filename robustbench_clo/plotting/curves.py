@@ -73,7 +73,7 @@ def bounds_figure(rows: Sequence[Row]) -> Figure:
         panel.annotate(text, (step, value), (4, 5), textcoords="offset points", color=ATTACKED, weight="bold", size=9)
     is_patch = rows[0].threat == "patch"
     names = [f"{row.side}×{row.side}" if is_patch else str(row.budget) for row in rows]
-    panel.set_xticks(steps, ["none", *names], rotation=90 * (len(rows) > 12 and is_patch or len(rows) > 20))
+    panel.set_xticks(steps, ["none", *names], rotation=90 * ((len(rows) > 12 and is_patch) or len(rows) > 20))
     panel.set(ylim=(-0.03, 1.08), xlim=(-0.4, len(rows) + 0.6), ylabel="images classified correctly")
     panel.set_xlabel("size of the attacker's patch, in pixels" if is_patch else "pixels that the attacker may change")
     panel.yaxis.set_major_formatter(PercentFormatter(1))

@@ -19,12 +19,11 @@ from robustbench_clo.reports.figure_sets import figure_sets
 from robustbench_clo.reports.figures import figures as figures_of
 from robustbench_clo.reports.gallery import MAX_EXAMPLES, has_images
 from robustbench_clo.reports.latex import as_latex
+from robustbench_clo.reports.options import Paths
 from robustbench_clo.reports.page import as_html
 from robustbench_clo.reports.ranking import rank
 from robustbench_clo.reports.results import StoredEvaluation, find_evaluations, read_results
 from robustbench_clo.reports.tables import Table, as_csv, as_frame, as_markdown, for_notebook
-
-Paths = PathLike | Sequence[PathLike]
 
 FORMATS = ".csv", ".md", ".tex", ".html"
 

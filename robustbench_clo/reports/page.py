@@ -1,16 +1,14 @@
 """The leaderboard as one self-contained HTML file."""
 
-import base64
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
 from matplotlib.figure import Figure
 
-from robustbench_clo.core.text import printable
 from robustbench_clo.plotting.plots import rendered
 from robustbench_clo.reports.figure_sets import Curve, FigureSet
 from robustbench_clo.reports.gallery import examples
+from robustbench_clo.reports.rendering import render
 from robustbench_clo.reports.tables import Cell, Table, number
 
 MAX_CLASSES = 1000
@@ -24,14 +22,6 @@ def as_html(
     dataset: Any,
 ) -> bytes:
     """Render the page, with `gallery` attacked images for each classifier."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
     sections = [
         {
             "figure_set": figure_set,
@@ -43,7 +33,7 @@ def as_html(
         }
         for figure_set, figures in figure_sets
     ]
-    return templates.get_template("leaderboard.html").render(tables=tables, notes=notes, sections=sections).encode()
+    return render("leaderboard.html", tables=tables, notes=notes, sections=sections)
 
 
 def _classes(curve: Curve) -> Table:

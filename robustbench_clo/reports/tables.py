@@ -86,7 +86,9 @@ def for_notebook(tables: Sequence[Table], notes: Sequence[str]) -> str:
     def paragraph(text: str, tag: str) -> str:
         return f"<{tag}>{html.escape(printable(text))}</{tag}>"
 
-    parts = [paragraph(each.title, "h4") + each.to_frame().rename(columns=printable).to_html(index=False) for each in tables]
+    parts = [
+        paragraph(each.title, "h4") + each.to_frame().rename(columns=printable).to_html(index=False) for each in tables
+    ]
     parts += [paragraph(note, "p") for note in notes]
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 

@@ -16,6 +16,7 @@ from robustbench_clo.studies.definition import Contrast, Study
 from robustbench_clo.studies.running import RunResult
 
 CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
+UNCONVERGED = "an attack had not converged"
 MIN_VALIDATION_IMAGES = 50
 LAST_SHARE, STILL_RISING = 0.1, 0.02
 """An arm has not converged if its validation accuracy moved by more than this over the last tenth of its steps.
@@ -160,7 +161,7 @@ def _effect(
         least = max(abs(weight) for weight in contrast.weights.values()) / min(each.n for each in parts) * 1.001
         clear = not interval[0] <= 0 <= interval[1] and (abs(mean) > least or metric == REACHED)
         verdict = ("higher" if mean > 0 else "lower") if clear else "within noise"
-        reasons += ["an attack had not converged"] * (not all(each.converged for each in parts))
+        reasons += [UNCONVERGED] * (not all(each.converged for each in parts))
     low, high = interval or (None, None)
     return Effect(contrast.name, metric, len(seeds), mean, low, high, verdict, next(iter(reasons), ""))
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from robustbench_clo.models.folder import HistoryPoint
 from robustbench_clo.plotting.plots import label, styled
-from robustbench_clo.studies.effects import Effect, validated
+from robustbench_clo.studies.effects import UNCONVERGED, Effect, validated
 from robustbench_clo.studies.running import RunResult
 
 MAX_EFFECTS, MAX_PANELS, MAX_CURVES = 120, 8, 10
@@ -28,10 +28,13 @@ def effects_figure(title: str, effects: Sequence[Effect]) -> Figure | None:
     panel.axvline(0, color="black", linewidth=0.8)
     for y, (effect, mean) in enumerate(shown):
         radius = 0 if effect.high is None else effect.high - mean
-        panel.errorbar(100 * mean, y, xerr=100 * radius, fmt="o", color=COLORS[effect.verdict], markersize=4)
+        color, face = COLORS[effect.verdict], "white" if effect.reason == UNCONVERGED else None
+        panel.errorbar(100 * mean, y, xerr=100 * radius, fmt="o", color=color, markerfacecolor=face, markersize=4)
     names = [f"{label(effect.metric, 45)}: {label(effect.contrast, 45)}" for effect, _ in shown]
     panel.set_yticks(range(len(shown)), names, fontsize=8)
-    panel.set(xlabel="points, with 95% intervals. Coloured: beyond noise. Grey: no verdict", ylim=(len(shown), -1))
+    hollow = f".\nHollow: {UNCONVERGED}" * any(effect.reason == UNCONVERGED for effect, _ in shown)
+    panel.set_xlabel(f"points, with 95% intervals. Coloured: beyond noise. Grey: no verdict{hollow}")
+    panel.set_ylim(len(shown), -1)
     return figure
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from robustbench_clo.core.errors import errors_in
 from robustbench_clo.core.types import Progress
-from robustbench_clo.evaluation.api import evaluate
-from robustbench_clo.evaluation.options import AttackOptions, ModelOptions
-from robustbench_clo.evaluation.report import Report, rows_of
+from robustbench_clo.evaluation.api import open_job
+from robustbench_clo.evaluation.options import AttackOptions, EvaluateOptions, ModelOptions
+from robustbench_clo.evaluation.report import ModelReport, rows_of
 from robustbench_clo.models.folder import ModelConfig, is_model_folder, read_config
 from robustbench_clo.models.loading import load_model
 from robustbench_clo.records.store import Store
@@ -26,7 +26,7 @@ from robustbench_clo.training.data import remembering
 class RunResult:
     run: Run
     config: ModelConfig | None
-    reports: list[tuple[EvaluationEntry, Report]] = field(default_factory=list)
+    reports: list[tuple[EvaluationEntry, ModelReport]] = field(default_factory=list)
 
     @property
     def model(self) -> dict[str, Any]:
@@ -71,7 +71,9 @@ def run_study(study: Study, root: Path, device: str | None, progress: Progress) 
     return list(results.values())
 
 
-def _evaluate(entry: EvaluationEntry, results: Results, run: Run, device: str | None, progress: Progress) -> Report:
+def _evaluate(
+    entry: EvaluationEntry, results: Results, run: Run, device: str | None, progress: Progress
+) -> ModelReport:
     """Evaluate one run. All runs get the same images and the same attack seed."""
     options = entry.given(AttackOptions)
     if name := entry.source_arm:
@@ -79,7 +81,8 @@ def _evaluate(entry: EvaluationEntry, results: Results, run: Run, device: str | 
         named = source["model"], source.get("checkpoint"), source.get("size")
         options["source"] = load_model(*named) if named[1] else named[0]
     model = results[run.arm.name, run.seed].model
-    return evaluate(**model, **options, out=run.root, device=device, progress=progress)
+    with open_job(EvaluateOptions(**model, **options, out=run.root, device=device, progress=progress)) as job:
+        return job.run()
 
 
 @contextmanager
@@ -90,7 +93,7 @@ def _named(run: Run, progress: Progress) -> Iterator[Progress]:
         yield lambda stage, share: progress(f"{name}: {stage}", share)
 
 
-def _stored(key: str, store: Store) -> Report:
+def _stored(key: str, store: Store) -> ModelReport:
     """The report of an evaluation that another worker ran."""
     manifests = [store.read_manifest(key)]
-    return Report(rows_of(manifests, store), [], store, manifests)
+    return ModelReport(rows_of(manifests, store), [], store, manifests)
