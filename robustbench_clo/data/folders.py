@@ -32,7 +32,7 @@ def open_folders(root: Path, split: str | None, earlier_rules: bool = False) -> 
     if split or (folders and only_splits) or any(_is_split(folder) for folder in folders):
         if not (only_splits or any(map(_subfolders, folders))):
             raise MissingSplit(f"{root} holds class folders, and no splits. Leave out --split.")
-        root = root / choose_split(splits, split, root)
+        root = root / choose_split(splits, split, root, synonyms=False)
         folders = _subfolders(root)
         is_flat = not folders or (not earlier_rules and _has_no_classes(folders))
         if is_flat and not earlier_rules and (listed := open_listed(root, None)):

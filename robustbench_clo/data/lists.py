@@ -88,9 +88,11 @@ def _layout_without_header(file: Path, heads: dict[str, list[Line]]) -> tuple[st
         above = (cells for cells in lines[:start] if len(cells) == 2)
         if any(label in labels or label.isdecimal() or (file.parent / path).is_file() for path, label in above):
             continue
-        first = lines[start]
-        if len(first) == 2 or (len(first) == 6 and SYNSET.fullmatch(first[1])):
-            return delimiter, start, ["path", "label", "left", "top", "right", "bottom"][: len(first)]
+        first, titles = lines[start], ["path", "label"]
+        if len(first) == 2:
+            return delimiter, start, titles
+        if len(first) > 2 and SYNSET.fullmatch(first[1]):
+            return delimiter, start, titles + [""] * (max(map(len, lines)) - 2)
     for delimiter, rows in heads.items():  # names without an image's extension
         if rows and all(len(cells) == 2 for _, cells in rows):
             return delimiter, 0, ["path", "label"]

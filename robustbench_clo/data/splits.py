@@ -41,9 +41,9 @@ def split_mentioned(name: str) -> str | None:
     return next((SYNONYMS[word] for word in reversed(words_of(name)) if word in SYNONYMS), None)
 
 
-def choose_split(found: Sequence[str], split: str | None, where: object) -> str:
+def choose_split(found: Sequence[str], split: str | None, where: object, synonyms: bool = True) -> str:
     """Return the split asked for, or else a held-out one, so that training images are never scored by default."""
-    for spelling in str.casefold, split_named:
+    for spelling in (str.casefold, split_named) if synonyms else (str.casefold,):
         for wanted in [split] if split else HELD_OUT_SPLITS:
             for name in found:
                 if spelling(name) == wanted.casefold():

@@ -21,7 +21,7 @@ from robustbench_clo.data.splits import split_mentioned, split_named, with_split
 NOT_LABELS = re.compile(r".*(pred|prob|score|conf|target|width|height|size|weight|url|index).*")
 """A column beside the paths is taken for their labels under any title but these."""
 ROW_NUMBERS = re.compile(r"|unnamed\d+")
-ONE, ZERO = r"1([.,]0+)?|True|TRUE|true", r"0([.,]0+)?|False|FALSE|false"
+FLOAT = re.compile(r"\d+[.,]0+|\d([.,]\d+)?[eE]\+\d+")
 
 
 def open_list(file: Path, split: str | None, earlier_rules: bool = False, within: Path | None = None) -> ImageSet:
@@ -73,7 +73,7 @@ def _open_table(
     place = f"{where}, {table.index.name}"
     for line in paths.index[(paths == "") | (labels == "")]:
         raise CloBenchError(f"{place} {line}: a cell is empty. Fill it in or remove the row.")
-    labels = labels.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)  # spreadsheets write 3 as 3.0
+    labels = _plain_numbers(labels)
     if not earlier_rules:
         labels = imagenet.as_synsets(table, paths, labels, folder, where)
     locator = Locator(folder, split if split_mentioned(split or "") else Path(where).stem)
@@ -103,7 +103,7 @@ def paths_labels_and_splits(
     """Return the columns of a table that name the images, their classes and any splits."""
     if (position := columns.find_column(table.columns, columns.PATHS, where)) is None:
         raise NotAList(f"{where} needs the columns path and label. It has: {', '.join(map(str, table.columns))}.")
-    paths = table.iloc[:, position]
+    paths = table.iloc[:, position].str.replace(r"^(\d+)\.0$", r"\1", regex=True)  # ids that became floats
     others = table.drop(columns=paths.name)
     names = list(others.columns)
     if earlier_rules:
@@ -127,12 +127,27 @@ def _untitled_labels(table: pd.DataFrame, where: object) -> tuple[pd.Series, pd.
     splits, table = columns.splits_in(table.loc[:, is_split], where), table.loc[:, [not each for each in is_split]]
     if table.shape[1] == 1 and not NOT_LABELS.fullmatch(columns.title_of(table.columns[0])):
         return table.iloc[:, 0], splits
-    if table.shape[1] < 2 or not all(cells.str.fullmatch(f"{ONE}|{ZERO}").all() for _, cells in table.items()):
+    marks = pd.DataFrame({at: _plain_numbers(cells).str.casefold() for at, (_, cells) in enumerate(table.items())})
+    ones, zeros = marks.isin(columns.YES), marks.isin(columns.NO)
+    if table.shape[1] < 2 or not (ones | zeros).any().all():
         raise NotAList(
             f"{where} needs a header row with the columns path and label. Beside the images it has: "
             f"{', '.join(map(str, table.columns[:20])) or 'nothing'}. Rename the column of true classes to `label`."
         )
-    ones = table.apply(lambda cells: cells.str.fullmatch(ONE))
-    for line in ones.index[ones.sum(axis="columns") != 1]:
-        raise CloBenchError(f"{where}, {table.index.name} {line}: one class must have a 1. Correct or remove the row.")
-    return ones.idxmax(axis="columns").astype(str), splits
+    for line in ones.index[(ones.sum(axis="columns") != 1) | ~(ones | zeros).all(axis="columns")]:
+        raise CloBenchError(
+            f"{where}, {table.index.name} {line}: one class must have a 1 and the others 0. "
+            "Correct the row, or give the true classes in a column named `label`."
+        )
+    return ones.idxmax(axis="columns").map(lambda at: str(table.columns[at])), splits
+
+
+def _plain_numbers(cells: pd.Series) -> pd.Series:
+    """Spell whole numbers plainly: spreadsheets write 3 as 3.0, and numpy as 3.000e+00."""
+
+    def plain(cell: str) -> str:
+        if FLOAT.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+            return str(int(number))
+        return cell
+
+    return cells.map({cell: plain(cell) for cell in cells.unique()}).astype(str)

@@ -1,4 +1,4 @@
-"""Choices that used to be made silently: the order of numbered classes, the crop, and damaged EXIF data."""
+"""Choices that could go wrong silently: the order of numbered classes, the crop, and damaged EXIF data."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -31,6 +31,7 @@ VAL = "ILSVRC2012_val_{number:08}"
         ("id,breed", "{row:03},{word}", "images/{row:03}.JPG", WORDS),
         (",id_code,diagnosis", "{row},a.{row},{label}", "a.{row}.png", LABELS),
         ("id,file,label", "{number},{row}.png,{label}", "{row}.png", LABELS),
+        ("id,label", "{row}.0,{label}.000e+00", "{row}.png", LABELS),
         ("path,target,true_label", "{row}.png,{other},{label}", "{row}.png", LABELS),
         ("path,label,Ground Truth", "{row}.png,{other},{label}", "{row}.png", LABELS),
         ("path,target,label", "{row}.png,{other},{label}", "{row}.png", LABELS),
@@ -56,6 +57,7 @@ def test_a_column_for_each_class_of_which_one_is_a_train():
         ("path,target,category", "{row}.png,{other},{label}", "both target and category"),
         ("path,prediction", "{row}.png,{other}", "Rename the column"),
         ("path,split", "{row}.png,test", "Rename the column"),
+        ("path,a,b", "{row}.png,{label},{other}", "line 2: one class"),
         ("path,a,b", "{row}.png,1,1", "line 2: one class"),
         ("path,label,set", "{row}.png,{label},Training", "choose from: Training"),
         ("path,label,set,phase", "{row}.png,{label},test,train", "both set and phase"),
@@ -143,6 +145,8 @@ def test_tiny_imagenet():
     for dataset in "tiny", "tiny/val", "tiny/val/val_annotations.txt":
         assert_gives(dataset, labels=SYNSETS)
     assert open_splits("tiny", None)[1] == "val"
+    write_list("tiny/val/val_annotations.txt", "", "val_{row}.JPEG\t{synset}\t0\t0\t7\t", synset=SYNSETS)
+    assert_gives("tiny", labels=SYNSETS)
 
 
 def test_kaggles_imagenet():
