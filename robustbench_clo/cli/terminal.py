@@ -103,7 +103,8 @@ def _cells(row: Row) -> dict[str, Text | str]:
         "β": _share(row.beta, row.beta_ci, below),
         target: "" if row.target is None else reached,
         "success\nrate": "" if row.success_rate is None else f"{above}{100 * row.success_rate:.1f}",
-        "median\npixels": "" if row.median_pixels is None else f"{below}{row.median_pixels:,g}",
+        # No search shrinks an edit that succeeds, so even one that has converged gives only a bound.
+        "median\npixels": "" if row.median_pixels is None else f"≤{row.median_pixels:,g}",
     }
 
 

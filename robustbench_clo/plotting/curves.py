@@ -12,6 +12,7 @@ from robustbench_clo.core.regions import Region
 from robustbench_clo.plotting.plots import label, styled
 from robustbench_clo.records.scores import Row
 from robustbench_clo.records.success import SuccessCurve
+from robustbench_clo.records.wording import share
 
 UNCONVERGED = "≤ and ≥ mark a search that had not converged"
 ATTACKED, PROVEN, UNKNOWN = "#b3261e", "#1a6b3c", "#e3e8ef"
@@ -69,7 +70,7 @@ def bounds_figure(rows: Sequence[Row]) -> Figure:
     between = "The accuracy under the best possible attack lies in here"
     gap = panel.bar(steps[1:], (upper - lower)[1:], 0.5, lower[1:], color=UNKNOWN, label=between)
     for step, value, converged in zip(steps, upper, [True, *(row.converged for row in rows)], strict=True):
-        text = f"{'' if converged else '≤'}{value:.0%}" if len(rows) <= 16 else "" if converged else "≤"
+        text = f"{'' if converged else '≤'}{share(value)}" if len(rows) <= 16 else "" if converged else "≤"
         panel.annotate(text, (step, value), (4, 5), textcoords="offset points", color=ATTACKED, weight="bold", size=9)
     is_patch = rows[0].threat == "patch"
     names = [f"{row.side}×{row.side}" if is_patch else str(row.budget) for row in rows]

@@ -5,6 +5,12 @@ from robustbench_clo.records.scores import Row
 RULE_TEXTS = {"random": "a random wrong class of each image", "runner-up": "the runner-up class of each image"}
 
 
+def share(value: float) -> str:
+    """A whole percentage, which says 0% or 100% only where that is exact."""
+    digits = next((digits for digits in range(4) if 0 < round(100 * value, digits) < 100), 0)
+    return f"{value:.{digits}%}"
+
+
 def budget_text(row: Row) -> str:
     return f"{row.side}×{row.side} patch" if row.side else f"{row.budget} pixel{'s' * (row.budget != 1)}"
 

@@ -1,10 +1,11 @@
 """The leaderboard's figures. A classifier has the same colour in all figures of a set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
@@ -12,6 +13,7 @@ from robustbench_clo.plotting.curves import UNCONVERGED, mark_unconverged, plot_
 from robustbench_clo.plotting.plots import CLASSES_SHOWN, label, styled
 from robustbench_clo.records.success import success_curve
 from robustbench_clo.reports.figure_sets import FigureSet
+from robustbench_clo.reports.results import Result
 
 MARKERS = "osD^vP*X<>"
 
@@ -57,8 +59,11 @@ def _budgets(figure_set: FigureSet) -> Figure:
 
 @styled
 def _queries(figure_set: FigureSet) -> Figure:
-    figure, [panel] = _with_legend(figure_set, f"Success against queries at {_focus_budget(figure_set)}")
-    for number, result in enumerate(curve.focus for curve in figure_set.curves):
+    """Plot success against queries at the smallest common budget, where earlier ones give the least head start."""
+    pixels = max(curve.results[0].pixels for curve in figure_set.curves)
+    results = [min(curve.results, key=lambda each: abs(each.pixels - pixels)) for curve in figure_set.curves]
+    figure, [panel] = _with_legend(figure_set, f"Success against queries at {_budgets_of(results)}")
+    for number, result in enumerate(results):
         plot_success(panel, success_curve(result.row, result.found_at), result.row, color=f"C{number}")
     return figure
 
@@ -127,13 +132,17 @@ def _with_legend(figure_set: FigureSet, *titles: str, height: float = 3.8, marke
     names = [" " + label(curve.name, 80) for curve in figure_set.curves]  # a leading underscore would hide it
     legend = figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
     if marked and not all(row.converged for curve in figure_set.curves for row in curve.rows):
-        legend.set_title(UNCONVERGED, {"size": 8})
+        legend.set_title(UNCONVERGED, FontProperties(size=8))
     return figure, panels
 
 
 def _focus_budget(figure_set: FigureSet) -> str:
-    budgets = {curve.focus.pixels: str(curve.focus.row.budget) for curve in figure_set.curves}
-    return " or ".join(budgets.values()) + " px" * (figure_set.curves[0].focus.row.threat == "pixels")
+    return _budgets_of([curve.focus for curve in figure_set.curves])
+
+
+def _budgets_of(results: Sequence[Result]) -> str:
+    budgets = {result.pixels: str(result.row.budget) for result in results}
+    return " or ".join(budgets.values()) + " px" * (results[0].row.threat == "pixels")
 
 
 def _style(number: int) -> dict[str, Any]:

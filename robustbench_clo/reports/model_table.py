@@ -80,10 +80,10 @@ def csv_rows(models: Sequence[ModelReport]) -> list[dict[str, Any]]:
 
 def flat(row: Row) -> dict[str, Any]:
     """A row with one number or text in each column."""
-    values, columns = vars(row) | {"flags": " ".join(row.flags)}, dict[str, Any]()
+    values, columns = vars(row), dict[str, Any]()
     for name, value in values.items():
         if f"{name}_ci" in values:
             columns |= with_interval(name, value, values[f"{name}_ci"])
         elif not name.endswith("_ci"):
             columns[name] = value
-    return columns
+    return columns | {"flags": " ".join(row.flags)}

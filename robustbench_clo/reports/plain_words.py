@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from robustbench_clo.core.intervals import Interval
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.scores import Row
-from robustbench_clo.records.wording import RULE_TEXTS
+from robustbench_clo.records.wording import RULE_TEXTS, share
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
 
 ENOUGH_IMAGES = 400
@@ -17,12 +17,6 @@ class Check(NamedTuple):
     question: str
     status: Literal["passed", "handled", "caution", "not checked"]
     answer: str
-
-
-def share(value: float) -> str:
-    """A whole percentage, which says 0% or 100% only where that is exact."""
-    digits = next((digits for digits in range(4) if 0 < round(100 * value, digits) < 100), 0)
-    return f"{value:.{digits}%}"
 
 
 def span(interval: Interval) -> str:
@@ -66,7 +60,7 @@ def verdict(row: Row) -> str:
 def checks(rows: Sequence[Row], manifest: Manifest, flags: set[str]) -> Iterator[Check]:
     """What could make the figures misleading, and whether it does. `flags` are those of all attacks."""
     row = headline_row(rows)
-    confirmed = "Every edit that counts was checked against its budget, and run again through the original model."
+    confirmed = "Every edit that counts was checked against the allowed size, and run again through the original model."
     yield Check("Are the attacks real?", "passed", confirmed)
     yield from _on_the_search(rows, row)
     spread = f"On many more such images, this attack would probably leave an accuracy of {span(row.attack_acc_ci)}."
@@ -92,9 +86,9 @@ def _on_the_search(rows: Sequence[Row], row: Row) -> Iterator[Check]:
     yield Check(question, "passed", "Yes. It searched on this model for each image, as a determined attacker would.")
     question = "Did the search run long enough?"
     if unfinished := sum(not each.converged for each in rows):
-        where = f" at {unfinished} of the {len(rows)} sizes of edit" * (len(rows) > 1)
+        where = f", at {unfinished} of the {len(rows)} sizes of edit" * (len(rows) > 1)
         more = "A longer or stronger search may fool the model more often, so figures marked ≤ mean “at most”."
-        yield Check(question, "caution", f"It had not converged{where}. {more}")
+        yield Check(question, "caution", f"Perhaps not{where}. {more}")
     else:
         yield Check(question, "passed", "Yes. It had stopped finding new ways to fool the model.")
     if row.target is not None:
@@ -107,7 +101,9 @@ def _on_guessing(row: Row, manifest: Manifest) -> Check:
     question = "Does the model work on these images?"
     figures = f"It got {share(row.clean_acc)} of them right, where guessing gets {share(manifest.chance)}."
     if "chance" in row.flags or row.clean_acc_ci[0] <= manifest.chance:
-        return Check(question, "caution", f"{figures} That may be luck. The labels or the model's setup may be wrong.")
+        return Check(
+            question, "caution", f"{figures} That is too close to luck. The labels or the model's setup may be wrong."
+        )
     return Check(question, "passed", figures)
 
 

@@ -13,7 +13,7 @@ def command_of(options: ReportOptions) -> str | None:
     words = ["clo-bench", "evaluate"]
     for name, value in _chosen(options).items():
         flag = name.replace("_", "-")
-        if isinstance(value, bool):
+        if isinstance(getattr(ReportOptions, name, None), bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
             continue
         parts = value if isinstance(value, list | tuple) else [value]

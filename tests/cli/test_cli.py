@@ -122,6 +122,12 @@ def test_verify_runs_a_file_only_when_named(tmp_path):
         (["--limit", "-1"], "--limit -1"),
         (["--target", "9"], "0 to 3"),
         (["--device", "abacus"], "Device"),
+        (["--table", "table.xlsx"], "must end in one of .csv, .md, .tex"),
+        (["--table", "data/table.csv"], "lies in the data set"),
+        (["--report", "page.pdf"], "must end in one of .html"),
+        (["--report", "model.py/page.html"], "cannot be written"),
+        *((["--fail-under", text], "is no accuracy") for text in ("-0.1", "101", "0,6", "nan", "high", "")),
+        (["--fail-under", "1.5"], "write 1.5%"),
         (["--out", "model.py"], "cannot be written"),
     ],
 )
@@ -135,7 +141,7 @@ def test_mistakes_exit_with_2_and_one_message(arguments, message):
 def test_quick_commands_do_not_import_torch(arguments):
     result = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
     assert result.returncode == 0
-    assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|numpy|pandas)$", result.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", ["", *get_command(app).commands])
@@ -151,7 +157,8 @@ def test_help_ends_with_examples_that_parse(name):
 
 def test_help_says_which_options_can_be_repeated():
     options = get_command(app).commands["evaluate"].params
-    assert {each.name for each in options if "can be repeated" in each.help} == {"attack", "defense", "budget"}
+    repeatable = {"model", "attack", "defense", "budget", "table"}
+    assert {each.name for each in options if "can be repeated" in each.help} == repeatable
 
 
 def test_list():
@@ -227,7 +234,7 @@ def test_examples_replace_an_earlier_runs_and_nothing_else():
     assert pictures_in("shown") == {"0_clean.png", "1_clean.png", "2020_12.png", "sheet.png"}
 
 
-@pytest.mark.parametrize("more", [["--queries", "5"], ["--queries=5"], ["--model", "other.py:build"]])
+@pytest.mark.parametrize("more", [["--queries", "5"], ["--queries=5"], ["--dataset", "other"]])
 def test_a_second_value_for_an_option_is_refused(more):
     result = CliRunner().invoke(app, [*EVALUATE, *more])
     assert result.exit_code == 2
@@ -243,3 +250,39 @@ def test_repeated_budgets_add_up_and_a_plugins_options_do_not():
 def test_the_table_prints_in_ascii():
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     assert b"beta" in subprocess.run([COMMAND, *EVALUATE], env=environment, capture_output=True, check=True).stdout
+
+
+def test_the_table_has_the_papers_figures_the_region_and_the_target():
+    Image.fromarray(np.arange(144).reshape(12, 12) < 72).save("half.png")
+    arguments = [*EVALUATE, "--budget", "8", "--region", "half.png", "--target", "runner-up"]
+    output, [row] = run(*arguments).stdout, json.loads(run(*arguments, "--json").stdout)
+    assert "aimed at the runner-up class of each image, within a region of 50% of the image" in output
+    assert "target reached" in output
+    assert re.search(rf"{100 * row['success_rate']:.1f} +≤{row['median_pixels']:g}\n", output)
+
+
+def test_the_gate_fails_only_below_the_threshold_and_prints_first():
+    arguments = [*EVALUATE, "--budget", "1", "--limit", "20", "--json", "--fail-under"]
+    kept = json.loads(run(*arguments, "0").stdout)[0]["n_robust"]
+    assert 0 < kept < 20
+    for form in ("{share}", "{percent}%", "{percent}", " {percent} % "):
+        for percent, status in ((5 * kept, 0), (5 * kept + 0.1, 1)):
+            result = run(*arguments, form.format(share=f"{percent / 100:.3f}", percent=percent))
+            assert (result.exit_code, len(json.loads(result.stdout))) == (status, 1)
+            assert result.stderr.splitlines()[-1].startswith(("Passed", "Failed")[status])
+    assert run(*arguments, "1").exit_code == 1
+    assert "a stronger one may fail it" in run(*arguments, "0", "--attack", "npixel-random").stderr
+
+
+def test_several_models_print_one_table_and_any_of_them_fails_the_gate():
+    Path("other.py").write_text("from toys import small_cnn\ndef build(): return small_cnn(1)\n")
+    arguments = [*EVALUATE, "--model", "other.py:build"]
+    rows = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    assert [(row["model"], row["budget"]) for row in rows] == [
+        (m, n) for m in (MODEL, "other.py:build") for n in (1, 4)
+    ]
+    result = CliRunner().invoke(app, [*arguments, "--table", "t.md", "--table", "t.tex", "--fail-under", "0.9"])
+    assert (result.exit_code, result.stdout.count("4 pixels\n"), Path("t.tex").exists()) == (1, 1, True)
+    assert re.search(
+        rf"other.py:build +{100 * rows[2]['clean_acc']:.1f} .*{100 * rows[3]['attack_acc']:.1f}", result.stdout
+    )

@@ -16,9 +16,14 @@ from typer.testing import CliRunner
 
 import robustbench_clo as clo
 from robustbench_clo.cli import app
+from robustbench_clo.core.types import no_progress
 from robustbench_clo.models.wrappers import Normalized
+from robustbench_clo.reports.figure_sets import figure_sets
+from robustbench_clo.reports.figures import figures
 from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.metrics import MetricCounts
+from robustbench_clo.reports.ranking import rank
+from robustbench_clo.reports.results import find_evaluations, read_results
 from robustbench_clo.reports.tables import Cell, Table
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | 100% $x_1$ \\input{a} \x1b[31m'
@@ -228,7 +233,7 @@ def test_the_page_sorts_filters_and_loads_nothing():
         page.fill("#filter", "ONERROR  standard")
         assert (column(2)[0][:20], page.inner_text("#count")) == (HOSTILE[:20], "1 of 6 rows")
         assert page.locator(".board:visible").count() == 1
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (3 + 3 * 2 * 2)
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 3 * 2 * 2)
         assert CLASSES[0] in page.inner_text("details")
         assert (page.title(), trouble) == ("clo-bench leaderboard", [])
 
@@ -275,3 +280,42 @@ def test_a_long_latex_table_goes_on_over_pages_with_every_row():
     latex = as_latex([Table.of("Board", rows)], []).decode()
     assert re.findall(r"model (\d+)", latex) == list(map(str, range(50)))
     assert re.findall(r"caption\{(.*)\}", latex) == ["Board", "Board, continued", "Board, continued"]
+
+
+def test_regions_are_kept_apart_even_if_they_are_equally_large(cnn, data):
+    top = torch.arange(144).view(12, 12) < 18
+    options = {"budget": 2, "queries": 20, "out": "runs"}
+    alone = [clo.evaluate(cnn, data, "standard", region=each, **options).rows[0] for each in (None, top, top.flip(0))]
+    clo.evaluate(cnn, data, "npixel-random", region=top, **options | {"queries": 1})
+    board = clo.leaderboard("runs", "board.csv")
+    ranked = board.to_frame().query("rank == 1")
+    assert alone[0].attack_acc < alone[1].attack_acc
+    assert sorted(ranked.best_known_acc) == sorted(row.attack_acc for row in alone)
+    assert ranked.board.nunique() == 3
+    assert ranked.board.str.contains("within a region of 12.5% of the image").tolist() == ranked.region.notna().tolist()
+    assert "region" in board.tables[-1].header
+    shown = figure_sets(rank(read_results(find_evaluations(["runs"]), no_progress)[0]))
+    assert len({each.title for each in shown}) == 3
+    whole = pd.read_csv("board.csv").query("region.isna()").iloc[0]
+    assert whole.success_rate == pytest.approx(1 - alone[0].beta)
+    assert {"median_pixels", "success_rate_low"} <= set(whole.index)
+
+
+def test_figures_mark_the_points_that_tables_mark(cnn, data):
+    report = clo.evaluate(cnn, data, budget="1,2,100", queries=12, out="runs")
+    [figure_set] = figure_sets(rank(read_results(find_evaluations(["runs"]), no_progress)[0]))
+    accuracy, delta, _ = dict(figures(figure_set))["budgets"].axes
+    unconverged = [row for row in report.rows if not row.converged]
+    assert 0 < len(unconverged) < 3
+    assert [(each.get_text(), each.xy[1]) for each in accuracy.texts] == [("≤", row.attack_acc) for row in unconverged]
+    assert {each.get_text() for each in delta.texts} == {"≥"}
+
+
+def test_a_board_is_a_data_frame_and_an_escaped_table_in_a_notebook(stored):
+    board = clo.leaderboard(stored[0], "board.csv")
+    frame, written = board.to_frame(), pd.read_csv("board.csv", dtype={"attack_version": str})
+    pd.testing.assert_frame_equal(frame.select_dtypes("number"), written.select_dtypes("number"))
+    assert re.search(r'",1,exact,', Path("board.csv").read_text())  # not 1.0, though some rows have no rank
+    shown = board._repr_html_()
+    assert (shown.count("<table"), "<img" in shown, "\x1b" in shown) == (len(board.tables), False, False)
+    assert "&lt;img src=x" in shown

@@ -126,6 +126,10 @@ def test_arms_that_are_only_evaluated_run_once(monkeypatch):
     findings = clo.study(definition)
     attacked = [(each.arm, each.seed) for each in findings.measurements if "npixel" in each.metric]
     assert (attacked, findings.effects) == ([("median", 0), ("fitted", 0), ("fitted", 1)], [])
+    written = pd.read_csv(next(Path("runs").rglob("measurements.csv")))
+    pd.testing.assert_frame_equal(findings.to_frame(), written)
+    assert findings.effects_frame().query("verdict == 'higher'").empty
+    assert findings._repr_html_().count("<table") == len(findings.tables)
 
 
 @pytest.mark.parametrize(
