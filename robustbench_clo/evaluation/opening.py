@@ -1,7 +1,7 @@
 """Loads the model, the defenses and the images that a setup names, and joins them into a task."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -13,8 +13,8 @@ from robustbench_clo.core.edits import to_unit
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.core.types import Size
-from robustbench_clo.data.catalog import open_image_set
-from robustbench_clo.data.framing import Framing, choose_framing, plain_framing
+from robustbench_clo.data.catalog import PHOTO_SIZE, open_image_set
+from robustbench_clo.data.framing import Framing, choose_framing, small_size
 from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.seen import select_unseen, unseen_rows
@@ -58,7 +58,7 @@ def open_task(
         )
     image_set = open_image_set(setup.dataset or dataset, setup.split, setup.limit, setup.selection).cached()
     rows = select(image_set, setup.limit, setup.seed, setup.selection)
-    network = network_of(setup, model, lambda: plain_framing(image_set, None).size)
+    network = network_of(setup, model, small_size(image_set) or (PHOTO_SIZE, PHOTO_SIZE))
     may_be_trained_on = _may_be_trained_on(network, setup, image_set)
     image_set, rows, trained_on = _without_training_images(image_set, rows, network, setup)
     framing = choose_framing(image_set, preprocessing_of(network, setup.test_size), setup.size, setup.crop)
@@ -94,7 +94,7 @@ def open_task(
         yield task
 
 
-def network_of(setup: Setup, model: ModelSpec, size_of_data: Callable[[], Size]) -> nn.Module:
+def network_of(setup: Setup, model: ModelSpec, size_of_data: Size) -> nn.Module:
     """Load the model with the setup's checkpoint, size and normalisation."""
     return open_model(model, setup.checkpoint, setup.size, setup.normalisation, size_of_data, setup.reads_normalisation)
 

@@ -43,7 +43,7 @@ def with_source(task: Task, setup: Setup, source: Any) -> Iterator[Task]:
             raise CloBenchError("A model trained inside its defense has no undefended form. Name another --source.")
         raise CloBenchError("--source undefended needs a --defense. Without one, leave --source out.")
     size = task.framing.upscale or task.framing.size
-    network = task.network if spec == UNDEFENDED else open_model(model, None, setup.size, size_of_data=lambda: size)
+    network = task.network if spec == UNDEFENDED else open_model(model, None, setup.size, size_of_data=size)
     batch = next(task.batches([list(task.labels)[:IMAGES_CHECKED]]))
     images, outputs = to_unit(batch.images).to(task.original.device), task.vocabulary.outputs
     with frozen(network, task.original.device), seeded(0, task.original.device):

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ def _networks(manifests: dict[str, Manifest], spec: ModelSpec, checkpoint: PathL
         size = manifest.framing.upscale or manifest.framing.size
         settings = (setup.size, size) if is_sized else None, setup.normalisation, setup.reads_normalisation
         if settings not in loaded:
-            loaded[settings] = network_of(setup, spec, partial(tuple, size))
+            loaded[settings] = network_of(setup, spec, size)
         networks[key] = loaded[settings]
     return networks
 

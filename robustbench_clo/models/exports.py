@@ -34,8 +34,8 @@ class Export:
     dtype: torch.dtype
 
 
-def load_export(source: Path | torch.export.ExportedProgram, size: Callable[[], Size]) -> Normalized:
-    """Load an export. `size` is asked for the height and width only if the file leaves them open."""
+def load_export(source: Path | torch.export.ExportedProgram, size: Size | None) -> Normalized:
+    """Load an export. `size` is the height and width to build it for if it leaves them open."""
     name = source.name if isinstance(source, Path) else type(source).__name__
     with torch.inference_mode(False), torch.no_grad(), exact_fp32(CPU), seeded(0, CPU):
         with explained(f"{source if isinstance(source, Path) else name} cannot be read", "Export the model again."):
@@ -90,13 +90,15 @@ def _only(inputs: Sequence[Any]) -> Any:
     return inputs[0]
 
 
-def _rebuilt(export: Export, size: Callable[[], Size]) -> tuple[nn.Module, Size]:
+def _rebuilt(export: Export, size: Size | None) -> tuple[nn.Module, Size]:
     """Return the export as a sequence of stages, and the size of its images."""
     if len(export.shape) != 4 or not {export.shape[1], export.shape[3]} & {1, 3, None}:
         raise CloBenchError(f"Its input has the shape {list(export.shape)}. Export it for a batch of images.")
     channels_last = export.shape[1] not in (1, 3) and export.shape[3] in (1, 3)
     batch, channels, height, width = (export.shape[axis] for axis in ((0, 3, 1, 2) if channels_last else range(4)))
-    sides = (height, width) if height and width else size()
+    sides = (height, width) if height and width else size
+    if sides is None:
+        raise CloBenchError("It leaves the size of its images open. Give --size.")
 
     def output_of(images: Tensor) -> Any:
         # Pixels from 0 to 255 stay floats, since whole numbers would lose the gradients.

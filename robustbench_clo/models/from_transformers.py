@@ -40,7 +40,7 @@ def load_transformers(name: str, tag: str) -> Normalized:
         if getattr(config, "quantization_config", None):
             raise CloBenchError(f"{tag} is quantised by another library. Load it in a file.py:factory.")
         # Naming the attention overrides a config that names a kernel on the hub.
-        safe = {"trust_remote_code": False, "use_kernels": False, "attn_implementation": "eager"}
+        safe: dict[str, Any] = {"trust_remote_code": False, "use_kernels": False, "attn_implementation": "eager"}
         model, report = AutoModelForImageClassification.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, **safe
         )

@@ -1,7 +1,6 @@
 """Loads a model of any format as a classifier."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,18 +59,11 @@ def open_model(
     checkpoint: PathLike | None,
     size: int | None,
     normalisation: Normalisation | None = None,
-    size_of_data: Callable[[], Size] | None = None,
+    size_of_data: Size | None = None,
     reads_normalisation: bool = True,
 ) -> nn.Module:
     """Load a model. An export that leaves its input size open is built for `size`, or else for that of the data."""
-
-    def open_size() -> Size:
-        if size:
-            return size, size
-        if size_of_data is None:
-            raise CloBenchError("It leaves the size of its images open. Give --size.")
-        return size_of_data()
-
+    open_size = (size, size) if size else size_of_data
     weights = Path(checkpoint).expanduser() if checkpoint else None
     if weights and is_model_folder(weights):
         return normalised(_trained_around(spec, weights), normalisation)
@@ -87,7 +79,7 @@ def open_model(
     return normalised(model.eval(), normalisation)
 
 
-def _with_own_weights(spec: ModelSpec, size: int | None, open_size: Callable[[], Size]) -> nn.Module:
+def _with_own_weights(spec: ModelSpec, size: int | None, open_size: Size | None) -> nn.Module:
     def module_of(given: Any) -> nn.Module:
         is_export = isinstance(given, torch.export.ExportedProgram)
         return load_export(given, open_size).eval() if is_export else as_module(given)
@@ -120,7 +112,7 @@ def _trained_around(spec: ModelSpec, folder: Path) -> nn.Module:
     built_for = config.network_size
     sides = built_for or tuple(config.preprocessing["input_size"][1:])
     square = built_for[0] if built_for and built_for[0] == built_for[1] else None
-    network = open_model(spec, None, square, size_of_data=lambda: sides)
+    network = open_model(spec, None, square, size_of_data=sides)
     return load_folder(folder, adapted(copy.deepcopy(network), sides)).eval()
 
 

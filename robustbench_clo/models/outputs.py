@@ -99,7 +99,7 @@ def place_of_scores(network: Callable[[Tensor], Any], images: Tensor, classes: i
             "alone or in a tuple, a dictionary or an attribute `logits`."
         )
     tests: list[Callable[[Place, Tensor], bool]] = [
-        *(lambda place, _, name=name: str(place[-1:]).lower() == str((name,)) for name in SCORE_NAMES),  # type: ignore[misc]
+        *(lambda place, _, name=name: str(place[-1:]).lower() == str((name,)) for name in SCORE_NAMES),
         lambda _, each: each.numel() == len(images) * (classes or 0),
         lambda _, each: not any(_same(each, features) for features, _ in layers.seen),
         lambda _, each: any(_same_order(each, result) for _, result in layers.seen),

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.files import key_of
 from robustbench_clo.core.types import Size, StoredLabelMap
-from robustbench_clo.data.framing import Framing, choose_framing, plain_framing
+from robustbench_clo.data.catalog import PHOTO_SIZE
+from robustbench_clo.data.framing import Framing, choose_framing, small_size
 from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.models.adapting import adapted
@@ -101,7 +102,7 @@ def start_of(
         )
     label_map = label_map or (config.label_map if config else None)
     try:
-        network = open_model(model, None, size, size_of_data=lambda: plain_framing(image_set, None).size)
+        network = open_model(model, None, size, size_of_data=small_size(image_set) or (PHOTO_SIZE, PHOTO_SIZE))
     except Headless:
         if label_map or not from_timm:
             raise
