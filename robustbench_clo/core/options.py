@@ -78,7 +78,7 @@ def takes[**P, T, R](kind: Callable[P, T]) -> Callable[[Callable[[T], R]], Calla
     return decorate
 
 
-DATASET_HELP = "A known name, a folder of class folders or parquet files, or a CSV."
+DATASET_HELP = "A known name, a folder of class folders or parquet files, a label list such as a CSV, or an .npz file."
 Dataset = Annotated[Any, Option(DATASET_HELP, str, in_python="It may also be a pair (images, labels) or a Dataset.")]
 Device = Annotated[str | None, Option("cpu, cuda or cuda:N.", default="cuda if present")]
 Reporter = Annotated[Progress, Option("Is called with the current step and the share of it that is done.", None)]

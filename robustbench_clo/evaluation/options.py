@@ -11,7 +11,10 @@ lazy from robustbench_clo.plugins.chains import Defenses
 lazy from robustbench_clo.search.protocols import Attack
 
 MAX_QUERIES = 10_000_000
-MODEL_HELP = "Attack this model: a timm name (also hf-hub: or local-dir:), googlenet, a `train` folder or file.py:name."
+MODEL_HELP = (
+    "Attack this model: a timm name (also hf-hub: or local-dir:), torchvision:NAME, transformers:REPO, googlenet, "
+    "an .onnx or .pt2 file, a `train` folder or file.py:name."
+)
 OR_OBJECT = "It may also be a module that maps RGB images in [0, 1] to logits, or a foolbox or ART model."
 ATTACK_HELP = "Run this attack: a name or file.py:name, with any options after a colon, as in sparse-rs:p_init=0.3."
 DEFENSE_HELP = "Wrap the model in this defense, written like an attack. Of several, the first sees the image first."

@@ -152,7 +152,7 @@ def test_arms_that_are_only_evaluated_run_once(monkeypatch):
         ("limit = 6", 'split = "tset"', "tset"),
         ("train.curriculum", 'defense = "prosis3d"\ntrain.curriculum', "convolution"),
         ("[grid]", "[grid", "cannot be read"),
-        ('name = "plain"', 'name = "plain"\ntrain = false', "Train it"),
+        ('name = "plain"', 'name = "plain"\ntrain = false', "has no trained weights"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(old, new, message, monkeypatch):
