@@ -10,6 +10,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from robustbench_clo.cli import app
+from robustbench_clo.plugins.chains import listed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,7 +32,7 @@ def test_commands_parse_and_those_on_shapes_run(page):
     trained = set()
     for name, *arguments in commands(page):
         options = get_command(app).commands[name].make_context(name, list(arguments)).params
-        if options.get("dataset") == "shapes" or options.get("model") in trained:
+        if options.get("dataset") == "shapes" or trained & set(listed(options.get("model"))):
             smaller = ["--limit", "200"] if name != "evaluate" else ["--limit", "4", "--queries", "10"]
             result = CliRunner().invoke(app, overridden([name, *arguments, *smaller]))
             assert result.exit_code == 0, result.stderr

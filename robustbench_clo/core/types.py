@@ -21,4 +21,4 @@ def no_progress(stage: str, share: float) -> None:
 
 
 StoredLabelMap = dict[str, int] | str | None
-"""A label map as it is stored: the model's index for each class name, or the word `sorted`."""
+"""A label map as it is stored: the model's index for each class name, or the name of a rule such as `sorted`."""
