@@ -12,7 +12,7 @@ from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.data.framing import plain_framing
 from robustbench_clo.data.labels import Vocabulary
 
-VIT, VIT_SIDE = "vit_small_patch16_224.augreg_in21k_ft_in1k", 96
+VIT, VIT_SIDE = "vit_small_patch16_224.augreg_in21k_ft_in1k", 128
 FORMS = "module", "onnx", "pt2"
 
 
@@ -54,7 +54,7 @@ def resnet(bench: Bench) -> None:
 
 
 def vit(bench: Bench) -> None:
-    compare(bench, f"ViT-S at {VIT_SIDE}", VIT, VIT_SIDE, photos(bench.args.data / "nips500", 25), budget=16, limit=25)
+    compare(bench, f"ViT-S at {VIT_SIDE}", VIT, VIT_SIDE, photos(bench.args.data / "nips500", 25), budget=8, limit=25)
 
 
 def photos(folder: Path, count: int) -> tuple[torch.Tensor, list[int]]:
