@@ -29,7 +29,7 @@ class Setup(BaseModel, frozen=True):
     seed: int = 0
     keep_trained_on: bool = False
     selection: int = 1
-    """The version of the rule by which `limit` chooses rows."""
+    """The version of the rules by which inputs are read and `limit` chooses rows."""
 
     @property
     def normalisation(self) -> Normalisation | None:
@@ -37,5 +37,5 @@ class Setup(BaseModel, frozen=True):
 
     @property
     def reads_normalisation(self) -> bool:
-        """Whether a checkpoint's own normalisation applies. Results up to release 0.7.0 were made without it."""
+        """Whether a checkpoint's own normalisation applies. Results of earlier releases were made without it."""
         return self.selection >= 3
