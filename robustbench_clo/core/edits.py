@@ -97,4 +97,5 @@ def to_unit(values: Tensor) -> Tensor:
 def luma(colors: Tensor) -> Tensor:
     """The grey level [..., 1] of RGB colours [..., 3], weighted as Pillow does. A grey colour keeps its exact value."""
     red, green, blue = torch.split(colors, 1, -1)
-    return green + 0.299 * (red - green) + 0.114 * (blue - green)
+    level: Tensor = green + 0.299 * (red - green) + 0.114 * (blue - green)
+    return level

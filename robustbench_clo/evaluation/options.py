@@ -15,7 +15,7 @@ MODEL_HELP = (
     "Attack this model: a timm name (also hf-hub: or local-dir:), torchvision:NAME, transformers:REPO, googlenet, "
     "an .onnx or .pt2 file, a `train` folder or file.py:name."
 )
-OR_OBJECT = "It may also be a module that maps RGB images in [0, 1] to logits, or a foolbox or ART model."
+OR_OBJECT = "It may also be a module or function from images in [0, 1] to logits, or a foolbox or ART model."
 ATTACK_HELP = "Run this attack: a name or file.py:name, with any options after a colon, as in sparse-rs:p_init=0.3."
 DEFENSE_HELP = "Wrap the model in this defense, written like an attack. Of several, the first sees the image first."
 BUDGET_HELP = "Let the attacker change this many pixels, as 1,2,4 or 1-16, or a patch of this size, as 5% or 5x5."
@@ -40,7 +40,7 @@ class ModelOptions(Options):
     dataset: Dataset = None
     _: KW_ONLY
     defense: Annotated[DefenseOption, Option(DEFENSE_HELP, list[str], in_python=OR_LIST)] = None
-    checkpoint: Annotated[PathLike | None, Option("Load weights from this file or `train` folder.", Path)] = None
+    checkpoint: Annotated[PathLike | None, Option("Load weights from FILE, FILE:KEY or a `train` folder.", Path)] = None
     size: Annotated[int | None, Option("Set the side of the network's input.", default="the model's", low=1)] = None
     test_size: Annotated[bool, Option("Use the input size and crop that timm publishes for testing.")] = False
     crop: Annotated[float | None, Option("Crop photos to this share of their side.", low=0.1, high=1)] = None

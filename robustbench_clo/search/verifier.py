@@ -14,7 +14,7 @@ from robustbench_clo.core.files import seed_of
 from robustbench_clo.core.logits import finite, margin, with_top_class
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.core.threats import Pixels, Threat
-from robustbench_clo.models.wrappers import ToGrey
+from robustbench_clo.models.adapting import is_grey
 from robustbench_clo.plugins.protocols import Certifies
 from robustbench_clo.runtime.devices import exact_fp32
 from robustbench_clo.runtime.engine import Engine
@@ -41,7 +41,7 @@ class Verifier:
         self.target = target
         self.targets = None if target is None else torch.full_like(labels, target)
         """Each image's target class. It may be set later, where the images have different ones."""
-        self._is_grey = any(isinstance(layer, ToGrey) for layer in original.module.modules())
+        self._is_grey = is_grey(original.module)
         self.required_margin = torch.zeros(len(labels))
         """How far past the decision boundary a success must lie."""
         self.noise = torch.zeros(len(labels))

@@ -79,7 +79,8 @@ def _evaluate(
     if name := entry.source_arm:
         source = results.get((name, run.seed), results[name, 0]).model
         named = source["model"], source.get("checkpoint"), source.get("size")
-        options["source"] = load_model(*named) if named[1] else named[0]
+        mean, std = source.get("mean"), source.get("std")
+        options["source"] = load_model(*named, mean=mean, std=std) if named[1] or std else named[0]
     model = results[run.arm.name, run.seed].model
     with open_job(EvaluateOptions(**model, **options, out=run.root, device=device, progress=progress)) as job:
         return job.run()

@@ -181,7 +181,8 @@ def test_parquet_with_a_column_of_splits():
 
 
 def test_hugging_face():
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     features = datasets.Features({"photo": datasets.Image(), "label": datasets.ClassLabel(names=NAMES)})
     whole = datasets.Dataset.from_dict({"photo": list(map(picture, IMAGES)), "label": LABELS}, features)
     shuffled = whole.select(SHUFFLED)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import robustbench_clo as clo
+from robustbench_clo.data import selection
 
 MEAN, STD = torch.tensor([0.3, 0.6, 0.45]), torch.tensor([0.2, 0.25, 0.15])
 IMAGES = torch.rand(2, 3, 16, 16)
@@ -101,3 +102,15 @@ def test_a_grey_checkpoint():
     grey = network(in_chans=1)
     found = load(grey.state_dict())(IMAGES[:, :1].expand(-1, 3, -1, -1))
     assert torch.allclose(found, grey(2 * IMAGES[:, :1] - 1), atol=1e-6)
+
+
+def test_results_from_before_stored_normalisations_were_read_still_verify(monkeypatch):
+    torch.save({"model": under(""), "mean": MEAN, "std": STD}, "w.ckpt")
+    data, scores = (torch.rand(4, 3, 16, 16), torch.zeros(4, dtype=torch.long)), []
+    for version in (2, selection.VERSION):
+        monkeypatch.setattr(selection, "VERSION", version)
+        report = clo.evaluate("test_resnet", data, "npixel-random", checkpoint="w.ckpt", size=16, budget=1, out="runs")
+        scores.append([list(record.clean_scores) for record in report.records()])
+    assert scores[0] != scores[1]
+    verdicts = clo.verify("runs", dataset=data)
+    assert [(list(verdict.problems), verdict.skipped) for verdict in verdicts] == [([], False)] * 2
