@@ -50,7 +50,7 @@ def evaluate(
 
 def verify(
     folder: Annotated[Path, Argument(help="Check this results folder, which `evaluate` wrote.")],
-    model: Annotated[str | None, Option(help="Replay on this model. A file.py runs only if it is named here.")] = None,
+    model: Annotated[list[str] | None, Option(help="Replay on these models. Name any file.py or .pt2 here.")] = None,
     dataset: Annotated[str | None, Option(help="Read the images from this data set, if they have moved.")] = None,
     defense: Annotated[list[str] | None, Option(help="Use this defense. A file.py must be named here.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Load --model's weights from this file or `train` folder.")] = None,

@@ -26,10 +26,12 @@ def judge(rows: Sequence[Row], threshold: Fraction) -> tuple[bool, str]:
     lowest = min(rows, key=lambda row: Fraction(row.n_robust, row.n))
     kept = f"{lowest.model} keeps {lowest.n_robust:,} of {lowest.n:,} images ({lowest.attack_acc:.1%})"
     where, bar = f"under {lowest.attack} at {budget_text(lowest)}", f"--fail-under {float(100 * threshold):g}%"
+    where += " within the region" * (lowest.region is not None)
     if Fraction(lowest.n_robust, lowest.n) < threshold:
         return False, f"Failed {bar}: {kept} {where}."
     # A model's last row at a budget is its worst case.
     deciding = {(row.model, row.budget): row for row in rows}.values()
     is_weak = not all(row.converged and row.setting == "adaptive" for row in deciding)
     doubt = " The attack was not adaptive or had not converged, so a stronger one may fail it." * is_weak
-    return True, f"Passed {bar}: at the lowest, {kept} {where}.{doubt}"
+    aim = " It aimed at a target, so one that accepts any wrong class may fail it." * (lowest.target is not None)
+    return True, f"Passed {bar}: at the lowest, {kept} {where}.{doubt}{aim}"

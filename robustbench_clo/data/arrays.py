@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -51,13 +51,24 @@ def holds_only_arrays(folder: Path) -> bool:
 
 def open_npy_folder(folder: Path, split: str | None) -> ImageSet:
     """Open a folder of files such as `x_test.npy` and `y_test.npy`."""
-    images, *_ = _roles([file.stem for file in sorted(folder.glob("[!.]*.npy"))], split, folder)
-    return open_npy(folder / f"{images}.npy")
+    images, labels, names, _ = _roles(_npy_stems(folder), split, folder)
+    classes = list(map(str, _load(folder / f"{names}.npy", None).astype(str))) if names else None
+    return _open(f"{images}.npy", folder / f"{images}.npy", None, _load(folder / f"{labels}.npy", None), classes)
+
+
+def _npy_stems(folder: Path) -> list[str]:
+    return [file.stem for file in sorted(folder.glob("[!.]*.npy"))]
 
 
 def open_npy(file: Path) -> ImageSet:
     """Open an array of images, with labels from the file of the matching name or else from `labels.npy`."""
-    stems = [IMAGE_WORD.sub(word, file.stem) for word in ("labels", "label", "y", "Y", "targets")]
+    split = _split_in(file.stem) or None
+    images = None
+    with suppress(CloBenchError):  # the folder's names may follow no rule, as in CIFAR-10-C
+        images, *_ = _roles(_npy_stems(file.parent), split, file)
+    if images == file.stem:
+        return open_npy_folder(file.parent, split)
+    stems = [IMAGE_WORD.sub(word, file.stem) for word in ("true_labels", "labels", "label", "y", "Y")]
     stems += [f"{file.stem}_labels", f"labels_{file.stem}", "labels"]
     for other in (file.with_stem(stem) for stem in stems if stem != file.stem):
         if other.is_file():
@@ -69,7 +80,7 @@ def _roles(keys: Sequence[str], split: str | None, where: object) -> tuple[str, 
     """Return the keys of the images, the labels and any class names, and the split that they belong to."""
     groups: dict[str, dict[str, str]] = {}
     for key in keys:
-        own = next((word for word in words_of(key) if word in SYNONYMS), "")
+        own = _split_in(key)
         groups.setdefault(own, {})[key] = re.sub(own, "", key, count=1, flags=re.IGNORECASE)
     splits = [own for own, roles in groups.items() if own and _key(roles, columns.PIXELS, where)]
     if splits or split:
@@ -80,6 +91,10 @@ def _roles(keys: Sequence[str], split: str | None, where: object) -> tuple[str, 
         kind = Unlabelled if split else CloBenchError
         raise kind(f"{where} needs arrays named images and labels, or x_test and y_test. It has: {', '.join(keys)}.")
     return images, list(roles)[label], _key(groups.get("", {}), CLASS_NAMES, where), split
+
+
+def _split_in(key: str) -> str:
+    return next((word for word in words_of(key) if word in SYNONYMS), "")
 
 
 def _key(roles: Mapping[str, str], wanted: Sequence[str], where: object) -> str | None:

@@ -1,4 +1,4 @@
-"""Tries the usual normalisations on clean images, and stops a run whose model is clearly better with another one."""
+"""Tries the usual normalisations on clean images, to find one with which the model is clearly better."""
 
 import math
 from collections import Counter
@@ -28,10 +28,10 @@ type Labelled = Iterable[tuple[Tensor, int]]
 """8-bit images, each with the index of its class."""
 
 
-def check_normalisation(
+def advice_on_normalisation(
     engine: Engine, in_use: Normalisation, scored: Labelled, tested: Callable[[], Labelled]
-) -> None:
-    """Raise an error if a usual normalisation is clearly better than the one in use.
+) -> str | None:
+    """Say which usual normalisation is clearly better than the one in use, if any is.
 
     It screens them on `scored`, and reads `tested` only if one gains there. Alternatives are screened on the images
     that the model gets wrong, so a model that is right costs about one pass for each image.
@@ -53,7 +53,7 @@ def check_normalisation(
             if gains and sum(_correct(engine, in_use, other, sample)) > sum(right):
                 promising[name] = other
         if not promising:
-            return
+            return None
         labels, own, found = list[int](), list[bool](), {name: list[bool]() for name in promising}
         for part in batched(tested(), SCREENED, strict=False):
             labels += [label for _, label in part]
@@ -61,13 +61,14 @@ def check_normalisation(
             for name, other in promising.items():
                 found[name] += _correct(engine, in_use, other, part)
     better = [name for name in promising if _clearly_better(found[name], own, labels, alpha)]
-    if better:
-        best = max(better, key=lambda name: sum(found[name]))
-        raise CloBenchError(
-            f"The model's normalisation looks wrong. Of {len(own)} clean images it gets {sum(own)} right as it is, and "
-            f"{sum(found[best])} with {best}. Give the values that it was trained with, probably "
-            f"{as_options(promising[best])}. To keep the present ones, give {as_options(in_use)}."
-        )
+    if not better:
+        return None
+    best = max(better, key=lambda name: sum(found[name]))
+    return (
+        f"The model's normalisation looks wrong. Of {len(own)} clean images it gets {sum(own)} right as it is, and "
+        f"{sum(found[best])} with {best}. Give the values that it was trained with, probably "
+        f"{as_options(promising[best])}."
+    )
 
 
 def _correct(

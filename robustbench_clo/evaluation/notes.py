@@ -35,7 +35,10 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
     if task.vocabulary.matches:
         notes.append(f"Classes were matched by name: {task.vocabulary.matches}. --label-map overrides that.")
     for target in sorted({row.target for row in rows if isinstance(row.target, int)}):
-        notes.append(f"The target, class {target}, is {task.vocabulary.name_of(target)}.")
+        if (name := task.vocabulary.name_of(target)) != f"class {target}":
+            notes.append(f"The target, class {target}, is {name}.")
+    if task.normalisation_doubt:
+        notes.append(task.normalisation_doubt)
     for flag in dict.fromkeys(flag for row in rows for flag in row.flags):
         model = "source" if flag.startswith("source-") else "model"
         notes.append(NOTE_FOR_FLAG[flag.removeprefix("source-")].format(model=model))

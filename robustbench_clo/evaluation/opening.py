@@ -19,14 +19,14 @@ from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.labels import Vocabulary, map_labels
 from robustbench_clo.data.seen import select_unseen, unseen_rows
 from robustbench_clo.data.selection import select
-from robustbench_clo.evaluation.normalisation_check import SCREENED, TESTED, Labelled, check_normalisation
+from robustbench_clo.evaluation.normalisation_check import SCREENED, TESTED, Labelled, advice_on_normalisation
 from robustbench_clo.evaluation.task import UNSEEN, Task
 from robustbench_clo.models.adapting import adapted
 from robustbench_clo.models.defended import Defended, defend, network_pixels, refuse_upscaled_cut
 from robustbench_clo.models.defense_hooks import certifier_of, voting_among
 from robustbench_clo.models.loading import name_of, open_model
 from robustbench_clo.models.modes import copy_if_possible, frozen, in_eval_mode
-from robustbench_clo.models.normalisation import assumed_normalisation
+from robustbench_clo.models.normalisation import as_options, assumed_normalisation
 from robustbench_clo.models.pretrained import preprocessing_of
 from robustbench_clo.models.spec import ModelSpec
 from robustbench_clo.models.wrappers import Restrict, lost_fingerprints, resizing, training_images
@@ -89,9 +89,7 @@ def open_task(
             uncertified=uncertified,
             may_be_trained_on=may_be_trained_on,
         )
-        if not (replays or setup.normalisation):
-            _check_normalisation(task, setup)
-        yield task
+        yield task if replays else _with_checked_normalisation(task, setup)
 
 
 def network_of(setup: Setup, model: ModelSpec, size_of_data: Size) -> nn.Module:
@@ -99,10 +97,10 @@ def network_of(setup: Setup, model: ModelSpec, size_of_data: Size) -> nn.Module:
     return open_model(model, setup.checkpoint, setup.size, setup.normalisation, size_of_data, setup.reads_normalisation)
 
 
-def _check_normalisation(task: Task, setup: Setup) -> None:
-    """Stop if the model's normalisation is only assumed, and another one is clearly better."""
-    if (in_use := assumed_normalisation(task.network)) is None:
-        return
+def _with_checked_normalisation(task: Task, setup: Setup) -> Task:
+    """If another normalisation is clearly better, stop where this one is assumed, and note it where it was given."""
+    if (in_use := setup.normalisation or assumed_normalisation(task.network)) is None:
+        return task
 
     def labelled(labels: dict[int, int], most: int) -> Labelled:
         rows = list(labels)[:: math.ceil(len(labels) / most)]  # spread out, since they may be sorted by class
@@ -120,7 +118,10 @@ def _check_normalisation(task: Task, setup: Setup) -> None:
 
     engine = replace(task.original, module=resizing(task.undefended, task.framing.upscale))
     engine = restricted(engine, task.classes, task.vocabulary.outputs)
-    check_normalisation(engine, in_use, labelled(task.labels, SCREENED), tested)
+    advice = advice_on_normalisation(engine, in_use, labelled(task.labels, SCREENED), tested)
+    if advice and not setup.normalisation:
+        raise CloBenchError(f"{advice} To keep the present ones, give {as_options(in_use)}.")
+    return replace(task, normalisation_doubt=advice)
 
 
 def _without_training_images(

@@ -59,6 +59,8 @@ class Task:
     may_be_trained_on: bool
     """True if the model's fingerprints of its training images are lost, and these images may include some."""
     source: TransferSource | None = None
+    normalisation_doubt: str | None = None
+    """A sentence that says so if a usual normalisation is clearly better than the given --mean and --std."""
 
     @property
     def flags(self) -> list[str]:

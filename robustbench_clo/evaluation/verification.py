@@ -56,7 +56,7 @@ class Verdict:
 
 def verify(
     out: str | os.PathLike[str],
-    model: str | nn.Module | None = None,
+    model: Any = None,
     dataset: Any = None,
     *,
     defense: Defenses | None = None,
@@ -71,7 +71,7 @@ def verify(
 
     Args:
         out: The results folder that `evaluate` wrote.
-        model: The model, in any form that `evaluate` takes.
+        model: The model, in any form that `evaluate` takes, or a list of several.
         dataset: The data set, if it has moved or was a Python object.
         defense: The defense or defenses, if they came from a file or were Python objects.
         checkpoint: The weights to load into `model`.
@@ -89,6 +89,10 @@ def verify(
         >>> all(not verdict.problems and not verdict.skipped for verdict in verdicts)
         True
     """
+    if isinstance(model, list | tuple):
+        options: dict[str, Any] = {"defense": defense, "checkpoint": checkpoint, "device": device, "progress": progress}
+        tries = zip(*(verify(out, each, dataset, **options) for each in model or [None]), strict=True)
+        return [max(each, key=lambda verdict: (bool(verdict.problems), not verdict.skipped)) for each in tries]
     store = Store(out)
     manifests = {key: store.read_manifest(key) for key in store.manifest_keys()}
     if not manifests:

@@ -85,7 +85,10 @@ def _format_of(name: str) -> Format:
     if (suffix := Path(name).suffix.lower()) in (".onnx", ".pt2"):
         return "onnx" if suffix == ".onnx" else "pt2"
     if suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin"):
-        raise CloBenchError(f"{name} holds only weights. Give it as --checkpoint, and its architecture as --model.")
+        raise CloBenchError(
+            f"If {name} holds only weights, give it as --checkpoint, and its architecture as --model. If it holds a "
+            "whole pickled model, load it in a function and give --model file.py:function."
+        )
     if "/" in name and ":" not in name:
         raise CloBenchError(
             f"{name} is not a model folder. Give one that `clo-bench train` wrote, a timm name, or for a "

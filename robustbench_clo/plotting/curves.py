@@ -30,6 +30,7 @@ def mark_unconverged(panel: Any, x: Any, y: Any, rows: Sequence[Row], sign: str,
 def plot_success(panel: Any, curve: SuccessCurve, row: Row, **style: Any) -> None:
     """Add one curve of the success rate against passes to a panel."""
     [line] = panel.step(*curve, where="post", **style)
+    panel.update_datalim([(curve.queries[-1], 0)])  # without a correct image, the curve has no point
     if not row.converged:
         end = curve.queries[-1], curve.success_rate[-1]
         panel.annotate("≥", end, (3, 0), textcoords="offset points", va="center", color=line.get_color())

@@ -88,7 +88,9 @@ def _to_count(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
     """The arrays [budgets, images] whose sums over the images make up a row."""
     target = unit.targets(manifest.target)
     certified, attacked = unit.certified.astype(bool), unit.label != target
-    undecided, aimed = unit.robust & ~certified, attacked & (manifest.target is not None)
+    undecided = unit.robust & ~certified
+    # A misclassified image's runner-up is the class that it already has.
+    aimed = unit.clean_correct if isinstance(manifest.target, str) else attacked & (manifest.target is not None)
     return {
         "n": np.ones_like(unit.label),
         "correct": unit.clean_correct,

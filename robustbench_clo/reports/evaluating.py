@@ -94,9 +94,18 @@ def _writable(given: Any, option: str, endings: Sequence[str], dataset: Any = No
     if data and data.exists() and file.resolve().is_relative_to(data):
         raise CloBenchError(f"{option} {file} lies in the data set, and would pass for its labels. Put it elsewhere.")
     with explained(f"{file} cannot be written", f"Choose another {option}."):
+        # A list of labels may also lie beside its images.
+        if file.suffix.lower() == ".csv" and file.exists() and not _is_empty_or_ours(file):
+            raise CloBenchError(f"{option} {file} exists, and is no table of results. Name another file.")
         file.parent.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=file.parent).close()
     return file
+
+
+def _is_empty_or_ours(table: Path) -> bool:
+    with table.open("rb") as lines:
+        header = lines.readline()
+    return not header or b"clean_acc" in header
 
 
 def _compared(options: EvaluateOptions, models: Sequence[ModelSpec]) -> list[ModelReport]:

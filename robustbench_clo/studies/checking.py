@@ -8,6 +8,7 @@ from robustbench_clo.core.threats import threats_of
 from robustbench_clo.data.catalog import catalog_name, open_image_set, refuse_inside
 from robustbench_clo.data.labels import Vocabulary, read_label_map
 from robustbench_clo.evaluation.api import attacks_and_budgets
+from robustbench_clo.evaluation.masks import picture_of_region
 from robustbench_clo.evaluation.options import ModelOptions
 from robustbench_clo.evaluation.targets import target_named
 from robustbench_clo.evaluation.transfer import UNDEFENDED
@@ -68,6 +69,8 @@ def _check_evaluation(evaluation: EvaluationEntry, defended_untrained: set[str])
         raise CloBenchError(f"The source {evaluation.source_arm!r} has a defense that is not trained in.")
     if evaluation.source and evaluation.source != UNDEFENDED and not evaluation.source_arm:
         require_model(ModelSpec.parse(evaluation.source))
+    if evaluation.region is not None:
+        picture_of_region(evaluation.region)
     if evaluation.train_data and not isinstance(attack.instance, Trainable):
         raise CloBenchError("train_data is for attacks that train a universal patch.")
 
@@ -80,8 +83,8 @@ def _check_arm(run: Run) -> None:
         for link in Chain.load(run.defenses).needs_training:
             raise CloBenchError(f"{link.name} must be trained. Give the arm `train = {{}}`.")
         return
-    if arm.checkpoint or arm.test_size or arm.crop:
-        raise CloBenchError("A checkpoint, test_size or crop is for arms that are not trained.")
+    if arm.checkpoint or arm.test_size or arm.crop or arm.mean or arm.std:
+        raise CloBenchError("A checkpoint, test_size, crop, mean or std is for arms that are not trained.")
     if model.is_architecture:
         require_trainable(model.name)
     else:

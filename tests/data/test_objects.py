@@ -158,6 +158,14 @@ def test_npy_finds_its_labels(images, labels):
     assert images != "X_test" or contents(".")[1] == LABELS
 
 
+@pytest.mark.parametrize(("images", "labels"), [("images", "true_labels"), ("testX", "testY")])
+def test_npy_files_follow_the_names_of_an_npz_file(images, labels):
+    for name, values in ((images, LAST), (labels, LABELS), ("targets", [0] * 12)):
+        np.save(f"{name}.npy", values)
+    assert_gives(".")
+    assert_gives(f"{images}.npy")
+
+
 def test_bad_array_files():
     np.savez("pickled.npz", images=LAST, labels=np.array(WORDS, object))
     np.savez("short.npz", images=LAST, labels=LABELS[1:])

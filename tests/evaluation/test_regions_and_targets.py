@@ -92,8 +92,9 @@ def test_each_image_has_its_own_target(rule, attack, cnn, data):
     assert len({record.target for record in records}) > 2
     if rule == "runner-up":
         assert all(each.target == each.clean_scores.argsort()[-2] for each in records if each.clean_correct)
-    hits = sum(record.attacked_scores.argmax() == record.target for record in records)
-    assert (report.rows[0].target, report.rows[0].target_success) == (rule, hits / 24)
+    hits = sum(each.attacked_scores.argmax() == each.target for each in records if each.clean_correct)
+    assert (report.rows[0].target, report.rows[0].target_success) == (rule, hits / report.rows[0].n_correct)
+    assert report.rows[0].n_correct < 24
     assert hits > (12 if attack == "npixel" else 2)
     assert clo.verify("runs", cnn, data)[0].problems == []
 
@@ -123,3 +124,10 @@ def test_edits_on_a_grey_model_are_grey():
     records = list(clo.evaluate(model, data, "sparse-rs", budget=4, queries=50).records())
     assert any(record.broken for record in records)
     assert all(each.colors[::3] == each.colors[1::3] == each.colors[2::3] for each in records)
+
+
+@pytest.mark.parametrize(
+    "mask", [3 + 250 * MASK.byte(), 0.01 + 0.98 * MASK[None], Image.fromarray((3 + 250 * MASK.byte()).numpy())]
+)
+def test_a_mask_in_memory_is_read_as_a_file_is(mask, cnn, data):
+    assert clo.evaluate(cnn, data, "npixel-random", budget=1, region=mask).rows[0].region == 16 / 144

@@ -64,7 +64,9 @@ def test_pixels_from_0_to_255_are_recognised():
 def test_given_values_settle_it_and_verify_finds_them(monkeypatch):
     network, data = trained_behind([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     assert clo.evaluate(network, data, out="runs", **IMAGENET, **BLIND).rows[0].clean_acc == 1
-    assert clo.evaluate(network, data, out="runs", mean=0, std=1, **BLIND).rows[0].clean_acc < 0.6
+    insisted = clo.evaluate(network, data, out="runs", mean=0, std=1, **BLIND)
+    assert insisted.rows[0].clean_acc < 0.6
+    assert any("normalisation looks wrong" in note for note in insisted.notes)
     with monkeypatch.context() as unchecked:
         unchecked.setattr(opening, "check_normalisation", lambda *arguments: None)
         clo.evaluate(network, data, out="runs", seed=1, **BLIND)

@@ -128,3 +128,26 @@ def test_success_against_queries_counts_the_records(cnn, data):
     [panel] = report.success_figure().axes
     assert [y for line in panel.lines for y in line.get_ydata()] == frame.success_rate.tolist()
     assert len(panel.texts) == sum(not row.converged for row in report.rows)
+
+
+def test_a_table_replaces_only_an_earlier_table(cnn, data):
+    Path("labels.csv").write_text(labels := "path,label\na.png,0\n")
+    with pytest.raises(clo.CloBenchError, match="no table of results"):
+        clo.evaluate(cnn, data, **QUICK, table="labels.csv")
+    assert Path("labels.csv").read_text() == labels
+    for budget in (1, 2):
+        clo.evaluate(cnn, data, "npixel-random", budget=budget, table="t.csv")
+    assert "attack_acc_2" in pd.read_csv("t.csv")
+
+
+def test_several_models_are_verified_at_once(data):
+    models = [factory("a.py", 0), factory("b.py", 1)]
+    clo.evaluate(models, data, **QUICK, out="runs")
+    assert sorted(each.skipped for each in clo.verify("runs", models[0], data)) == [False, True]
+    assert [(each.skipped, each.problems) for each in clo.verify("runs", models, data)] == [(False, [])] * 2
+
+
+def test_success_is_plotted_without_a_correct_image(cnn, data):
+    wrong = (cnn(data[0] / 255).argmax(1) + 1) % 4
+    [panel] = clo.evaluate(cnn, (data[0], wrong), **QUICK).success_figure().axes
+    assert panel.get_xlim()[1] > QUICK["queries"]
