@@ -68,7 +68,7 @@ def test_given_values_settle_it_and_verify_finds_them(monkeypatch):
     assert insisted.rows[0].clean_acc < 0.6
     assert any("normalisation looks wrong" in note for note in insisted.notes)
     with monkeypatch.context() as unchecked:
-        unchecked.setattr(opening, "check_normalisation", lambda *arguments: None)
+        unchecked.setattr(opening, "advice_on_normalisation", lambda *arguments: None)
         clo.evaluate(network, data, out="runs", seed=1, **BLIND)
     assert [(each.problems, each.skipped) for each in clo.verify("runs", network, data)] == [([], False)] * 3
 
