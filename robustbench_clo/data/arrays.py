@@ -39,7 +39,7 @@ def open_npz(file: Path, split: str | None) -> ImageSet:
     with explained(f"{file} cannot be read as npz"), zipfile.ZipFile(file) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
     images, labels, names, split = _roles(keys, split, file)
-    classes = list(map(str, _load(file, names).astype(str))) if names else None
+    classes = _load_names(file, names) if names else None
     return _open(with_split(file.name, split), file, images, _load(file, labels), classes)
 
 
@@ -51,23 +51,25 @@ def holds_only_arrays(folder: Path) -> bool:
 
 def open_npy_folder(folder: Path, split: str | None) -> ImageSet:
     """Open a folder of files such as `x_test.npy` and `y_test.npy`."""
-    images, labels, names, _ = _roles(_npy_stems(folder), split, folder)
-    classes = list(map(str, _load(folder / f"{names}.npy", None).astype(str))) if names else None
+    return _open_in(folder, *_roles_in(folder, split))
+
+
+def _roles_in(folder: Path, split: str | None) -> tuple[str, str, str | None]:
+    return _roles([file.stem for file in sorted(folder.glob("[!.]*.npy"))], split, folder)[:3]
+
+
+def _open_in(folder: Path, images: str, labels: str, names: str | None) -> ImageSet:
+    classes = _load_names(folder / f"{names}.npy", None) if names else None
     return _open(f"{images}.npy", folder / f"{images}.npy", None, _load(folder / f"{labels}.npy", None), classes)
-
-
-def _npy_stems(folder: Path) -> list[str]:
-    return [file.stem for file in sorted(folder.glob("[!.]*.npy"))]
 
 
 def open_npy(file: Path) -> ImageSet:
     """Open an array of images, with labels from the file of the matching name or else from `labels.npy`."""
-    split = _split_in(file.stem) or None
-    images = None
+    roles = None
     with suppress(CloBenchError):  # the folder's names may follow no rule, as in CIFAR-10-C
-        images, *_ = _roles(_npy_stems(file.parent), split, file)
-    if images == file.stem:
-        return open_npy_folder(file.parent, split)
+        roles = _roles_in(file.parent, _split_in(file.stem) or None)
+    if roles and roles[0] == file.stem:
+        return _open_in(file.parent, *roles)
     stems = [IMAGE_WORD.sub(word, file.stem) for word in ("true_labels", "labels", "label", "y", "Y")]
     stems += [f"{file.stem}_labels", f"labels_{file.stem}", "labels"]
     for other in (file.with_stem(stem) for stem in stems if stem != file.stem):
@@ -126,6 +128,10 @@ def _load(file: Path, key: str | None) -> Any:
         _header(stream, file)
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
+
+
+def _load_names(file: Path, key: str | None) -> list[str]:
+    return list(map(str, _load(file, key).astype(str)))
 
 
 def _open(name: str, file: Path, key: str | None, labels: Any, classes: list[str] | None) -> ImageSet:

@@ -17,7 +17,7 @@ from robustbench_clo.evaluation.task import Task
 
 
 def read_region(given: Any, task: Task) -> Region | None:
-    """The white pixels of an image file, or the true values of an array. None if that is the whole image."""
+    """The white pixels of the mask, in the image that is attacked. None if that is the whole image."""
     picture, framing = picture_of_region(given), task.framing
     size = picture.height, picture.width
     if size == framing.size:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
+from browser import needs_browser, opened
 from scipy.special import softmax
 from scipy.stats import binom
 from sklearn import metrics
@@ -208,17 +208,12 @@ def test_unfinished_damaged_and_missing_results(stored):
     assert json.loads(CliRunner().invoke(app, ["leaderboard", "copy/deep/b", str(stored[0]), "--json"]).stdout)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+@needs_browser
 def test_the_page_sorts_filters_and_loads_nothing():
     for name, wobble in (("b", 0), (HOSTILE, 0.02), ("a", 0.2)):
         clo.evaluate(named(name, wobble), DATA, ["standard", "npixel-random"], budget=1, queries=5, out="runs")
     clo.leaderboard("runs", "board.html", gallery=2, dataset=DATA)
-    with sync_playwright() as playwright:
-        page, trouble = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("pageerror", trouble.append)
-        page.on("console", trouble.append)
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request))
-        page.goto(Path("board.html").resolve().as_uri())
+    with opened("board.html") as (page, trouble):
         board = page.locator(".board").first
 
         def column(number):

@@ -5,14 +5,13 @@ import html
 import io
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from browser import needs_browser, opened
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from toys import Scripted, linear, write_folders
 from typer.testing import CliRunner
 
@@ -28,17 +27,12 @@ def text_of(element, file="page.html"):
     return html.unescape(re.search(rf'id="{element}">(.*?)</(p|pre|ul|table)>', Path(file).read_text(), re.DOTALL)[1])
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no Chromium")
+@needs_browser
 def test_the_page_shows_the_records_loads_nothing_and_fits_a_phone(cnn, data):
     cnn.class_names = [HOSTILE, "b", "c", "d"]
     report = clo.evaluate(cnn, data, ["npixel", "sparse-rs"], budget="1,2", queries=6, report="page.html")
     worst = report.rows[-2:]
-    with sync_playwright() as playwright:
-        page, trouble = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("pageerror", trouble.append)
-        page.on("console", trouble.append)
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request))
-        page.goto(Path("page.html").resolve().as_uri())
+    with opened("page.html") as (page, trouble):
         assert f"2 pixels of each image cut the model's accuracy from 92% to {worst[1].attack_acc:.0%}" in (
             page.inner_text("#verdict")
         )
