@@ -1,6 +1,7 @@
 """The commands `evaluate` and `verify`."""
 
 import json
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,18 +27,25 @@ def evaluate(
       clo-bench evaluate --model resnet50 --budget 1,4 --report report.html
       clo-bench evaluate --model resnet50 --defense lgs --attack patch --budget 5%
       clo-bench evaluate --model a.onnx --model b.onnx --dataset cifar10
+      clo-bench evaluate --model a.onnx --board results/cifar10
     """
     with shared_work() as progress:
         threshold = None if fail_under is None else parse_threshold(fail_under)
         report = clo.evaluate(**given(options), progress=progress)
     if as_json:
         print(json.dumps([asdict(row) for row in report.rows], indent=2))
+    elif board := report.leaderboard:
+        terminal.print_tables(board.tables_with(report.manifests), board.notes)
     elif len(report.models) > 1:
         terminal.print_tables([report.table], [LEGEND])
     else:
         terminal.print_rows(report.rows)
     notes = [*report.notes, f"Records are in {options['out']}."]
     notes += [f"The table is in {file}." for file in options["table"] or ()]
+    if options["board"]:
+        folder = options["board"].parent.parent if options["board"].is_file() else options["board"]
+        command = shlex.join(["clo-bench", "leaderboard", str(folder), str(options["out"]), "--out", "board.html"])
+        notes.append(f"`{command}` writes the page.")
     if options["report"]:
         notes.append(f"The page is in {options['report']}. Its examples are images of the data set.")
     for note in notes:
@@ -54,6 +62,7 @@ def verify(
     dataset: Annotated[str | None, Option(help="Read the images from this data set, if they have moved.")] = None,
     defense: Annotated[list[str] | None, Option(help="Use this defense. A file.py must be named here.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Load --model's weights from this file or `train` folder.")] = None,
+    only: Annotated[str | None, Option(help="Check only the evaluation whose key starts with this.")] = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -67,7 +76,14 @@ def verify(
     """
     with user_errors(), terminal.progress_bar() as progress:
         verdicts = clo.verify(
-            folder, model, dataset, defense=defense or None, checkpoint=checkpoint, device=device, progress=progress
+            folder,
+            model,
+            dataset,
+            defense=defense or None,
+            checkpoint=checkpoint,
+            only=only,
+            device=device,
+            progress=progress,
         )
     if as_json:
         print(json.dumps([asdict(verdict) for verdict in verdicts], indent=2))

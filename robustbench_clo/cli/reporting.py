@@ -14,6 +14,7 @@ from robustbench_clo.core.options import DATASET_HELP
 from robustbench_clo.evaluation.options import BUDGET_HELP, QUERIES_HELP
 
 TABLES_SHOWN, ROWS_SHOWN = 10, 20
+PUBLISH_HELP = "Add the results to the board in this folder, as compact records without the paths of this machine."
 SET_HELP = "Set an axis of the study file's grid, as AXIS=VALUE. An axis that is set several times takes each value."
 
 
@@ -85,6 +86,7 @@ def leaderboard(
     figures: Annotated[Path | None, Option(help="Save the figures in this folder, as PNG and PDF.")] = None,
     gallery: Annotated[int, Option(help="Show this many attacked images of each model on the HTML page.")] = 0,
     dataset: Annotated[str | None, Option(help="Read the gallery's images from here, if they have moved.")] = None,
+    publish: Annotated[Path | None, Option(help=PUBLISH_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank stored evaluations by their accuracy under the `standard` attack.
@@ -93,9 +95,12 @@ def leaderboard(
       clo-bench leaderboard runs
       clo-bench leaderboard runs --out leaderboard.html --gallery 4
       clo-bench leaderboard runs more-runs --out table.tex --figures figures
+      clo-bench leaderboard runs --publish my-board --out my-board/index.html
     """
     with user_errors(), terminal.progress_bar() as progress:
-        board = clo.leaderboard(folders, out, figures=figures, gallery=gallery, dataset=dataset, progress=progress)
+        board = clo.leaderboard(
+            folders, out, figures=figures, gallery=gallery, dataset=dataset, publish_to=publish, progress=progress
+        )
     if as_json:
         print(json.dumps(board.rows, indent=2))
     shown = [] if as_json else board.tables

@@ -49,6 +49,8 @@ def open_image_set(
 
     `version` is the `selection.VERSION` of stored results, whose images are read by the rules of their time.
     """
+    if isinstance(dataset, ImageSet):
+        return dataset
     earlier_rules = version is not None and version < 3
     if name := catalog_name(dataset):
         entry = CATALOG[name]

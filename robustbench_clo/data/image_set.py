@@ -41,6 +41,8 @@ class ImageSet:
     """Every row's label, where that is known without reading an image."""
     earlier_rules: bool = False
     """Whether it is read as it was before version 3 of the rules, so that older results can be verified."""
+    chosen: Sequence[int] = ()
+    """The rows of stored results, which `select` returns for a limit of their number."""
 
     def subset(self, rows: Sequence[int]) -> ImageSet:
         """Return an image set of only these ascending rows, numbered from zero."""
@@ -48,7 +50,7 @@ class ImageSet:
         def read(chosen: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
             return self.read([rows[row] for row in chosen])
 
-        return replace(self, size=len(rows), label=lambda row: self.label(rows[row]), read=read)
+        return replace(self, size=len(rows), label=lambda row: self.label(rows[row]), read=read, chosen=())
 
     def cached(self) -> ImageSet:
         """Return the same image set with a cache of the first images that it reads."""

@@ -20,6 +20,8 @@ def select(image_set: ImageSet, limit: int | None, seed: int, version: int = VER
     """Choose `limit` rows: the first ones, or a seeded stratified sample if the order of rows follows the classes."""
     if image_set.size == 0:
         raise CloBenchError(f"The data set {image_set.name} holds no images.")
+    if image_set.chosen and limit == len(image_set.chosen):
+        return list(image_set.chosen)
     if limit is None or limit >= image_set.size:
         return list(range(image_set.size))
     if not (_is_sorted(image_set) or (version > 1 and _follows_classes(image_set, limit))):

@@ -25,6 +25,7 @@ from robustbench_clo.models.spec import ModelSpec
 from robustbench_clo.plugins.chains import Chain, Defenses, Stored, listed, locate_defenses
 from robustbench_clo.plugins.registry import PluginIdentity, is_file_plugin
 from robustbench_clo.records.consistency import manifest_problems, record_problems
+from robustbench_clo.records.images import images_of
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.record import RecordArrays
 from robustbench_clo.records.setup import Setup
@@ -61,6 +62,7 @@ def verify(
     *,
     defense: Defenses | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    only: str | None = None,
     device: str | None = None,
     progress: Progress = no_progress,
 ) -> list[Verdict]:
@@ -75,6 +77,7 @@ def verify(
         dataset: The data set, if it has moved or was a Python object.
         defense: The defense or defenses, if they came from a file or were Python objects.
         checkpoint: The weights to load into `model`.
+        only: The start of one evaluation's key, as its verdict and the leaderboard show it. The others are left out.
         device: "cpu", "cuda" or "cuda:N". The default is CUDA if it is present.
         progress: A function that is called with the current step and the share of it that is done.
 
@@ -91,12 +94,15 @@ def verify(
     """
     if isinstance(model, list | tuple):
         options: dict[str, Any] = {"defense": defense, "checkpoint": checkpoint, "device": device, "progress": progress}
+        options["only"] = only
         tries = zip(*(verify(out, each, dataset, **options) for each in model or [None]), strict=True)
         return [max(each, key=lambda verdict: (bool(verdict.problems), not verdict.skipped)) for each in tries]
     store = Store(out)
     manifests = {key: store.read_manifest(key) for key in store.manifest_keys()}
     if not manifests:
         raise CloBenchError(f"{out} holds no evaluations. Name the folder that `evaluate` was given as --out.")
+    if only and not (manifests := {key: each for key, each in manifests.items() if key.startswith(only)}):
+        raise CloBenchError(f"{out} holds no evaluation whose key starts with {only}. Leave out --only.")
     if checkpoint and model is None:
         raise CloBenchError("--checkpoint needs --model, to name its architecture.")
     spec = ModelSpec.parse(model).absolute()
@@ -111,7 +117,11 @@ def verify(
                 setup = _setup(manifest, networks[key], dataset, defense)
                 given_defense = defense if manifest.defense else None
                 loaded = ModelSpec.parse(setup.model or networks[key])
-                with open_task(setup, choose_device(device), loaded, dataset, given_defense, replays=True) as task:
+                images = dataset
+                if setup.by_content:
+                    images = images_of(store, manifest, dataset)
+                    setup = setup.model_copy(update={"dataset": None, "limit": len(images.chosen)})
+                with open_task(setup, choose_device(device), loaded, images, given_defense, replays=True) as task:
                     problems += _replay(task, manifest, store, count, progress)
                     problems += _wrong_names(task, manifest, spec if spec.name else loaded, unchecked)
         except CloBenchError as error:
@@ -190,6 +200,8 @@ def _setup(manifest: Manifest, network: nn.Module | None, dataset: Any, defense:
     update: dict[str, Stored] = {}
     if network is not None:
         update["model"] = update["checkpoint"] = None
+    elif stored.model and stored.model.startswith("./") and not Path(stored.model.partition(":")[0]).exists():
+        raise CloBenchError(f"These results were made with {stored.model}. Name your copy of it with --model.")
     elif stored.model is None or ModelSpec.parse(stored.model).runs_code:
         checkpoint = f" --checkpoint {stored.checkpoint}" if stored.checkpoint else ""
         raise _must_be_named("model", stored.model and stored.model + checkpoint)
@@ -247,6 +259,8 @@ def _replay(task: Task, manifest: Manifest, store: Store, count: Counter[str], p
 def _wrong_facts(task: Task, manifest: Manifest, fingerprints: list[int]) -> Iterator[str]:
     """Yield a problem for each field of the manifest that differs from its recomputed value."""
     facts = facts_of(task, fingerprints)
+    if manifest.setup.by_content:
+        del facts["images_key"]  # another copy may number its classes differently
     if manifest.converges is not None and manifest.source is None:
         facts["flags"] = task.flags
     if manifest.converges is None or UNKNOWN_TRAINING in (*task.flags, *manifest.flags):

@@ -30,6 +30,8 @@ class Setup(BaseModel, frozen=True):
     keep_trained_on: bool = False
     selection: int = 1
     """The version of the rules by which inputs are read and `limit` chooses rows."""
+    by_content: Annotated[bool, IF_SET] = False
+    """True if the images are those of a board, which are found by their content and not by `limit`."""
 
     @property
     def normalisation(self) -> Normalisation | None:

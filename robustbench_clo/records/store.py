@@ -23,6 +23,7 @@ from robustbench_clo.core.edits import to_bytes, to_unit
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.files import LOCK, key_of, write_whole
 from robustbench_clo.data.images import as_png, picture_of, pixels_of
+from robustbench_clo.records.descriptions import Description
 from robustbench_clo.records.manifest import Manifest, Unit
 from robustbench_clo.records.record import FORMAT_VERSION, REQUIRED, Record, RecordArrays, from_table, to_table
 
@@ -55,8 +56,11 @@ class Store:
                     if same_logits(stored, signature.numpy()):
                         return key
                     key = key_of(key)
-                self._write(self._path("models", key, "json"), json.dumps(signature.tolist()).encode())
+                self.write_signature(key, signature.numpy())
         return key
+
+    def write_signature(self, key: str, signature: NDArray[Any]) -> None:
+        self._write(self._path("models", key, "json"), json.dumps(signature.tolist()).encode())
 
     def signature(self, key: str) -> NDArray[np.float64] | None:
         """The stored logits on fixed images of the model with this key, or None if there are none."""
@@ -69,7 +73,7 @@ class Store:
         return sorted(path.stem for path in self.root.glob("evaluations/*.json") if HASH.fullmatch(path.stem))
 
     def read_manifest(self, key: str) -> Manifest:
-        path = self._manifest_path(key)
+        path = self.manifest_path(key)
         with explained(f"{path} is damaged", "Delete it and run the evaluation again: its records are kept."):
             content = json.loads(path.read_bytes())
             if content["format_version"] > FORMAT_VERSION:
@@ -77,7 +81,18 @@ class Store:
             return Manifest.model_validate(content)
 
     def write_manifest(self, key: str, manifest: Manifest) -> None:
-        self._write(self._manifest_path(key), manifest.model_dump_json().encode())
+        self._write(self.manifest_path(key), manifest.model_dump_json().encode())
+
+    def read_description(self, key: str) -> Description:
+        """The description of an evaluation's model, which is empty unless a study or `--publish` has stored one."""
+        if not (path := self._path("descriptions", key, "json")).exists():
+            return Description()
+        with explained(f"{path} is damaged", "Mend or delete it: the records are kept."):
+            return Description.model_validate_json(path.read_bytes())
+
+    def write_description(self, key: str, description: Description) -> None:
+        content = description.model_dump_json(exclude_defaults=True, indent=1).encode()
+        self._write(self._path("descriptions", key, "json"), content)
 
     def read_table(self, key: str, columns: Sequence[str] | None = None) -> pa.Table | None:
         """A unit's records as a table, or None if the unit is unfinished or its file is damaged."""
@@ -94,13 +109,21 @@ class Store:
             yield from self.unit_records(unit)
 
     def unit_records(self, unit: Unit) -> list[Record]:
-        return from_table(self._finished(unit, None))
+        return from_table(self.unit_table(unit))
+
+    def first_budget(self, manifest: Manifest, column: str) -> list[Any]:
+        """One column of the records, with a value for each image."""
+        return [
+            value
+            for unit in manifest.units
+            for value in self.unit_table(unit, [column])[column].to_pylist()[: len(unit.indices)]
+        ]
 
     def arrays(self, manifest: Manifest) -> Iterator[RecordArrays]:
         for unit in manifest.units:
-            yield RecordArrays.of(self._finished(unit, RecordArrays.COLUMNS), len(manifest.budgets))
+            yield RecordArrays.of(self.unit_table(unit, RecordArrays.COLUMNS), len(manifest.budgets))
 
-    def _finished(self, unit: Unit, columns: Sequence[str] | None) -> pa.Table:
+    def unit_table(self, unit: Unit, columns: Sequence[str] | None = None) -> pa.Table:
         if (table := self.read_table(unit.key, columns)) is None:
             raise CloBenchError(f"{self._records_path(unit.key)} is missing or damaged. Run the evaluation again.")
         return table
@@ -112,8 +135,18 @@ class Store:
         return self._records_path(unit.key).exists()
 
     def write_records(self, key: str, records: Sequence[Record]) -> None:
+        self._write_table(key, to_table(records))
+
+    def write_compact(self, key: str, table: pa.Table) -> None:
+        """Write a unit in as few bytes as Parquet allows, which takes longer."""
+        encodings = {f"{name}_scores.list.element": "BYTE_STREAM_SPLIT" for name in ("clean", "attacked")}
+        encodings["positions.list.element"] = "DELTA_BINARY_PACKED"
+        leave_out = dict.fromkeys(("use_dictionary", "write_statistics", "store_schema"), False)
+        self._write_table(key, table, column_encoding=encodings, compression_level=19, **leave_out)
+
+    def _write_table(self, key: str, table: pa.Table, **options: Any) -> None:
         buffer = pa.BufferOutputStream()
-        pq.write_table(to_table(records), buffer, compression="zstd", write_page_checksum=True)
+        pq.write_table(table, buffer, compression="zstd", write_page_checksum=True, **options)
         self._write(self._records_path(key), buffer.getvalue().to_pybytes())
 
     def patch_path(self, key: str) -> Path:
@@ -128,7 +161,7 @@ class Store:
     def write_patch(self, key: str, picture: Tensor) -> None:
         self._write(self.patch_path(key), as_png(picture_of(to_bytes(picture).cpu())))
 
-    def _manifest_path(self, key: str) -> Path:
+    def manifest_path(self, key: str) -> Path:
         return self.root / "evaluations" / f"{key}.json"
 
     def _records_path(self, key: str) -> Path:

@@ -20,6 +20,7 @@ from robustbench_clo.plugins.chains import listed
 from robustbench_clo.reports.options import ReportOptions
 from robustbench_clo.reports.report import TABLE_FORMATS, Report
 from robustbench_clo.runtime.workers import current_workers
+lazy from robustbench_clo.reports.joining import join
 lazy from robustbench_clo.reports.model_page import model_page
 
 
@@ -33,7 +34,7 @@ def evaluate(options: ReportOptions) -> Report:
     Returns:
         A report. Its `rows` hold the scores of each model and attack at each budget, and of a model's worst case if
         there are several attacks. Its `notes` say how to read them, `to_frame()` gives them as a DataFrame, and
-        `records()` gives the result for each image.
+        `records()` gives the result for each image. With `board`, its `leaderboard` has the board's rows and yours.
 
     Raises:
         CloBenchError: An option, a model or the data cannot be used. The message says what to change.
@@ -48,7 +49,9 @@ def evaluate(options: ReportOptions) -> Report:
     models, leads = _models_of(options), current_workers().leads
     tables = [_writable(file, "--table", TABLE_FORMATS, options.dataset) for file in listed(options.table) if leads]
     page = _writable(options.report, "--report", (".html", ".htm")) if options.report and leads else None
-    if len(models) > 1:
+    if options.board is not None:
+        report = join(options, models)
+    elif len(models) > 1:
         report = Report(_compared(options, models))
     else:
         with open_job(replace(options, model=models[0])) as job:

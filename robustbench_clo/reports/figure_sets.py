@@ -1,9 +1,11 @@
-"""Chooses what the figures show: for each scenario (images and kind of threat), a curve for each top classifier."""
+"""Chooses what the figures show: for each scenario (images and kind of threat), a curve for each top model or arm."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from robustbench_clo.records.scores import Row
+from robustbench_clo.reports.arms import mean_row
+from robustbench_clo.reports.boards import Line, lines_of
 from robustbench_clo.reports.ranking import BoardRow, grouped, scenario_titles
 from robustbench_clo.reports.results import Result
 
@@ -13,10 +15,12 @@ MAX_FIGURE_SETS, MAX_CLASSIFIERS = 8, 10
 @dataclass(frozen=True)
 class Curve:
     name: str
+    style: int
+    """The number of its colour and marker."""
     results: list[Result]
-    """One result for each budget, from the smallest up."""
+    """One result for each budget, from the smallest up. For an arm, they are those of its first seed."""
     rows: list[Row]
-    """The best known accuracies at these budgets."""
+    """The best known accuracies at these budgets, as means over an arm's seeds."""
     focus: Result
     """The result for figures of a single budget. It is the nearest to the budget that most classifiers share."""
 
@@ -32,43 +36,63 @@ class FigureSet:
     """How many further classifiers the figures have no room for."""
 
 
-def figure_sets(board_rows: Sequence[BoardRow]) -> list[FigureSet]:
-    """One set for each scenario, in the order of the tables, so that the ranked ones come first."""
-    board_row_of = {board_row.result: board_row for board_row in board_rows}
-    titles, found = scenario_titles(list(board_row_of)), []
+def styles_of(board_rows: Sequence[BoardRow]) -> dict[str, int]:
+    """Number the arms by name, so that each has one colour whatever its rank, the budget and the threat."""
+    return {arm: number for number, arm in enumerate(sorted({board_row.arm for board_row in board_rows}))}
 
-    def order(curve: Curve) -> tuple[bool, int, int]:
-        rank = board_row_of[curve.focus].rank
-        return not rank, -curve.focus.row.queries, rank or -_robust(curve.focus)
 
-    for results in grouped(board_row_of, lambda result: result.scenario)[:MAX_FIGURE_SETS]:
-        by_budget = grouped(sorted(results, key=lambda result: result.pixels), lambda result: result.pixels)
-        common = max(reversed(by_budget), key=lambda group: len({result.classifier for result in group}))[0].pixels
-        by_classifier = grouped(results, lambda result: result.classifier)
-        curves = sorted((_curve(own, board_row_of, common) for own in by_classifier), key=order)
-        if len({curve.focus.row.queries for curve in curves}) > 1:
-            curves = [replace(curve, name=f"{curve.focus.row.queries:,} passes: {curve.name}") for curve in curves]
-        threat = "pixels" if results[0].row.threat == "pixels" else "a patch"
-        title = f"{titles[results[0].scenario]}, against {threat}"
-        found.append(FigureSet(title, curves[:MAX_CLASSIFIERS], max(0, len(curves) - MAX_CLASSIFIERS)))
+def scenarios_of(board_rows: Sequence[BoardRow]) -> dict[str, list[BoardRow]]:
+    """The rows of each scenario under its title, in the order of the tables, so that the ranked ones come first."""
+    titles, found = scenario_titles([each.result for each in board_rows]), {}
+    for group in grouped(board_rows, lambda each: each.result.scenario):
+        result = group[0].result
+        found[f"{titles[result.scenario]}, against {'a patch' if result.row.side else 'pixels'}"] = group
     return found
 
 
-def _curve(own: list[Result], board_row_of: dict[Result, BoardRow], focus_pixels: int) -> Curve:
-    """One classifier's results under its strongest attack, which may have been run one budget at a time."""
-    strongest = min(own, key=lambda each: (not board_row_of[each].rank, each.row.setting, -each.row.queries))
-    alike = sorted((each for each in own if _attack_of(each) == _attack_of(strongest)), key=lambda each: each.pixels)
-    results = [min(equals, key=_robust) for equals in grouped(alike, lambda each: each.pixels)]
-    remark = "" if board_row_of[strongest].rank else f" ({strongest.row.attack}, not ranked)"
+def figure_sets(board_rows: Sequence[BoardRow]) -> list[FigureSet]:
+    styles, found = styles_of(board_rows), []
+    for title, group in list(scenarios_of(board_rows).items())[:MAX_FIGURE_SETS]:
+        lines = sorted(lines_of(group), key=_pixels)
+        common = _pixels(max(reversed(grouped(lines, _pixels)), key=lambda at: len({line[0].arm for line in at}))[0])
+        ranked = {line[0].arm for line in lines if line[0].rank}
+        curves = {own[0][0].arm: _curve(own, styles, common, lines) for own in grouped(lines, lambda line: line[0].arm)}
+        best = sorted(curves, key=lambda arm: (arm not in ranked, -_focus_accuracy(curves[arm])))[:MAX_CLASSIFIERS]
+        shown = [curves[arm] for arm in best]
+        if len({curve.focus.row.queries for curve in shown}) > 1:
+            shown = [replace(curve, name=f"{curve.focus.row.queries:,} passes: {curve.name}") for curve in shown]
+        found.append(FigureSet(title, shown, len(curves) - len(shown)))
+    return found
+
+
+def _curve(own: list[list[BoardRow]], styles: dict[str, int], focus_pixels: int, lines: Sequence[Line]) -> Curve:
+    """One arm under one attack, which may have been run one budget at a time.
+
+    That is a ranked attack if there is one, and then the one that most arms faced, so that curves can be compared.
+    """
+
+    def preference(line: Line) -> tuple[bool, str, int, int]:
+        faced = {other[0].arm for other in lines if _attack_of(other) == _attack_of(line)}
+        return not line[0].rank, line[0].result.row.setting, -len(faced), -line[0].result.row.queries
+
+    chosen = min(own, key=preference)
+    alike = grouped((line for line in own if _attack_of(line) == _attack_of(chosen)), _pixels)
+    points = [min(equals, key=lambda line: (-len(line), line[0].result.row.n_robust)) for equals in alike]
+    results, first = [min(line, key=lambda each: each.name).result for line in points], chosen[0]
+    rows = [mean_row([each.known.row for each in line]) for line in points]
+    remark = "" if first.rank else f" ({first.result.row.attack}, not ranked)"
     focus = min(results, key=lambda each: abs(each.pixels - focus_pixels))
-    rows = [board_row_of[each].known.row for each in results]
-    return Curve(board_row_of[strongest].name + remark, results, rows, focus)
+    return Curve(first.arm + remark, styles[first.arm], results, rows, focus)
 
 
-def _attack_of(result: Result) -> object:
-    row = result.row
-    return result.manifest.identity.attack, row.queries, row.source, row.target
+def _attack_of(line: Line) -> object:
+    row = line[0].result.row
+    return line[0].result.manifest.identity.attack.name, row.queries, row.source is None, row.target
 
 
-def _robust(result: Result) -> int:
-    return result.row.n_robust
+def _pixels(line: Line) -> int:
+    return line[0].result.pixels
+
+
+def _focus_accuracy(curve: Curve) -> float:
+    return curve.rows[curve.results.index(curve.focus)].attack_acc

@@ -11,6 +11,7 @@ from robustbench_clo.data.batch import Batch
 from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.data.images import as_png, picture_of
 from robustbench_clo.plotting.examples import tile
+from robustbench_clo.records.images import images_of
 from robustbench_clo.reports.figure_sets import Curve
 
 MAX_EXAMPLES = 24
@@ -35,7 +36,11 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
     if not has_images(curve, dataset):
         return
     setup = manifest.setup
-    image_set = open_image_set(setup.dataset if dataset is None else dataset, setup.split, setup.limit, setup.selection)
+    if setup.by_content:
+        image_set = images_of(result.store, manifest, dataset)
+    else:
+        place = setup.dataset if dataset is None else dataset
+        image_set = open_image_set(place, setup.split, setup.limit, setup.selection)
     changed = f"{image_set.name} no longer holds the images that were scored. Name them with --dataset."
     for unit in manifest.units:
         records = [record for record in result.store.unit_records(unit) if record.budget == str(result.row.budget)]

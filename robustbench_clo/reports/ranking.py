@@ -4,16 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
 from math import isqrt
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from scipy.special import bdtr
 
+from robustbench_clo.core.files import key_of
 from robustbench_clo.records.consistency import STANDARD
 from robustbench_clo.records.wording import budget_text, region_text
+from robustbench_clo.reports.arms import arm_of
 from robustbench_clo.reports.best_known import BestKnown, best_known
+from robustbench_clo.reports.board_file import plain_name
 from robustbench_clo.reports.results import Result
 from robustbench_clo.reports.tables import with_interval
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
@@ -38,7 +41,22 @@ class BoardRow:
     less_attacked: bool = False
     """True if it may rank above another row only because more attacks were run on that one."""
     p_next: float | None = None
-    """The p-value of McNemar's test against the next row of its board."""
+    """The p-value of McNemar's test against the next row of its board. Arms of several seeds have none."""
+    p_against: str = ""
+    """The name of that next row."""
+
+    @property
+    def arm(self) -> str:
+        return arm_of(self.name)
+
+    @cached_property
+    def board_key(self) -> str:
+        """A key of its board, which is empty if it is not ranked."""
+        return key_of(_board_key(self.result)) if self.board else ""
+
+    @property
+    def flags(self) -> list[str]:
+        return [*self.result.row.flags, *["less-attacked"] * self.less_attacked]
 
     @cached_property
     def flat(self) -> dict[str, Any]:
@@ -64,19 +82,22 @@ class BoardRow:
             "parameters": manifest.parameters,
             "latency_ms": self.latency_ms,
             "device": manifest.identity.device,
-            "flags": " ".join([*row.flags, *["less-attacked"] * self.less_attacked]) or None,
+            "flags": " ".join(self.flags) or None,
             "unranked_because": self.reason or None,
             **with_interval("success_rate", row.success_rate, row.success_rate_ci),
             "median_pixels": row.median_pixels,
             "region": row.region,
+            "arm": self.arm,
+            "p_against": self.p_against or None,
+            "evaluation": manifest.key,
         }
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
-    """Group the results by a key, in the order in which the keys first appear."""
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Group the items by a key, in the order in which the keys first appear."""
     groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
+    for item in items:
+        groups[key(item)].append(item)
     return list(groups.values())
 
 
@@ -91,6 +112,9 @@ def rank(results: Sequence[Result]) -> list[BoardRow]:
     def board_row(result: Result, **ranking: Any) -> BoardRow:
         return BoardRow(result, names[result.classifier], known[result], latencies[result], **ranking)
 
+    def robust(arm: Sequence[Result]) -> float:
+        return fmean(known[result].row.n_robust for result in arm)
+
     reasons = {result: reason for result in results if (reason := _why_unranked(result, known[result]))}
     ranked = []
     for board in grouped((result for result in results if result not in reasons), _board_key):
@@ -98,11 +122,15 @@ def rank(results: Sequence[Result]) -> list[BoardRow]:
         reasons |= {other: "another run of it found as much or more" for _, *others in runs for other in others}
         board = sorted((strongest for strongest, *_ in runs), key=order)
         title = _board_title(board[0], titles[board[0].scenario])
-        ranks = {known[result].row.n_robust: at for at, result in reversed(list(enumerate(board, 1)))}
-        tests = [*(_mcnemar(*pair, known) for pair in pairwise(board)), None]
-        for result, p_next, flag in zip(board, tests, _less_attacked(board, known), strict=True):
-            position = ranks[known[result].row.n_robust]
-            ranked.append(board_row(result, board=title, rank=position, p_next=p_next, less_attacked=flag))
+        flags = dict(zip(board, _less_attacked(board, known), strict=True))
+        arms = sorted(grouped(board, lambda result: arm_of(names[result.classifier])), key=robust, reverse=True)
+        ranks = {robust(arm): at for at, arm in reversed(list(enumerate(arms, 1)))}
+        for arm, below in zip(arms, [*arms[1:], []], strict=True):
+            p_next = _mcnemar(arm[0], below[0], known) if len(arm) == len(below) == 1 else None
+            test = {} if p_next is None else {"p_next": p_next, "p_against": arm_of(names[below[0].classifier])}
+            ranked += [
+                board_row(each, board=title, rank=ranks[robust(arm)], less_attacked=flags[each], **test) for each in arm
+            ]
     return ranked + [board_row(result, reason=reasons[result]) for result in results if result in reasons]
 
 
@@ -180,10 +208,10 @@ def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
 
 
 def _names(results: Sequence[Result]) -> dict[str, str]:
-    def name(result: Result) -> str:
-        return result.alias or " + ".join(filter(None, (result.row.model, result.row.defense)))
-
-    return _told_apart({result.classifier: name(result) for result in results})
+    """Each classifier's first given name, so that a further attack does not rename a board's row."""
+    names = {result.classifier: plain_name(result.manifest) for result in reversed(results)}
+    names |= {result.classifier: name for result in reversed(results) if (name := result.description.name)}
+    return _told_apart(names)
 
 
 def _told_apart(names: dict[str, str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ def command_of(options: ReportOptions) -> str | None:
             return None
         texts = [str(_plain(part)) for part in parts]
         for text in [",".join(texts)] if name in ("budget", "mean", "std") else texts:
-            words += [f"--{flag}", _quoted(text)]
+            words += [f"--{flag}", quoted(text)]
     return " ".join(words)
 
 
@@ -54,7 +54,7 @@ def _is_literal(value: Any) -> bool:
     return type(value) in (str, int, float, bool) or isinstance(value, os.PathLike)
 
 
-def _quoted(word: str) -> str:
+def quoted(word: str) -> str:
     """A page cannot show a control code, so a word with one is spelt in the shell's escapes."""
     if word.isprintable():
         return shlex.quote(word)

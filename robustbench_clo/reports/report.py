@@ -19,6 +19,7 @@ from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.model_table import LEGEND, csv_rows, flat, model_table, unlike
 from robustbench_clo.reports.tables import Table, as_csv, as_frame, as_markdown, for_notebook
 lazy from robustbench_clo.plotting.curves import success_figure
+lazy from robustbench_clo.reports.api import Leaderboard
 
 TABLE_FORMATS = ".csv", ".md", ".tex"
 
@@ -28,6 +29,8 @@ class Report:
     """The result of `evaluate`. A notebook shows it as a table of models by budgets."""
 
     models: list[ModelReport]
+    leaderboard: Leaderboard | None = None
+    """With `board`, that board with these results on it. `models` then has an entry for each threat."""
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -39,8 +42,10 @@ class Report:
         """Sentences that say what the scores do and do not show. Those on only some models start with their names."""
         notes = []
         for note in dict.fromkeys(note for model in self.models for note in model.notes):
-            names = [model.name for model in self.models if note in model.notes]
-            notes.append(note if len(names) == len(self.models) else f"{', '.join(names)}: {note}")
+            names = dict.fromkeys(model.name for model in self.models if note in model.notes)
+            notes.append(
+                note if len(names) == len({model.name for model in self.models}) else f"{', '.join(names)}: {note}"
+            )
         return [*notes, *unlike(self.models)]
 
     @property
@@ -66,6 +71,8 @@ class Report:
             >>> broken = [record.index for record in report.records() if record.broken]
         """
         first, *others = self._named(model)
+        if others and self.leaderboard:
+            raise CloBenchError("This report has several runs. Choose one of its `models`, or use records_frame().")
         if others:
             raise CloBenchError(f"This report has several models. Name one, as in records(model={first.name!r}).")
         return first.records(attack)

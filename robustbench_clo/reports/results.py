@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +16,12 @@ from robustbench_clo.core.files import digest_of, key_of
 from robustbench_clo.core.threats import threat_of
 from robustbench_clo.core.types import Progress
 from robustbench_clo.records.consistency import STANDARD, manifest_problems, record_problems
+from robustbench_clo.records.descriptions import Description
 from robustbench_clo.records.manifest import Manifest, Unit
 from robustbench_clo.records.record import RecordArrays
 from robustbench_clo.records.scores import Row, summarise
 from robustbench_clo.records.store import Store
+from robustbench_clo.reports.board_file import BoardFile
 from robustbench_clo.reports.matching import Matcher
 from robustbench_clo.reports.metrics import MetricCounts, Metrics
 
@@ -40,7 +42,8 @@ class Result:
 
     store: Store
     manifest: Manifest
-    alias: str
+    description: Description
+    """What a study or the folder's board.toml says of the model."""
     classifier: str
     """A key of the model with its defenses, preprocessing and label map, which does not depend on their names."""
     images: str
@@ -106,16 +109,18 @@ def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) ->
     notes = [f"Left out, since it is unfinished: {each.model} under {each.attack}." for each in unfinished.values()]
     if not finished:
         raise CloBenchError("No evaluation is finished. Run the `evaluate` commands again.")
-    matcher = Matcher([each.manifest for each in finished])
+    matcher, board_file = Matcher([each.manifest for each in finished]), cache(BoardFile.read)
     for done, evaluation in enumerate(finished):
         if len(finished) > PROGRESS_ABOVE:
             progress("Reading records", done / len(finished))
-        store, manifest, _ = evaluation
+        store, manifest, alias = evaluation
+        description = store.read_description(manifest.key).updated(Description(name=alias))
+        description = board_file(store.root).completed(description, manifest)
         what = f"{manifest.model} under {manifest.attack}"
         try:
             with explained(f"The records of {what} in {store.root} are damaged"):
-                found = _read(*evaluation, matcher)
-            results[manifest.key, found[0].classifier] = found
+                found = _read(store, manifest, description, matcher)
+            results.setdefault((manifest.key, found[0].classifier), found)
         except ImpossibleResult as error:
             notes.append(f"Left out, since no run could have stored it: {what}. {error}")
     if not results:
@@ -123,7 +128,7 @@ def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) ->
     return [*found for found in results.values()], notes
 
 
-def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> list[Result]:
+def _read(store: Store, manifest: Manifest, description: Description, matcher: Matcher) -> list[Result]:
     counts: list[MetricCounts] = []
     columns: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
@@ -147,7 +152,7 @@ def _read(store: Store, manifest: Manifest, alias: str, matcher: Matcher) -> lis
     values = {name: np.concatenate(parts, -1)[..., images.order] for name, parts in columns.items()}
     signature = store.signature(manifest.identity.model)
     classifier = matcher.classifier(manifest, signature, images, values["labels"], values["top_scores"])
-    shared = store, manifest, alias, classifier, images.with_classes(values["labels"]), images.pairing
+    shared = store, manifest, description, classifier, images.with_classes(values["labels"]), images.pairing
     by_budget = [values[name] for name in ("robust", "certified", "pixels", "sides", "found_at")]
     return [
         Result(*shared, row, values["correct"], robust, certified, pixels, sides, found_at, clean, metrics)
