@@ -68,7 +68,7 @@ class InPlace(nn.Module):
         count = min(across, -(-(columns.shape[1] - 1) * across // self.width) + 1)
         firsts = (columns[:, 0] * across // self.width).clamp(max=across - count)
         block = torch.arange(down * across, device=columns.device).view(down, across)[:, :count].flatten()
-        prefix = torch.arange(vit.num_prefix_tokens, device=columns.device).expand(len(firsts), -1)
+        prefix = torch.arange(vit.num_prefix_tokens, device=columns.device).expand(firsts.shape[0], -1)
         return torch.cat([prefix, vit.num_prefix_tokens + firsts[:, None] + block], 1)
 
 

@@ -20,12 +20,14 @@ from robustbench_clo.models.defended import network_pixels
 from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.runtime.devices import batch_size_for
-from robustbench_clo.slicing.cache import SliceCache
-from robustbench_clo.slicing.certificates import UNSURE, is_batch_independent, votes_of
+from robustbench_clo.slicing.certificates import UNSURE, is_batch_independent, tally, votes_of
+from robustbench_clo.slicing.reuse import once
 
 from .shared.squares import patch_side
 
 GREY = 0.5
+TRIAL_MASKS = 4
+"""The test that masked copies are independent runs on about this many copies of each of two images."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,28 @@ class DoubleMasking(nn.Module):
         self.register_buffer("masks", (down[:, None, :, None] & across[:, None]).view(-1, 1, *size), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self._first_round(images)
-        return with_top_class(log_mean_probability(as_logits(logits)), self._decide(images, logits))
+        return once(self._scores, images)
 
     search_scores = forward
     """The output already changes gradually, so attacks need not look for better scores in an inner layer."""
+
+    def without_shortcuts(self, images: Tensor) -> Tensor:
+        """The output from one pass over all pairs of masks, in a form that an export can record for any batch."""
+        count = len(self.masks)
+        firsts, seconds = torch.tensor([(first, second) for first in range(count) for second in range(first + 1)]).T
+        lower, upper = torch.arange(count).expand(count, -1), torch.arange(count)[:, None].expand(-1, count)
+        larger = torch.maximum(lower, upper)
+        places = larger * (larger + 1) // 2 + torch.minimum(lower, upper)  # each pair's place in the triangle
+        masked = torch.where(self.masks[firsts] | self.masks[seconds], GREY, images[:, None])
+        logits = self.network(masked.flatten(0, 1)).float().unflatten(0, (-1, count * (count + 1) // 2))
+        singles = logits[:, places.diagonal()]
+        votes = singles.argmax(2)
+        majority = tally(votes, logits.shape[2]).argmax(1, keepdim=True)
+        firm = (logits.argmax(2)[:, places] == votes[..., None]).all(2) & (votes != majority)
+        decided = torch.where(
+            firm.any(1, keepdim=True), votes.gather(1, firm.float().argmax(1, keepdim=True)), majority
+        )
+        return with_top_class(log_mean_probability(as_logits(singles)), decided[:, 0])
 
     def parts(self, images: Tensor) -> Tensor:
         """Training sees each image under two masks, as the certificate will."""
@@ -83,14 +102,19 @@ class DoubleMasking(nn.Module):
 
     @torch.no_grad()
     def uncertified(self, images: Tensor) -> str | None:
-        copies = [torch.where(self.masks, GREY, image).contiguous() for image in images[:2]]
+        masks = self.masks[:: max(1, len(self.masks) // TRIAL_MASKS)]
+        copies = [torch.where(masks, GREY, image).contiguous() for image in images[:2]]
         return None if is_batch_independent(self._run, copies) else "its masked copies influence each other"
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
         if not (threat.side <= self.side if isinstance(threat, Patch) else threat.count == 1):
             return torch.zeros_like(labels, dtype=torch.bool)
-        return (SliceCache.current() or SliceCache()).once(self._agreed, images) == labels
+        return once(self._agreed, images) == labels
+
+    def _scores(self, images: Tensor) -> Tensor:
+        logits = once(self._first_round, images)
+        return with_top_class(log_mean_probability(as_logits(logits)), self._decide(images, logits))
 
     def _first_round(self, images: Tensor) -> Tensor:
         """The logits [n, masks, classes] under each single mask. Gradient checkpointing keeps one batch in memory."""
@@ -108,16 +132,20 @@ class DoubleMasking(nn.Module):
         """The majority's label, or that of the first dissenting mask which keeps its label under every second mask."""
         votes = logits.argmax(2).cpu()
         decided = votes.mode(1).values
-        rows, firsts = (votes != decided[:, None]).nonzero(as_tuple=True)
-        seconds = torch.arange(len(self.masks)).expand(len(rows), -1)
-        firm = self._unanimous(images, rows, firsts[:, None].expand_as(seconds), seconds, votes[rows, firsts], False)
-        for row, first in reversed(torch.stack([rows, firsts], 1)[firm].tolist()):
-            decided[row] = votes[row, first]
+        dissent = votes != decided[:, None]
+        # Second masks that hid the dissent in the first round go first, since they are the likeliest to end it.
+        seconds = dissent.byte().argsort(dim=1, stable=True)
+        while len(rows := dissent.any(1).nonzero()[:, 0]):
+            firsts = dissent[rows].byte().argmax(1)
+            labels, pairs = votes[rows, firsts], firsts[:, None].expand(-1, len(self.masks))
+            firm = self._unanimous(images, rows, pairs, seconds[rows], labels, False)
+            decided[rows[firm]], dissent[rows, firsts] = labels[firm], False
+            dissent[rows[firm]] = False
         return decided.to(logits.device)
 
     def _agreed(self, images: Tensor) -> Tensor:
         """Each image's label under every pair of masks, or `UNSURE` if they differ."""
-        logits = finite(self._first_round(images)).cpu()
+        logits = finite(once(self._first_round, images)).cpu()
         votes = votes_of(logits)
         rows = (votes == votes[:, :1]).all(1).nonzero()[:, 0]
         # The masks that hurt most alone go first, so that an image which fails does so early.
@@ -135,8 +163,11 @@ class DoubleMasking(nn.Module):
         An entry is not tested further once it has failed. With `without_ties`, a near tie between classes fails too.
         """
         keeps_label, done = torch.ones(len(rows), dtype=torch.bool), 0
+        least = self._batch_size // 4
         while done < firsts.shape[1] and len(left := keeps_label.nonzero()[:, 0]):
-            until = min(firsts.shape[1], done + max(1, self._batch_size // len(left)))
+            # Most entries that fail do so at once, so the rounds start small.
+            entries_run = min(max(least, done * len(left)), self._batch_size)
+            until = min(firsts.shape[1], done + max(1, entries_run // len(left)))
             for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self._batch_size):
                 entries, at = piece.T
                 logits = self._masked(images[rows[entries]], firsts[entries, at], seconds[entries, at]).cpu()

@@ -8,14 +8,17 @@ from torch import nn
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.types import Size
+from robustbench_clo.models.early_vote import EarlyVote
+from robustbench_clo.plugins.options import ONLY_IF_GIVEN
 from robustbench_clo.slicing import partitions
 from robustbench_clo.slicing.partitions import Partition
+from robustbench_clo.slicing.rules import RuleName
 
-from .shared.slicing import Resize, input_size, sliced
+from .shared.slicing import Resize, Sides, input_size, on_slices, sliced
 
 Count = Annotated[int, Field(ge=1)]
 DEFAULT_GRID = "4"
-"""The grid to use if no partition is named. Stored models depend on it, so it must not change."""
+"""The grid to use if no partition is named. Stored models and results depend on it, so it must not change."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,11 @@ class Volumizer:
     tiles: Count | None = None
     bands: Count | None = None
     stride: Count = 1
-    resize: Resize = None
+    resize: Resize | Sides = None
     sample: Count = 1
     """How many slices of each image a training step sees. Slices are alike, so more images teach more."""
+    vote: Annotated[RuleName | None, ONLY_IF_GIVEN] = None
+    """The voting rule. With one, the output marks only the winner. Without, it counts the votes for a plurality."""
 
     version: ClassVar[int] = 1
 
@@ -48,4 +53,8 @@ class Volumizer:
         return input_size(self.partition(size), self.resize)
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        return sliced(classifier, self.partition(size), self.resize, vote=True, sample=self.sample)
+        partition = self.partition(size)
+        if self.vote is None:
+            return sliced(classifier, partition, self.resize, vote=True, sample=self.sample)
+        network = on_slices(classifier, partition, self.resize)
+        return EarlyVote(partition, network, self.vote, self.input_size(size), self.sample)

@@ -1,6 +1,8 @@
 """Measure how much accuracy an image classifier keeps when an attacker changes a few pixels or one patch."""
 
 # Importing torch takes seconds, and `clo-bench --help` must not wait for it.
+lazy from robustbench_clo.certification.api import certify
+lazy from robustbench_clo.certification.exporting import export
 lazy from robustbench_clo.core.edits import Edits
 lazy from robustbench_clo.core.errors import CloBenchError
 lazy from robustbench_clo.evaluation.verification import verify
@@ -29,8 +31,10 @@ __all__ = [
     "Prosis",
     "ablate",
     "available",
+    "certify",
     "draw",
     "evaluate",
+    "export",
     "inspect",
     "leaderboard",
     "load_model",

@@ -9,7 +9,7 @@ lazy from importlib.metadata import version
 import typer
 
 import robustbench_clo as clo
-from robustbench_clo.cli import evaluating, reporting, terminal, training
+from robustbench_clo.cli import certifying, evaluating, reporting, terminal, training
 from robustbench_clo.cli.shared import Command
 
 Kind = Literal["models", "attacks", "defenses", "datasets", "measures"]
@@ -28,6 +28,7 @@ def common_options(
 
     Examples:
       clo-bench evaluate --model resnet50 --attack npixel
+      clo-bench certify --model vit_small_patch16_224 --budget 2
       clo-bench train --model small-cnn --dataset shapes --out shapes-model
       clo-bench leaderboard runs --out leaderboard.html
     """
@@ -58,8 +59,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.callback(**_help_of(common_options))(common_options)
 for command in (
     evaluating.evaluate,
+    certifying.certify,
     evaluating.verify,
     training.train,
+    certifying.export,
     reporting.ablate,
     reporting.leaderboard,
     training.inspect,

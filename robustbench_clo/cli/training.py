@@ -24,6 +24,7 @@ def train(*, as_json: AsJson = False, **options: Any) -> None:
       clo-bench train --model small-cnn --dataset shapes --epochs 2 --out plain
       clo-bench train --model resnet18 --dataset cifar10 --curriculum mi --out mi
       clo-bench train --model plain --dataset shapes --defense denoiser --out new
+      clo-bench train --model resnet18 --pretrained --dataset cifar10 --budget 4 --out proven
     """
     model, out = options["model"], options["out"]
     with shared_work() as progress:
@@ -33,7 +34,8 @@ def train(*, as_json: AsJson = False, **options: Any) -> None:
     else:
         terminal.print_training(config)
     usage = f"--model {model} --checkpoint {out}" if config.own_network else f"--model {out}"
-    terminal.say(f"The model is in {out}. Score it with: clo-bench evaluate {usage}", stderr=as_json)
+    command = f"certify {usage} --budget {','.join(options['budget'])}" if options["budget"] else f"evaluate {usage}"
+    terminal.say(f"The model is in {out}. Score it with: clo-bench {command}", stderr=as_json)
 
 
 def inspect(

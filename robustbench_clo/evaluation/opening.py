@@ -143,7 +143,7 @@ def _classifier(network: nn.Module, defenses: Chain, framing: Framing, setup: Se
     """Wrap the network in its upscaling and its defenses."""
     if setup.size and framing.upscale and isinstance(network, Defended):
         raise CloBenchError("--size would upscale the images before the model's defense. Leave it out.")
-    if setup.size:
+    if setup.size and defenses.sizes(framing.size)[-1] != framing.upscale:
         refuse_upscaled_cut(defenses, framing)
     # A defense may change the network that it is given.
     return defend(defenses, copy_if_possible(network) if defenses else network, framing.size, framing.upscale)

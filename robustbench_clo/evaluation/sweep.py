@@ -29,6 +29,7 @@ from robustbench_clo.search.verifier import (
     verifier_for,
     vote_seeds,
 )
+from robustbench_clo.slicing.reuse import reusing_passes
 
 SCORE_BASED: dict[Kind, str] = {"pixels": "npixel:gradients=false", "patch": "patch:gradients=false"}
 """The attacks that take over when an attack needs gradients and the model gives none."""
@@ -66,9 +67,12 @@ class Sweep:
     def run(self, batch: Batch, task: Task, tuned: Engine, report: Callable[[float], None]) -> list[Record]:
         """Return the batch's records, ordered by budget. `report` is called with the share of the work that is done."""
         started = time.perf_counter()
-        verifier = verifier_for(task.original, batch.images, batch.labels, self.shared_target, self.vote_seeds(task))
-        with seeded(seed_of(self.seed, batch.indices[0]), tuned.device):
-            search_verifier = self._search_verifier(batch, task, verifier)
+        with reusing_passes(task.certifier):
+            seeds = self.vote_seeds(task)
+            verifier = verifier_for(task.original, batch.images, batch.labels, self.shared_target, seeds)
+            with seeded(seed_of(self.seed, batch.indices[0]), tuned.device):
+                search_verifier = self._search_verifier(batch, task, verifier)
+            certified = certificates(task.certifier, task.original, verifier, self.threats)
         if isinstance(self.target, str):
             targets = targets_by(self.target, batch, search_verifier.clean_logits, task.classes, self.seed)
             verifier.targets = search_verifier.targets = targets
@@ -77,7 +81,7 @@ class Sweep:
         def report_budget(share: float) -> None:
             report((len(by_budget) + share) / len(self.threats))
 
-        arena, certified = None, certificates(task.certifier, task.original, verifier, self.threats)
+        arena = None
         for threat in self.threats:
             # The seed does not depend on the model, so that two models face the same random edits.
             seed = seed_of(self.seed, batch.indices[0], threat.shape)
@@ -98,7 +102,7 @@ class Sweep:
         if self.adapts(task):
             self._share_successes(by_budget)
         if certified:
-            by_budget = [_with_certificates(by_budget[at], certified[threat]) for at, threat in enumerate(self.threats)]
+            by_budget = [with_certificates(by_budget[at], certified[threat]) for at, threat in enumerate(self.threats)]
         return [record for records in by_budget for record in records]
 
     def _search_verifier(self, batch: Batch, task: Task, verifier: Verifier) -> Verifier:
@@ -138,7 +142,8 @@ class Sweep:
                     )
 
 
-def _with_certificates(records: Sequence[Record], proven: Tensor) -> list[Record]:
+def with_certificates(records: Sequence[Record], proven: Tensor) -> list[Record]:
+    """Mark the records that are `proven`, and stop if the attack has refuted one."""
     for record, certified in zip(records, proven, strict=True):
         if certified and not record.robust:
             raise CloBenchError(

@@ -32,6 +32,7 @@ from robustbench_clo.records.setup import Setup
 from robustbench_clo.records.store import Store
 from robustbench_clo.runtime.devices import choose_device
 from robustbench_clo.search.checks import UNKNOWN_TRAINING
+from robustbench_clo.slicing.candidates import AUTOMATIC
 
 UNCHECKED = "that the named attack made the edits, and its passes, convergence and times"
 """The claims that no replay can confirm."""
@@ -207,7 +208,9 @@ def _setup(manifest: Manifest, network: nn.Module | None, dataset: Any, defense:
         raise _must_be_named("model", stored.model and stored.model + checkpoint)
     defenses = listed(stored.defense)
     if manifest.defense and defense is not None:
-        update["defense"] = locate_defenses(defense)
+        # A volumizer without options stands for the one that was chosen.
+        chosen = next((each for each in defenses if each.startswith(f"{AUTOMATIC}:")), AUTOMATIC)
+        update["defense"] = locate_defenses([chosen if each == AUTOMATIC else each for each in listed(defense)])
     elif (manifest.defense and not defenses) or any(map(is_file_plugin, defenses)):
         raise _must_be_named("defense", " --defense ".join(defenses) or None)
     if dataset is not None:

@@ -1,10 +1,13 @@
 """Finds and applies a defended classifier's hooks: its smooth scores, its patch ranking and its certificate."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from robustbench_clo.core.errors import explained
+from robustbench_clo.core.threats import Threat
 from robustbench_clo.models.defended import core_of
 from robustbench_clo.models.modes import copy_if_possible, in_eval_mode, is_hooked
 from robustbench_clo.models.sliced import Sliced
@@ -79,6 +82,14 @@ def certifier_of(classifier: nn.Module, random: bool, images: Tensor) -> tuple[C
     with explained("The certificate failed"), exact_fp32(images.device):
         reason = "it is random" if random else getattr(certifiers[0], "uncertified", lambda images: None)(images)
     return None if reason else certifiers[0], reason
+
+
+def certify_each(certifier: Certifies, images: Tensor, labels: Tensor, threats: Sequence[Threat]) -> Tensor:
+    """Which images are certified against each threat, as [n, threats] on the CPU."""
+    if isinstance(certifier, Sliced) and type(certifier).certify is Sliced.certify:
+        return certifier.certify_each(images, labels, threats)
+    proofs = (certifier.certify(images.clone(), labels, threat) for threat in threats)
+    return torch.stack([each.bool().cpu().view(len(labels)) for each in proofs], 1)
 
 
 def _has_torch_hooks(classifier: nn.Module) -> bool:

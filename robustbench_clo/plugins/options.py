@@ -14,6 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 from robustbench_clo.core.errors import CloBenchError, unknown_name
 
 KEY = r"\s*\w+\s*="
+ONLY_IF_GIVEN = "only if given"
+"""In an option's `Annotated` type, keeps its default out of keys and stored specs, so that adding it changes none."""
 
 
 def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
@@ -25,7 +27,8 @@ def typed_options(name: str, factory: Any, text: str | None) -> dict[str, Any]:
     declared = inspect.signature(factory, eval_str=True).parameters.values()
     parameters = {each.name: each for each in declared if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
     takes_any_name = any(each.kind == each.VAR_KEYWORD for each in declared)
-    options = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
+    optional = (each for each in parameters.values() if each.default is not each.empty)
+    options = {each.name: each.default for each in optional if not _is_only_if_given(each)}
     text = (text or "").strip(", ")
     if text and not re.match(KEY, text):
         text = f"{next(iter(parameters), text)}=" + re.sub(f":(?={KEY})", ",", text, count=1)
@@ -53,6 +56,10 @@ def options_text(options: dict[str, Any]) -> str:
     plain = {key: value.value if isinstance(value, Enum) else value for key, value in options.items()}
     plain |= {key: str(value.expanduser().absolute()) for key, value in plain.items() if isinstance(value, Path)}
     return ",".join(f"{key}={value}" for key, value in plain.items() if isinstance(value, Number | str))
+
+
+def _is_only_if_given(parameter: inspect.Parameter) -> bool:
+    return any(each is ONLY_IF_GIVEN for each in getattr(parameter.annotation, "__metadata__", ()))
 
 
 def _converted(name: str, parameter: inspect.Parameter, value: str) -> Any:

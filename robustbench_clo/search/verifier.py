@@ -15,10 +15,11 @@ from robustbench_clo.core.logits import finite, margin, with_top_class
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.core.threats import Pixels, Threat
 from robustbench_clo.models.adapting import is_grey
+from robustbench_clo.models.defense_hooks import certify_each
 from robustbench_clo.plugins.protocols import Certifies
 from robustbench_clo.runtime.devices import exact_fp32
 from robustbench_clo.runtime.engine import Engine
-from robustbench_clo.slicing.cache import SliceCache
+from robustbench_clo.slicing.reuse import reusing_passes
 
 MAJORITY_VOTES = 25
 """A random model's label is the majority of this many runs."""
@@ -175,13 +176,12 @@ def certificates(
     certifier: Certifies | None, engine: Engine, verifier: Verifier, threats: Sequence[Threat]
 ) -> dict[Threat, Tensor]:
     """For each threat, which of the verifier's images are certified. Empty without a certifier."""
-    if certifier is None:
+    if certifier is None or not threats:
         return {}
-    proofs: dict[Threat, list[Tensor]] = {threat: [] for threat in threats}
-    with explained("The certificate failed"), torch.no_grad(), exact_fp32(engine.device):
-        for part in engine.batches(len(verifier.labels)):
+    proofs = []
+    with explained("The certificate failed"), torch.no_grad(), exact_fp32(engine.device), reusing_passes(certifier):
+        # The batches are those of the verifier's clean pass, so that it can be reused.
+        for part, count in engine.padded_batches(len(verifier.labels)):
             images, labels = verifier.images[part].contiguous(), verifier.labels[part].to(engine.device)
-            with SliceCache().active():  # the slices run once for all threats
-                for threat, found in proofs.items():
-                    found.append(certifier.certify(images.clone(), labels, threat).bool().cpu().view(len(labels)))
-    return {threat: torch.cat(found) for threat, found in proofs.items()}
+            proofs.append(certify_each(certifier, images, labels, threats)[:count])
+    return dict(zip(threats, torch.cat(proofs).T, strict=True))

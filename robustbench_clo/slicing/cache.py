@@ -23,7 +23,6 @@ class SliceCache:
 
     def __init__(self) -> None:
         self._tables: dict[Run, _Table] = {}
-        self._last: dict[Run, tuple[Tensor, Tensor]] = {}
         self._focus: tuple[Tensor, Edits] | None = None
 
     @classmethod
@@ -46,12 +45,6 @@ class SliceCache:
             return None
         marks = Edits(self._focus[1].positions, torch.ones_like(self._focus[1].colors))
         return marks.paint(torch.zeros_like(images), torch.arange(len(images)))
-
-    def once(self, run: Run, images: Tensor) -> Tensor:
-        """Return `run(images)`, and reuse the result for as long as the same images are passed."""
-        if run not in self._last or not torch.equal(self._last[run][0], images):
-            self._last[run] = images, run(images)
-        return self._last[run][1]
 
     @torch.no_grad()
     def logits(self, run: Run, slices: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.options import Dataset, Device, Option, Options, Reporter
-from robustbench_clo.core.types import LabelMap, PathLike, no_progress
+from robustbench_clo.core.types import Budgets, LabelMap, PathLike, no_progress
 
 FROM_RECIPE = "set by the recipe"
 MODEL_HELP = "Train this model: a built-in network such as small-cnn, a timm name, or a trained model to fine-tune."
 DEFENSE_HELP = "Train with this defense, as in prosis3d:patch=8. It becomes part of the model."
 CURRICULUM_HELP = "Order the images by this measure, as in mi:scope=dataset. `random` paces a random order."
+BUDGET_HELP = "Train the defense that certifies the most against this many pixels, as 4, or a patch, as 2% or 5x5."
 PRETRAINED_HELP = "Fine-tune timm's pretrained weights. A model given as name.tag implies this."
 OR_LIST = "It may also be a list of several."
 RECIPE_HELP = "Take the hyperparameters from this recipe: default, dissertation or hardness."
@@ -52,6 +53,7 @@ class TrainOptions(TrainingOptions):
     out: Annotated[PathLike, Option("Save the model in this folder. A second run resumes or reuses it.", Path)]
     _: KW_ONLY
     defense: Annotated[str | Sequence[str] | None, Option(DEFENSE_HELP, list[str], in_python=OR_LIST)] = None
+    budget: Annotated[Budgets | None, Option(BUDGET_HELP, list[str])] = None
     size: Annotated[int | None, Option("Set the side of the network's input.", default="automatic", low=1)] = None
     label_map: Annotated[
         LabelMap | None, Option("Map classes to a trained model's outputs, as in `evaluate`.", str)

@@ -53,12 +53,12 @@ def test_the_certificate_equals_brute_force(partition, threat, label, data):
         kept = votes[~touched].bincount(minlength=4)
         for changed in itertools.combinations_with_replacement(range(4), int(touched.sum())):
             holds = holds and (kept + torch.tensor(changed).bincount(minlength=4)).argmax() == label
-    assert certified(votes[None], torch.tensor([label]), partition, threat).item() == holds
+    assert certified(votes[None], torch.tensor([label]), partition, [threat]).item() == holds
 
 
 def test_a_tie_goes_to_the_lower_class():
     votes = torch.tensor([[1, 1, 1, 2], [1, 1, 1, 0], [1, 1, 1, 1]])
-    found = certified(votes, torch.ones(3).long(), partitions.grids((4, 4), (2, 2)), Pixels(1))
+    found = certified(votes, torch.ones(3).long(), partitions.grids((4, 4), (2, 2)), [Pixels(1)])[:, 0]
     assert found.tolist() == [True, False, True]
 
 

@@ -1,0 +1,166 @@
+"""Chooses the partition, the scaling and the voting rule that certify the most for a model as it is."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustbench_clo.core.edits import to_unit
+from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.files import cached, digest_of, key_of
+from robustbench_clo.core.logits import as_logits
+from robustbench_clo.core.randomness import seeded
+from robustbench_clo.core.threats import Threat, threats_of
+from robustbench_clo.core.types import Progress, Size
+from robustbench_clo.evaluation.opening import open_task
+from robustbench_clo.evaluation.racing import race
+from robustbench_clo.evaluation.spare_images import SpareImages, spare_images
+from robustbench_clo.evaluation.task import Task
+from robustbench_clo.models.defended import defend
+from robustbench_clo.models.defense_hooks import voting_among
+from robustbench_clo.models.identity import fixed_images, weights_digest
+from robustbench_clo.models.modes import copy_if_possible, dry_run, in_eval_mode
+from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.models.wrappers import Restrict
+from robustbench_clo.plugins.chains import Chain, listed, locate_defenses
+from robustbench_clo.records.setup import Setup
+from robustbench_clo.runtime.workers import current_workers
+from robustbench_clo.slicing.candidates import AUTOMATIC, Cut, cuts_for, patchcleanser_for
+from robustbench_clo.slicing.rules import RULES, RuleName
+
+VERSION = 1
+"""Raise it when the choice changes, so that cached choices are not reused."""
+SPARE = 1, 1.3, 1.75
+"""A network that never saw slices loses accuracy fast as they shrink, so few more than the necessary are tried."""
+REDUCED_FROM, REDUCED_SHARE, REDUCED_STEP = 128, 0.7, 32
+"""An input with sides of at least 128 is also tried at about 0.7 of its size, in steps of 32."""
+NO_SPARE_IMAGES = (
+    "Every image is scored, so {} was chosen from the budget alone. To compare defenses on other images, give "
+    "--limit or a data set with a train or validation split."
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The defenses that are worth trying for one undefended task.
+
+    Attributes:
+        task: The model without a defense, and the images that it is scored on.
+        threats: The threats, from the weakest to the strongest.
+        inner: The defenses between the chosen one and the network.
+        masking: Whether PatchCleanser may be chosen in place of the volumizer.
+    """
+
+    task: Task
+    threats: Sequence[Threat]
+    inner: Sequence[Any] = ()
+    masking: bool = False
+
+    def best(self, spare: SpareImages | None, progress: Progress) -> str | None:
+        """The spec that certifies the most of the spare images, or None if no defense fits the model and the budget."""
+        workers, spec = current_workers(), None
+        if workers.leads:
+            with seeded(0, self.task.original.device):
+                spec = self._raced(spare, progress) if spare else self._first()
+        chosen: str | None = workers.gather(spec)[0]
+        return chosen
+
+    @property
+    def _cuts(self) -> list[Cut]:
+        return cuts_for(self.threats, self.task.framing.size, SPARE)
+
+    @property
+    def _masked(self) -> list[str]:
+        return patchcleanser_for(self.threats, self.task.framing.network_pixels) if self.masking else []
+
+    @property
+    def _sizes(self) -> list[Size]:
+        """The sizes to scale slices to: the network's own, and for photos a smaller one that costs half as much."""
+        own = self.task.framing.upscale or self.task.framing.size
+        height, width = (REDUCED_STEP * round(side * REDUCED_SHARE / REDUCED_STEP) for side in own)
+        return [own, (height, width)] if min(own) >= REDUCED_FROM else [own]
+
+    def _first(self) -> str | None:
+        specs = [*self._masked, *(cut.spec(self._sizes[0], "plurality") for cut in self._cuts)]
+        return next((spec for spec in specs if self._classifier(spec) is not None), None)
+
+    def _raced(self, spare: SpareImages, progress: Progress) -> str | None:
+        task = self.task
+        specs = [cut.spec(size, rule) for cut in self._cuts for size in self._sizes for rule in RULES] + self._masked
+        model = weights_digest(task.undefended), digest_of(task.original.logits(fixed_images(task.framing.size)))
+        images, inner = (digest_of(spare.images), digest_of(spare.labels)), Chain.load(self.inner).identity
+        key = key_of("choice", VERSION, model, inner, images, specs, list(map(str, self.threats)), list(task.classes))
+
+        def compute() -> Tensor:
+            progress("Choosing the defense", 0)
+            if not (entries := list(self._entries(spare))):
+                return torch.tensor(-1)
+            report, certifiers = partial(progress, "Choosing the defense"), [each for each, _ in entries]
+            place, rule = race(certifiers, spare.images, spare.labels, self.threats, task.original.device, report)
+            return torch.tensor(specs.index(entries[place][1][rule]))
+
+        return [*specs, None][int(cached(key, compute))]
+
+    def _entries(self, spare: SpareImages) -> Iterator[tuple[nn.Module, dict[RuleName, str]]]:
+        """Each partition at its best scale, and PatchCleanser, with their specs under each voting rule."""
+        for cut in self._cuts:
+            built = {size: self._classifier(cut.spec(size, "plurality")) for size in self._sizes}
+            if usable := [(size, each) for size, each in built.items() if each is not None]:
+                size, best = min(usable, key=lambda each: _slice_loss(each[1], spare)) if usable[1:] else usable[0]
+                yield best, {rule: cut.spec(size, rule) for rule in RULES}
+        for spec in self._masked:
+            if (classifier := self._classifier(spec)) is not None:
+                yield classifier, dict.fromkeys(RULES, spec)
+
+    def _classifier(self, spec: str) -> nn.Module | None:
+        """The model behind this defense, or None if the network cannot take the defense's inputs."""
+        task, framing, device = self.task, self.task.framing, self.task.original.device
+        network = copy_if_possible(task.undefended) if self.inner else task.undefended  # a defense may change it
+        with suppress(CloBenchError):
+            classifier = defend(Chain.load([spec, *self.inner]), network, framing.size, framing.upscale).to(device)
+            if len(task.classes) < task.vocabulary.outputs:
+                classifier = voting_among(classifier, Restrict(task.classes, task.vocabulary.outputs).to(device))
+            return in_eval_mode(classifier)
+        return None
+
+
+def _slice_loss(sliced: Any, spare: SpareImages) -> float:
+    """The cross-entropy of one slice of each image, which compares scales at a small part of a vote's cost."""
+    with dry_run(sliced) as device:
+        chosen = torch.arange(len(spare.labels), device=device)[:, None] % len(sliced.partition)
+        logits = sliced.parts(to_unit(spare.images).to(device).contiguous(), chosen)[:, 0].cpu()
+    return float(F.cross_entropy(as_logits(logits), spare.labels))
+
+
+def place_of_automatic(defense: Any) -> int | None:
+    """The place of the volumizer without options among the defenses, if there is one."""
+    return next((at for at, each in enumerate(listed(defense)) if isinstance(each, str) and each == AUTOMATIC), None)
+
+
+def with_chosen_volumizer(
+    setup: Setup,
+    device: torch.device,
+    model: ModelSpec,
+    dataset: Any,
+    defense: Any,
+    budgets: Sequence[str],
+    progress: Progress,
+) -> tuple[Setup, Any]:
+    """Return the setup and the defenses with options for a volumizer that has none, so that records name them."""
+    if (place := place_of_automatic(defense)) is None:
+        return setup, defense
+    defenses = listed(defense)
+    Chain.load(defenses)  # a misspelt one fails before the choice
+    with open_task(setup.model_copy(update={"defense": None}), device, model, dataset, None) as task:
+        spare = spare_images(task, setup, dataset)
+        choice = Choice(task, threats_of(budgets, task.framing.size), defenses[place + 1 :])
+        defenses[place] = choice.best(spare, progress) or f"{AUTOMATIC}:grid=4"
+    if spare is None and current_workers().leads:
+        warnings.warn(NO_SPARE_IMAGES.format(defenses[place]), stacklevel=2)
+    return setup.model_copy(update={"defense": locate_defenses(defenses)}), defenses

@@ -1,0 +1,75 @@
+"""Lists the certified defenses that are worth trying for a budget, as the specs that `--defense` takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from robustbench_clo.core.threats import Patch, Threat
+from robustbench_clo.core.types import Size
+from robustbench_clo.slicing import partitions
+from robustbench_clo.slicing.partitions import Partition
+from robustbench_clo.slicing.reach import reach
+from robustbench_clo.slicing.rules import RuleName
+
+AUTOMATIC = "volumizer"
+"""The spec that leaves the partition to be chosen. In stored results it stands for `volumizer:grid=4`."""
+GRIDS = [(rows, columns) for rows in range(2, 33) for columns in (rows, rows + 1) if columns <= 32]
+MOST_GRIDS = 4
+BANDS_ACROSS = 4, 6, 10
+"""A band is about the image's width divided by one of these."""
+LARGEST_GRID_FOR_PATCHES = 16
+MASKS, MASKED_PIXELS = (6, 5, 4, 3), 2**23
+"""PatchCleanser gets the most masks along each axis whose pairs have no more than this many pixels in all."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    option: str
+    """The volumizer's option for this partition, such as `grid=3x4`."""
+    partition: Partition
+
+    def spec(self, resize: Size | None, rule: RuleName) -> str:
+        scaled = f",resize={_sides(resize)}" if resize and resize != self.partition.slice_size else ""
+        return f"volumizer:{self.option}{scaled},vote={rule}"
+
+
+def cuts_for(threats: Sequence[Threat], size: Size, spare: Sequence[float]) -> list[Cut]:
+    """The partitions that can certify at least the weakest threat, fewest slices first.
+
+    N pixels need 2N + 1 slices. Each factor in `spare` asks for a grid with that many times as many.
+    """
+    fitting = [each for each in GRIDS if each[0] <= size[0] and each[1] <= size[1]]
+    if isinstance(threats[0], Patch):
+        widths = dict.fromkeys(max(1, size[1] // across) for across in BANDS_ACROSS)
+        small = [_grid(size, each) for each in fitting if math.prod(each) <= LARGEST_GRID_FOR_PATCHES]
+        return _sufficient(small, threats)[:1] + _sufficient([_bands(size, width) for width in widths], threats)
+    wanted = [factor * (2 * threat.count + 1) for threat in threats for factor in spare]
+    steps = sorted({next((each for each in fitting if math.prod(each) >= count), fitting[-1]) for count in wanted})
+    if len(steps) > MOST_GRIDS:
+        steps = [steps[at * (len(steps) - 1) // MOST_GRIDS] for at in range(MOST_GRIDS)]
+    return _sufficient([_grid(size, each) for each in steps], threats)
+
+
+def patchcleanser_for(threats: Sequence[Threat], network_pixels: int) -> list[str]:
+    """PatchCleanser for the largest patch, or nothing if the threats are pixels."""
+    if not isinstance(largest := threats[-1], Patch):
+        return []
+    masks = next((each for each in MASKS if math.comb(each**2 + 1, 2) * network_pixels <= MASKED_PIXELS), MASKS[-1])
+    return [f"patchcleanser:patch={largest.shape},masks={masks}"]
+
+
+def _sufficient(cuts: Sequence[Cut], threats: Sequence[Threat]) -> list[Cut]:
+    return [cut for cut in cuts if 2 * reach(cut.partition, threats[:1]) < len(cut.partition)]
+
+
+def _grid(size: Size, steps: Size) -> Cut:
+    return Cut(f"grid={_sides(steps)}", partitions.grids(size, steps))
+
+
+def _bands(size: Size, width: int) -> Cut:
+    stride = max(1, width // 2)
+    return Cut(f"bands={width},stride={stride}", partitions.bands(size, width, stride))
+
+
+def _sides(size: Size) -> str:
+    return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"

@@ -1,0 +1,105 @@
+"""The voting rules, plurality and run-off, each with its certificate. docs/certifying.md has the arguments.
+
+Logits are [n, slices, classes]. A slice that has not run has logits of zero, so it is `UNSURE` and counts for the
+attacker. Running it can only help a proof, so no verdict depends on where the count stops.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robustbench_clo.core.threats import Threat
+from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, tally, votes_of
+from robustbench_clo.slicing.partitions import Partition
+from robustbench_clo.slicing.reach import reach, worst_loss
+
+RuleName = Literal["plurality", "runoff"]
+
+
+class Rule(Protocol):
+    def winners(self, logits: Tensor) -> Tensor:
+        """The class [n] that wins each vote."""
+
+    def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
+        """Which labels win under every edit, as [n, threats]."""
+
+    def possible(
+        self, logits: Tensor, pending: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]
+    ) -> Tensor:
+        """Which labels could still be proven once the `pending` slices [n, slices] have run, as [n, threats]."""
+
+
+class Plurality:
+    """The class with the most votes wins."""
+
+    def winners(self, logits: Tensor) -> Tensor:
+        return tally(logits.argmax(2), logits.shape[2]).argmax(1)
+
+    def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
+        return certified(votes_of(logits), labels, partition, threats)
+
+    def possible(
+        self, logits: Tensor, pending: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]
+    ) -> Tensor:
+        return certified(torch.where(pending, labels[:, None], votes_of(logits)), labels, partition, threats)
+
+
+class RunOff:
+    """The two classes with the most votes meet in a final, where each slice takes the one with its higher logit."""
+
+    def winners(self, logits: Tensor) -> Tensor:
+        counts = tally(logits.argmax(2), logits.shape[2])
+        first = counts.argmax(1, keepdim=True)
+        second = counts.scatter(1, first, -1.0).argmax(1, keepdim=True)
+        low, high = torch.minimum(first, second), torch.maximum(first, second)
+        of_low, of_high = (logits.gather(2, each[:, None].expand(-1, logits.shape[1], 1)) for each in (low, high))
+        return torch.where(2 * (of_low >= of_high).float().sum(1) >= logits.shape[1], low, high)[:, 0]
+
+    def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
+        votes = votes_of(logits)
+        reaches_final = _reaches_final(votes, labels, logits.shape[2], partition, threats)
+        return reaches_final & _wins_final(logits, labels, -(votes == UNSURE).sum(1), partition, threats)
+
+    def possible(
+        self, logits: Tensor, pending: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]
+    ) -> Tensor:
+        best = torch.where(pending[..., None], F.one_hot(labels, logits.shape[2])[:, None].float(), logits)
+        reaches_final = _reaches_final(votes_of(best), labels, logits.shape[2], partition, threats)
+        # Pending slices could also vote for the strongest rival, and so keep another out of the final.
+        return reaches_final & _wins_final(best, labels, pending.sum(1), partition, threats)
+
+
+def _reaches_final(
+    votes: Tensor, labels: Tensor, classes: int, partition: Partition, threats: Sequence[Threat]
+) -> Tensor:
+    """Where no edit can lift two rivals above the label."""
+    if classes == 2:
+        return torch.ones(len(votes), len(threats), dtype=torch.bool)
+    own, unsure = (votes == labels[:, None]).float(), (votes == UNSURE).sum(1)
+    counts = tally(votes, classes) + (torch.arange(classes) < labels[:, None])  # a lower class wins a tie
+    leads = own.sum(1, keepdim=True) - counts.scatter(1, labels[:, None], -1.0).topk(2).values
+    ahead_of_second = (leads[:, 1] - unsure)[:, None] >= worst_loss(own + 1, partition, threats)
+    ahead_of_one = (leads.sum(1) - unsure + 1)[:, None] >= worst_loss(2 * own + 1, partition, threats)
+    return ahead_of_second | ahead_of_one
+
+
+def _wins_final(
+    logits: Tensor, labels: Tensor, extra_lead: Tensor, partition: Partition, threats: Sequence[Threat]
+) -> Tensor:
+    """Where each rival loses the final under every edit, or stays behind the strongest rival and so out of it."""
+    classes = torch.arange(logits.shape[2])
+    ahead = logits.take_along_dim(labels[:, None, None], 2) - logits
+    prefers = (ahead > ROUNDING * logits.abs().amax(2, keepdim=True)).mT.float()
+    lead = (2 * prefers - 1).sum(2) - (classes < labels[:, None]).float()
+    loses = lead[..., None] >= worst_loss(2 * prefers, partition, threats)
+    # The fraction settles ties, in favour of the lower class.
+    standings = tally(votes_of(logits), len(classes)).double() - classes.double() / len(classes)
+    strongest = standings.scatter(1, labels[:, None], -torch.inf).amax(1, keepdim=True)
+    stays_out = (strongest - standings + extra_lead[:, None])[..., None] > 2 * reach(partition, threats)
+    return (loses | stays_out | (classes == labels[:, None])[..., None]).all(1)
+
+
+RULES: dict[RuleName, Rule] = {"plurality": Plurality(), "runoff": RunOff()}
