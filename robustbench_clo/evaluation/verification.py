@@ -25,7 +25,7 @@ from robustbench_clo.models.spec import ModelSpec
 from robustbench_clo.plugins.chains import Chain, Defenses, Stored, listed, locate_defenses
 from robustbench_clo.plugins.registry import PluginIdentity, is_file_plugin
 from robustbench_clo.records.consistency import manifest_problems, record_problems
-from robustbench_clo.records.images import images_of
+from robustbench_clo.records.images import images_of, replay_setup
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.record import RecordArrays
 from robustbench_clo.records.setup import Setup
@@ -121,7 +121,7 @@ def verify(
                 images = dataset
                 if setup.by_content:
                     images = images_of(store, manifest, dataset)
-                    setup = setup.model_copy(update={"dataset": None, "limit": len(images.chosen)})
+                    setup = replay_setup(setup, images, store.first_budget(manifest, "label"))
                 with open_task(setup, choose_device(device), loaded, images, given_defense, replays=True) as task:
                     problems += _replay(task, manifest, store, count, progress)
                     problems += _wrong_names(task, manifest, spec if spec.name else loaded, unchecked)
@@ -263,7 +263,7 @@ def _wrong_facts(task: Task, manifest: Manifest, fingerprints: list[int]) -> Ite
     """Yield a problem for each field of the manifest that differs from its recomputed value."""
     facts = facts_of(task, fingerprints)
     if manifest.setup.by_content:
-        del facts["images_key"]  # another copy may number its classes differently
+        del facts["images_key"], facts["class_names"]  # another copy may number and name its classes differently
     if manifest.converges is not None and manifest.source is None:
         facts["flags"] = task.flags
     if manifest.converges is None or UNKNOWN_TRAINING in (*task.flags, *manifest.flags):
@@ -298,5 +298,7 @@ def _wrong_names(task: Task, manifest: Manifest, spec: ModelSpec, unchecked: lis
         unchecked.append("the defense's name")
     if manifest.converges is None or UNKNOWN_TRAINING in (*task.flags, *manifest.flags):
         unchecked.append("its flags, class names and number of training images")
+    if setup.by_content:
+        unchecked.append("the classes' names")
     if manifest.source:
         unchecked.append("the source of the transfer")

@@ -24,7 +24,8 @@ def mark_unconverged(panel: Any, x: Any, y: Any, rows: Sequence[Row], sign: str,
     """Write ≤ or ≥ before each point whose row has not converged, as the tables do."""
     for *point, row in zip(x, y, rows, strict=True):
         if not row.converged:
-            panel.annotate(sign, point, (-4, 0), textcoords="offset points", ha="right", va="center", color=color)
+            style = {"ha": "right", "va": "center", "color": color, "weight": "bold", "size": 11, "zorder": 5}
+            panel.annotate(sign, point, (-3, 0), textcoords="offset points", **style)
 
 
 def plot_success(panel: Any, curve: SuccessCurve, row: Row, **style: Any) -> None:
@@ -36,7 +37,7 @@ def plot_success(panel: Any, curve: SuccessCurve, row: Row, **style: Any) -> Non
         panel.annotate("≥", end, (3, 0), textcoords="offset points", va="center", color=line.get_color())
     panel.set_xscale("symlog", linthresh=1, linscale=0.3)
     panel.set(xlim=(0, 1.4 * panel.dataLim.xmax), ylim=(-0.02, 1.02), ylabel="attack success rate")
-    panel.set_xlabel("passes per image at this budget; at 0, what smaller budgets broke")
+    panel.set_xlabel("passes per image; at 0, what smaller budgets broke")
     panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     panel.yaxis.set_major_formatter(PercentFormatter(1))
 

@@ -26,7 +26,7 @@ def portable(spec: str) -> str:
     if not (place := Path(path).expanduser() if path.startswith("~/") else Path(path)).is_absolute():
         return spec
     here = Path.cwd()
-    is_below = place.is_relative_to(here) and not Path.home().is_relative_to(here)
+    is_below = place.is_relative_to(here) and here not in Path.home().parents  # or it would show the user's name
     return f"{prefix}./{place.relative_to(here).as_posix() if is_below else place.name}"
 
 
@@ -38,11 +38,13 @@ def portable_plugin(spec: str) -> str:
 def without_paths(manifest: Manifest) -> Manifest:
     """The manifest for another machine. Its data set keeps only its name, which the catalog may know."""
     setup = manifest.setup
+    # A row that joined a board has the board's name for the data set, whatever its author's copy is called.
+    name = re.split(r"/| \(", manifest.dataset)[0] if manifest.image_keys else setup.dataset or ""
     moved = {
         "model": setup.model and portable(setup.model),
         "checkpoint": setup.checkpoint and portable(setup.checkpoint),
         "defense": stored(list(map(portable_plugin, listed(setup.defense)))),
-        "dataset": setup.dataset and PurePath(setup.dataset).name,
+        "dataset": setup.dataset and PurePath(name).name,
         "by_content": bool(manifest.image_keys),
     }
     texts = {name: getattr(manifest, name) for name in ("attack", "defense", "trained_with")}

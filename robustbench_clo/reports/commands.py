@@ -20,7 +20,7 @@ def repeat_command(store: Store, manifest: Manifest, harder: bool = False) -> st
     """The command that makes the evaluation again, or attacks the same model and images with more passes."""
     setup = manifest.setup
     if setup.by_content or manifest.region:
-        images: dict[str, Any] = {"board": portable(str(store.manifest_path(manifest.key).absolute()))}
+        images: dict[str, Any] = {"board": Store(_folder(store)).manifest_path(manifest.key)}
     else:
         images = {"split": setup.split, "limit": setup.limit, "restrict_classes": setup.restrict_classes}
     settings = {name: getattr(setup, name) for name in ("size", "test_size", "crop")}
@@ -41,13 +41,13 @@ def repeat_command(store: Store, manifest: Manifest, harder: bool = False) -> st
 
 def verify_command(store: Store, manifest: Manifest) -> str:
     """It names the model and the defenses even where the folder does, since a file's code runs only if it is named."""
-    folder, dataset = portable(str(store.root.absolute())), _dataset(manifest.setup.dataset)
+    folder, dataset = _folder(store), _dataset(manifest.setup.dataset)
     return _command(f"verify {quoted(folder)}", only=manifest.key[:8], **_model(manifest), dataset=dataset)
 
 
 def join_command(store: Store, manifest: Manifest) -> str:
     dataset = _dataset(manifest.setup.dataset)
-    return _command("evaluate", board=portable(str(store.root.absolute())), model="YOUR-MODEL", dataset=dataset)
+    return _command("evaluate", board=_folder(store), model="YOUR-MODEL", dataset=dataset)
 
 
 def train_command(config: ModelConfig, manifest: Manifest) -> str:
@@ -84,6 +84,10 @@ def _model(manifest: Manifest) -> dict[str, Any]:
         "checkpoint": setup.checkpoint and portable(setup.checkpoint),
         "defense": list(map(portable_plugin, listed(setup.defense))) or ["DEFENSE"] * bool(manifest.defense),
     }
+
+
+def _folder(store: Store) -> str:
+    return portable(str(store.root.resolve()))
 
 
 def _dataset(dataset: str | None) -> str:

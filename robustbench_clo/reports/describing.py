@@ -7,7 +7,6 @@ from pathlib import Path
 lazy import timm
 
 from robustbench_clo.core.errors import CloBenchError
-from robustbench_clo.models.architectures import SUMMARIES
 from robustbench_clo.models.folder import ModelConfig, is_model_folder, read_config
 from robustbench_clo.plugins.summaries import summaries
 from robustbench_clo.records.descriptions import Description
@@ -68,7 +67,7 @@ def _trained(config: ModelConfig, manifest: Manifest) -> Description:
     )
     short = f"Some models were trained from scratch for under {FEW_EPOCHS} epochs, and may be far from their best."
     return Description(
-        about=": ".join(filter(None, (Path(config.architecture).name, SUMMARIES.get(config.architecture)))),
+        about=f"A network of the architecture {Path(config.architecture).name}, from clo-bench train.",
         training=training if steps else f"The network keeps its weights, and its defense was set up on {data}.",
         train_command=train_command(config, manifest),
         caveats=[short] * (is_new and epochs < FEW_EPOCHS),

@@ -73,6 +73,6 @@ def _run(board_rows: Sequence[BoardRow]) -> Run:
     accuracies = ", ".join(
         f"{share_cell(row, 'attack_acc', row.converged).text}% at {budget_text(row)}" for row in rows
     )
-    title = f"{portable_plugin(attack_text(rows[0]))}, {rows[0].queries:,} passes"
+    title = f"{portable_plugin(attack_text(rows[0]))}, {rows[0].queries:,} pass{'es' * (rows[0].queries > 1)}"
     stored = result.store, result.manifest
     return Run(title, accuracies, repeat_command(*stored), verify_command(*stored))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.data.batch import Batch
 from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.data.images import as_png, picture_of
+from robustbench_clo.data.labels import Vocabulary
 from robustbench_clo.plotting.examples import tile
 from robustbench_clo.records.images import images_of
+from robustbench_clo.records.record import Record
 from robustbench_clo.reports.figure_sets import Curve
 
 MAX_EXAMPLES = 24
@@ -23,6 +26,19 @@ class Example:
     attacked: bytes
     label: str
     predicted: str
+
+
+def _predicted(curve: Curve, record: Record) -> str:
+    """A manifest names only the classes that have images. If those are ImageNet's or CIFAR's, the others are too."""
+    label, known = int(record.attacked_scores.argmax()), curve.focus.manifest.class_names
+    usual = _usual_classes(len(record.attacked_scores))
+    is_usual = known and all(usual.name_of(each) == name for each, name in known.items())
+    return usual.name_of(label) if is_usual else curve.class_name(label)
+
+
+@cache
+def _usual_classes(outputs: int) -> Vocabulary:
+    return Vocabulary(None, outputs)
 
 
 def has_images(curve: Curve, dataset: Any) -> bool:
@@ -56,7 +72,7 @@ def examples(curve: Curve, count: int, dataset: Any) -> Iterator[Example]:
             record = records[at]
             rings = record.positions if result.row.threat == "pixels" else []
             pair = tile(picture_of(images[at]), []), tile(picture_of(record.paint(images[at])), rings)
-            classes = curve.class_name(record.label), curve.class_name(int(record.attacked_scores.argmax()))
+            classes = curve.class_name(record.label), _predicted(curve, record)
             yield Example(as_png(pair[0]), as_png(pair[1]), *classes)
         if not (count := count - len(broken)):
             return

@@ -20,7 +20,7 @@ from robustbench_clo.reports.rendering import render
 from robustbench_clo.reports.tables import Cell, Table, as_csv, number
 
 MAX_CLASSES = 1000
-FIRST_COLUMNS = "rank", "model", "best known", "certified", "clean"
+FIRST_COLUMNS = "rank", "model", "best known", "certified", "clean", "flags"
 """These come first, since a phone shows no more without scrolling."""
 
 
@@ -56,8 +56,8 @@ def _section(title: str, board_rows: Sequence[BoardRow]) -> dict[str, Any]:
     others = [line for line in lines if not line[0].rank]
     keeper = max(grouped(board_rows, lambda each: each.result.store.root), key=len)[0].result
     return {
-        "id": first.scenario[:8],
         "title": title,
+        "threat": "A patch" if first.row.side else "Pixels",
         "caveats": list(dict.fromkeys([*own_caveats, *caveats_of(board_rows)])),
         "overview": overview(boards) if len(boards) > 1 else None,
         "boards": [

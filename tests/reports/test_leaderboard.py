@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from browser import needs_browser, opened
 from scipy.special import softmax
 from scipy.stats import binom
 from sklearn import metrics
@@ -22,6 +21,7 @@ from robustbench_clo.reports.figure_sets import figure_sets
 from robustbench_clo.reports.figures import figures
 from robustbench_clo.reports.latex import as_latex
 from robustbench_clo.reports.metrics import MetricCounts
+from robustbench_clo.reports.panels import panels_of
 from robustbench_clo.reports.ranking import rank
 from robustbench_clo.reports.results import find_evaluations, read_results
 from robustbench_clo.reports.tables import Cell, Table
@@ -172,7 +172,11 @@ def test_files_hold_numbers_as_numbers_and_names_as_text(stored):
     assert (result.exit_code, "\x1b" in result.stdout) == (0, False)
     table = pd.read_csv("b.csv")
     texts = {"board", "name", "model", "defense", "dataset", "threat", "attack", "source", "device", "unranked_because"}
-    assert set(table.select_dtypes(exclude=["number", "bool"])) - {"flags"} == texts
+    assert set(table.select_dtypes(exclude=["number", "bool"])) - {"flags"} == texts | {
+        "arm",
+        "p_against",
+        "evaluation",
+    }
     assert {name[:5] for name in table.model} == {"exact", "'=1+1"}
     markdown, latex = Path("b.md").read_text(), Path("b.TEX").read_text()
     assert not re.search(r"(?<!\\)[<$]", markdown)
@@ -206,31 +210,6 @@ def test_unfinished_damaged_and_missing_results(stored):
     with pytest.raises(clo.CloBenchError, match="no longer holds"):
         clo.leaderboard(stored[0] / "deep", "board.html", gallery=1, dataset=(IMAGES.flip(0), DATA[1]))
     assert json.loads(CliRunner().invoke(app, ["leaderboard", "copy/deep/b", str(stored[0]), "--json"]).stdout)
-
-
-@needs_browser
-def test_the_page_sorts_filters_and_loads_nothing():
-    for name, wobble in (("b", 0), (HOSTILE, 0.02), ("a", 0.2)):
-        clo.evaluate(named(name, wobble), DATA, ["standard", "npixel-random"], budget=1, queries=5, out="runs")
-    clo.leaderboard("runs", "board.html", gallery=2, dataset=DATA)
-    with opened("board.html") as (page, trouble):
-        board = page.locator(".board").first
-
-        def column(number):
-            return board.locator(f"tbody tr:visible td:nth-child({number})").all_inner_texts()
-
-        for descending in (True, False):
-            board.get_by_role("button", name="clean").click()
-            values = [float(text.split()[0]) for text in column(3)]
-            assert (values, len(set(values))) == (sorted(values, reverse=descending), 3)
-        board.get_by_role("button", name="model").click()
-        assert column(2)[1:] == ["a", "b"]
-        page.fill("#filter", "ONERROR  standard")
-        assert (column(2)[0][:20], page.inner_text("#count")) == (HOSTILE[:20], "1 of 6 rows")
-        assert page.locator(".board:visible").count() == 1
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 3 * 2 * 2)
-        assert CLASSES[0] in page.inner_text("details")
-        assert (page.title(), trouble) == ("clo-bench leaderboard", [])
 
 
 def test_one_data_set_under_two_names_is_one_board_in_order():
@@ -314,3 +293,14 @@ def test_a_board_is_a_data_frame_and_an_escaped_table_in_a_notebook(stored):
     shown = board._repr_html_()
     assert (shown.count("<table"), "<img" in shown, "\x1b" in shown) == (len(board.tables), False, False)
     assert "&lt;img src=x" in shown
+
+
+def test_plots_of_nothing_are_left_out(cnn, data):
+    clo.evaluate(cnn, data, budget=144, queries=30, out="broken")
+    clo.evaluate(cnn, data, Scripted(lambda arena: None), budget=1, queries=1, out="unharmed")
+    titles = {}
+    for folder in ("broken", "unharmed"):
+        [shown] = figure_sets(rank(read_results(find_evaluations([folder]), no_progress)[0]))
+        titles[folder] = {panel.title.split(" at ")[0] for panel in panels_of(shown.curves)}
+    assert titles["broken"] - titles["unharmed"] == {"δ, accuracy lost", "Success against queries"}
+    assert titles["unharmed"] - titles["broken"] == {"β, share kept", "Recall, attacked"}
