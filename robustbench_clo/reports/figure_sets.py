@@ -1,5 +1,6 @@
 """Chooses what the figures show: for each scenario (images and kind of threat), a curve for each top model or arm."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -56,7 +57,8 @@ def figure_sets(board_rows: Sequence[BoardRow]) -> list[FigureSet]:
         lines = sorted(lines_of(group), key=_pixels)
         common = _pixels(max(reversed(grouped(lines, _pixels)), key=lambda at: len({line[0].arm for line in at}))[0])
         ranked = {line[0].arm for line in lines if line[0].rank}
-        curves = {own[0][0].arm: _curve(own, styles, common, lines) for own in grouped(lines, lambda line: line[0].arm)}
+        faced = Counter(attack for attack, _ in {(_attack_of(line), line[0].arm) for line in lines})
+        curves = {own[0][0].arm: _curve(own, styles, common, faced) for own in grouped(lines, lambda line: line[0].arm)}
         best = sorted(curves, key=lambda arm: (arm not in ranked, -_focus_accuracy(curves[arm])))[:MAX_CLASSIFIERS]
         shown = [curves[arm] for arm in best]
         if len({curve.focus.row.queries for curve in shown}) > 1:
@@ -65,15 +67,14 @@ def figure_sets(board_rows: Sequence[BoardRow]) -> list[FigureSet]:
     return found
 
 
-def _curve(own: list[list[BoardRow]], styles: dict[str, int], focus_pixels: int, lines: Sequence[Line]) -> Curve:
+def _curve(own: list[list[BoardRow]], styles: dict[str, int], focus_pixels: int, faced: Counter[object]) -> Curve:
     """One arm under one attack, which may have been run one budget at a time.
 
     That is a ranked attack if there is one, and then the one that most arms faced, so that curves can be compared.
     """
 
     def preference(line: Line) -> tuple[bool, str, int, int]:
-        faced = {other[0].arm for other in lines if _attack_of(other) == _attack_of(line)}
-        return not line[0].rank, line[0].result.row.setting, -len(faced), -line[0].result.row.queries
+        return not line[0].rank, line[0].result.row.setting, -faced[_attack_of(line)], -line[0].result.row.queries
 
     chosen = min(own, key=preference)
     alike = grouped((line for line in own if _attack_of(line) == _attack_of(chosen)), _pixels)

@@ -19,7 +19,6 @@ from robustbench_clo.plugins.chains import listed
 from robustbench_clo.records.consistency import STANDARD
 from robustbench_clo.records.images import images_of
 from robustbench_clo.records.publishing import without_paths
-from robustbench_clo.records.store import Store
 from robustbench_clo.reports.api import publish
 from robustbench_clo.reports.options import ReportOptions
 from robustbench_clo.reports.report import Report
@@ -36,14 +35,15 @@ def join(options: ReportOptions, models: Sequence[Any]) -> Report:
     place = Path(str(options.board)).expanduser()
     for name in (name for name in SET_BY_BOARD if getattr(options, name) is not getattr(ReportOptions, name)):
         raise CloBenchError(f"--board sets the images and the threat. Leave out --{name.replace('_', '-')}.")
+    if place.is_file() and place.absolute().parent.name != "evaluations":
+        raise CloBenchError(f"--board {place} is neither a board's folder nor a file in its evaluations folder.")
     folder = place.absolute().parent.parent if place.is_file() else place
     board = find_evaluations([folder])
     if options.out and Path(options.out).expanduser().resolve() == folder.resolve() and _is_published(board):
         raise CloBenchError(f"Choose another --out than the board. `leaderboard --publish {folder}` adds a row to it.")
-    if place.is_file():
-        patterns = [StoredEvaluation(Store(folder), Store(folder).read_manifest(place.stem))]
-    else:
-        patterns = _usual(board, _threats(options), place, needs_version=options.attack is None)
+    patterns = [each for each in board if each.manifest.key == place.stem] if place.is_file() else board
+    if not (patterns and place.is_file() and options.attack):
+        patterns = _usual(patterns, _threats(options), place, needs_version=options.attack is None)
     if len(patterns) * len(models) > 1 and options.save_examples:
         raise CloBenchError("--save-examples fits one run. Give one model, and choose one threat with --budget.")
     runs = []
