@@ -56,8 +56,8 @@ class InPlace(nn.Module):
         with ExitStack() as hooks:
             if self._transformer is not None:
                 vit: Any = self.network.get_submodule(self._transformer)
-                kept = self._tokens(vit, columns)[..., None]
-                hook = vit.patch_drop.register_forward_pre_hook(lambda _, each: each[0].take_along_dim(kept, 1))
+                kept = self._tokens(vit, columns)[..., None].expand(-1, -1, vit.embed_dim)
+                hook = vit.patch_drop.register_forward_pre_hook(lambda _, each: each[0].gather(1, kept))
                 hooks.enter_context(hook)
             laid_out = images if bands.is_contiguous() else images.contiguous(memory_format=torch.channels_last)
             return self.network(laid_out)

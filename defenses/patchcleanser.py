@@ -132,15 +132,20 @@ class DoubleMasking(nn.Module):
         """The majority's label, or that of the first dissenting mask which keeps its label under every second mask."""
         votes = logits.argmax(2).cpu()
         decided = votes.mode(1).values
-        dissent = votes != decided[:, None]
-        # Second masks that hid the dissent in the first round go first, since they are the likeliest to end it.
-        seconds = dissent.byte().argsort(dim=1, stable=True)
-        while len(rows := dissent.any(1).nonzero()[:, 0]):
-            firsts = dissent[rows].byte().argmax(1)
-            labels, pairs = votes[rows, firsts], firsts[:, None].expand(-1, len(self.masks))
-            firm = self._unanimous(images, rows, pairs, seconds[rows], labels, False)
-            decided[rows[firm]], dissent[rows, firsts] = labels[firm], False
-            dissent[rows[firm]] = False
+        rows, firsts = (votes != decided[:, None]).nonzero(as_tuple=True)
+        labels = votes[rows, firsts]
+        # The second masks under which a dissenting label is furthest behind go first, and the first ends most dissent.
+        seconds = (logits - logits.amax(2, keepdim=True)).cpu()[rows, :, labels].argsort(dim=1, stable=True)
+        firsts = firsts[:, None].expand_as(seconds)
+        left = self._unanimous(images, rows, firsts[:, :1], seconds[:, :1], labels, False).nonzero()[:, 0]
+        while len(left):  # one dissenter of each image at a time, since the first firm one decides
+            is_next = rows[left].diff(prepend=torch.tensor([-1])) > 0
+            tried = left[is_next]
+            firm = tried[
+                self._unanimous(images, rows[tried], firsts[tried, 1:], seconds[tried, 1:], labels[tried], False)
+            ]
+            decided[rows[firm]] = labels[firm]
+            left = left[~is_next & ~torch.isin(rows[left], rows[firm])]
         return decided.to(logits.device)
 
     def _agreed(self, images: Tensor) -> Tensor:
@@ -163,7 +168,7 @@ class DoubleMasking(nn.Module):
         An entry is not tested further once it has failed. With `without_ties`, a near tie between classes fails too.
         """
         keeps_label, done = torch.ones(len(rows), dtype=torch.bool), 0
-        least = self._batch_size // 4
+        least = self._batch_size // 16
         while done < firsts.shape[1] and len(left := keeps_label.nonzero()[:, 0]):
             # Most entries that fail do so at once, so the rounds start small.
             entries_run = min(max(least, done * len(left)), self._batch_size)

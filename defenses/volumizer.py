@@ -9,12 +9,13 @@ from torch import nn
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.types import Size
 from robustbench_clo.models.early_vote import EarlyVote
+from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.plugins.options import ONLY_IF_GIVEN
 from robustbench_clo.slicing import partitions
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.rules import RuleName
 
-from .shared.slicing import Resize, Sides, input_size, on_slices, sliced
+from .shared.slicing import Resize, Sides, input_size, on_slices
 
 Count = Annotated[int, Field(ge=1)]
 DEFAULT_GRID = "4"
@@ -32,6 +33,8 @@ class Volumizer:
     """How many slices of each image a training step sees. Slices are alike, so more images teach more."""
     vote: Annotated[RuleName | None, ONLY_IF_GIVEN] = None
     """The voting rule. With one, the output marks only the winner. Without, it counts the votes for a plurality."""
+    nearest: Annotated[bool, ONLY_IF_GIVEN] = False
+    """Whether `resize` repeats pixels. Otherwise it interpolates bilinearly."""
 
     version: ClassVar[int] = 1
 
@@ -40,6 +43,8 @@ class Volumizer:
             raise CloBenchError("The volumizer takes one of grid, tiles and bands.")
         if self.stride != 1 and not self.bands:
             raise CloBenchError("The volumizer's stride is for bands.")
+        if self.nearest and not self.resize:
+            raise CloBenchError("The volumizer's option nearest says how to resize. Give resize too.")
 
     def partition(self, size: Size) -> Partition:
         if self.tiles:
@@ -53,8 +58,8 @@ class Volumizer:
         return input_size(self.partition(size), self.resize)
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
-        partition = self.partition(size)
+        partition, network_size = self.partition(size), self.input_size(size)
+        network = on_slices(classifier, partition, self.resize, nearest=self.nearest)
         if self.vote is None:
-            return sliced(classifier, partition, self.resize, vote=True, sample=self.sample)
-        network = on_slices(classifier, partition, self.resize)
-        return EarlyVote(partition, network, self.vote, self.input_size(size), self.sample)
+            return Sliced(partition, network, True, network_size=network_size, sample=self.sample)
+        return EarlyVote(partition, network, self.vote, network_size, self.sample)

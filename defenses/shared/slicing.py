@@ -3,15 +3,16 @@
 import copy
 from typing import Annotated, Any
 
+import torch.nn.functional as F
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.types import Size
 from robustbench_clo.data.framing import MAX_SIDE
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.volumetric import to_3d
-from robustbench_clo.models.wrappers import resizing
+from robustbench_clo.models.wrappers import Upscale, resizing
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.prosis import Prosis
 
@@ -45,7 +46,14 @@ def sliced(
     return Sliced(partition, network, vote, ranking, input_size(partition, resize), sample)
 
 
-def on_slices(classifier: nn.Module, partition: Partition, resize: Resize | Sides, depth: int = 1) -> nn.Module:
+class NearestUpscale(Upscale):
+    def forward(self, images: Tensor) -> Tensor:
+        return F.interpolate(images, self.size, mode="nearest")
+
+
+def on_slices(
+    classifier: nn.Module, partition: Partition, resize: Resize | Sides, depth: int = 1, nearest: bool = False
+) -> nn.Module:
     """The classifier's 3D counterpart, behind the scaling of the slices."""
     size = input_size(partition, resize)
     try:
@@ -54,7 +62,7 @@ def on_slices(classifier: nn.Module, partition: Partition, resize: Resize | Side
         if not resize or not _transformers_in(classifier, size):
             raise
         network = to_3d(_with_input_size(classifier, size), size, len(partition), depth)
-    return resizing(network, size if resize else None)
+    return nn.Sequential(NearestUpscale(size), network) if nearest else resizing(network, size if resize else None)
 
 
 def _transformers_in(classifier: nn.Module, size: Size) -> list[Any]:

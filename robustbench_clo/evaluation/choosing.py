@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -80,19 +81,20 @@ class Choice:
         return patchcleanser_for(self.threats, self.task.framing.network_pixels) if self.masking else []
 
     @property
-    def _sizes(self) -> list[Size]:
-        """The sizes to scale slices to: the network's own, and for photos a smaller one that costs half as much."""
+    def _scalings(self) -> list[tuple[Size, bool]]:
+        """The sizes to scale slices to, each with whether pixels are repeated. A smaller size costs half as much."""
         own = self.task.framing.upscale or self.task.framing.size
         height, width = (REDUCED_STEP * round(side * REDUCED_SHARE / REDUCED_STEP) for side in own)
-        return [own, (height, width)] if min(own) >= REDUCED_FROM else [own]
+        return [(own, False), (own, True), *[((height, width), False)] * (min(own) >= REDUCED_FROM)]
 
     def _first(self) -> str | None:
-        specs = [*self._masked, *(cut.spec(self._sizes[0], "plurality") for cut in self._cuts)]
+        specs = [*self._masked, *(cut.spec(self._scalings[0][0], "plurality") for cut in self._cuts)]
         return next((spec for spec in specs if self._classifier(spec) is not None), None)
 
     def _raced(self, spare: SpareImages, progress: Progress) -> str | None:
         task = self.task
-        specs = [cut.spec(size, rule) for cut in self._cuts for size in self._sizes for rule in RULES] + self._masked
+        every = product(self._cuts, self._scalings, RULES)
+        specs = [cut.spec(size, rule, nearest) for cut, (size, nearest), rule in every] + self._masked
         model = weights_digest(task.undefended), digest_of(task.original.logits(fixed_images(task.framing.size)))
         images, inner = (digest_of(spare.images), digest_of(spare.labels)), Chain.load(self.inner).identity
         key = key_of("choice", VERSION, model, inner, images, specs, list(map(str, self.threats)), list(task.classes))
@@ -108,12 +110,15 @@ class Choice:
         return [*specs, None][int(cached(key, compute))]
 
     def _entries(self, spare: SpareImages) -> Iterator[tuple[nn.Module, dict[RuleName, str]]]:
-        """Each partition at its best scale, and PatchCleanser, with their specs under each voting rule."""
-        for cut in self._cuts:
-            built = {size: self._classifier(cut.spec(size, "plurality")) for size in self._sizes}
-            if usable := [(size, each) for size, each in built.items() if each is not None]:
-                size, best = min(usable, key=lambda each: _slice_loss(each[1], spare)) if usable[1:] else usable[0]
-                yield best, {rule: cut.spec(size, rule) for rule in RULES}
+        """Each partition at the best scaling, and PatchCleanser, with their specs under each voting rule."""
+        cuts, losses = self._cuts, {}
+        for size, nearest in self._scalings if cuts else ():
+            if (sliced := self._classifier(cuts[len(cuts) // 2].spec(size, "plurality", nearest))) is not None:
+                losses[size, nearest] = _slice_loss(sliced, spare)
+        size, nearest = min(losses, key=losses.__getitem__, default=self._scalings[0])
+        for cut in cuts:
+            if (sliced := self._classifier(cut.spec(size, "plurality", nearest))) is not None:
+                yield sliced, {rule: cut.spec(size, rule, nearest) for rule in RULES}
         for spec in self._masked:
             if (classifier := self._classifier(spec)) is not None:
                 yield classifier, dict.fromkeys(RULES, spec)

@@ -28,8 +28,9 @@ class Cut:
     """The volumizer's option for this partition, such as `grid=3x4`."""
     partition: Partition
 
-    def spec(self, resize: Size | None, rule: RuleName) -> str:
-        scaled = f",resize={_sides(resize)}" if resize and resize != self.partition.slice_size else ""
+    def spec(self, resize: Size | None, rule: RuleName, nearest: bool = False) -> str:
+        is_scaled = resize and resize != self.partition.slice_size
+        scaled = f",resize={_sides(resize)}{',nearest=true' * nearest}" if resize and is_scaled else ""
         return f"volumizer:{self.option}{scaled},vote={rule}"
 
 

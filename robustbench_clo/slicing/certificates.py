@@ -32,10 +32,14 @@ def is_batch_independent(run: Callable[[Tensor], Tensor], groups: Sequence[Tenso
     return not (errors > ROUNDING / 2 * expected[order].abs().amax(1)).any()
 
 
+def marked(votes: Tensor, classes: int) -> Tensor:
+    """Add an axis of classes with a 1 at each vote. Unlike a scatter, it exports as plain operators."""
+    return (votes[..., None] == torch.arange(classes, device=votes.device)).float()
+
+
 def tally(votes: Tensor, classes: int) -> Tensor:
     """Count the votes [n, slices] for each class, leaving out those that are `UNSURE`."""
-    counted = (votes != UNSURE).float()
-    return counted.new_zeros(votes.shape[0], classes).scatter_add(1, votes.clamp(min=0), counted)
+    return marked(votes, classes).sum(1)
 
 
 def certified(votes: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:

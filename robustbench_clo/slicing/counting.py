@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robustbench_clo.core.threats import Pixels, Threat
-from robustbench_clo.slicing.certificates import tally, votes_of
+from robustbench_clo.slicing.certificates import marked, tally, votes_of
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.rules import Rule
 
@@ -98,9 +98,9 @@ class VoteCount:
 
 def one_hot(winners: Tensor, logits: Tensor) -> Tensor:
     """Scores [n, classes] that mark the winners of the slices' logits [n, slices, classes]."""
-    return unless_nan(torch.zeros_like(logits[:, 0]).scatter(1, winners[:, None], 1.0), logits)
+    return unless_nan(marked(winners, logits.shape[2]), logits)
 
 
 def unless_nan(scores: Tensor, logits: Tensor) -> Tensor:
-    """Pass on a NaN in any slice's logits, so that it stops the run. That slice would vote for class 0."""
-    return torch.where(logits.isfinite().flatten(1).all(1, keepdim=True), scores, torch.nan)
+    """Give NaN if any slice's logits are not finite, so that it stops the run. That slice would vote for class 0."""
+    return scores + (logits.detach() - logits.detach()).sum((1, 2))[:, None]

@@ -58,10 +58,12 @@ class Partition:
         if images.ndim != 4 or tuple(images.shape[2:]) != self.size:
             raise CloBenchError(f"Images of shape {tuple(images.shape)} do not fit a model that cuts {self}.")
         pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.positions_on(images.device)
-        count = images.shape[0]  # `len` would fix the batch size of an export
-        wanted = positions.flatten().expand(count, -1) if chosen is None else positions[chosen].flatten(1)
-        picked = pixels.gather(1, wanted[..., None].expand(-1, -1, pixels.shape[2]))
-        return picked.view(count, -1, *self.slice_size, images.shape[1]).permute(0, 1, 4, 2, 3)
+        if chosen is None:
+            picked = pixels.index_select(1, positions.flatten())
+        else:
+            picked = pixels.gather(1, positions[chosen].flatten(1)[..., None].expand(-1, -1, pixels.shape[2]))
+        # `len(images)` would fix the batch size of an export.
+        return picked.view(images.shape[0], -1, *self.slice_size, images.shape[1]).permute(0, 1, 4, 2, 3)
 
     def paste(self, slices: Tensor) -> Tensor:
         """Put all the slices of each image together again, as the inverse of `cut`."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_clo.core.threats import Threat
-from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, tally, votes_of
+from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, marked, tally, votes_of
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.reach import reach, worst_loss
 
@@ -51,12 +51,13 @@ class RunOff:
     """The two classes with the most votes meet in a final, where each slice takes the one with its higher logit."""
 
     def winners(self, logits: Tensor) -> Tensor:
-        counts = tally(logits.argmax(2), logits.shape[2])
-        first = counts.argmax(1, keepdim=True)
-        second = counts.scatter(1, first, -1.0).argmax(1, keepdim=True)
-        low, high = torch.minimum(first, second), torch.maximum(first, second)
-        of_low, of_high = (logits.gather(2, each[:, None].expand(-1, logits.shape[1], 1)) for each in (low, high))
-        return torch.where(2 * (of_low >= of_high).float().sum(1) >= logits.shape[1], low, high)[:, 0]
+        slices, classes = logits.shape[1:]
+        counts = tally(logits.argmax(2), classes)
+        first = counts.argmax(1)
+        second = (counts - (slices + 1) * marked(first, classes)).argmax(1)
+        low, high = torch.where(first < second, first, second), torch.where(first < second, second, first)
+        of_low, of_high = ((logits * marked(each, classes)[:, None]).sum(2) for each in (low, high))
+        return torch.where(2 * (of_high > of_low).float().sum(1) > slices, high, low)
 
     def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
         votes = votes_of(logits)

@@ -14,7 +14,11 @@ import robustbench_clo as clo
 from robustbench_clo.certification.records import with_smaller_budgets
 from robustbench_clo.cli import app
 from robustbench_clo.core.threats import Patch, Pixels
+from robustbench_clo.core.types import no_progress
+from robustbench_clo.evaluation.choosing import with_chosen_volumizer
 from robustbench_clo.evaluation.racing import race
+from robustbench_clo.models.spec import ModelSpec
+from robustbench_clo.records.setup import Setup
 from robustbench_clo.slicing.candidates import cuts_for
 
 
@@ -70,7 +74,7 @@ def test_no_scored_image_decides_the_choice(monkeypatch):
     splits = {"train": (images[:60], labels[:60]), "test": (images[:30], labels[:30])}
     for dataset, spare in (((images, labels), slice(88, None)), (splits, slice(30, 60))):
         report = clo.certify(Function(colour), dataset)
-        assert (report.rows[0].n, report.defense) == (spare.start, "volumizer:grid=2,resize=12,vote=runoff")
+        assert (report.rows[0].n, report.defense.endswith("vote=runoff")) == (spare.start, True)
         assert torch.equal(seen[-1].unique(dim=0), images[spare].unique(dim=0))
     assert "from the budget alone" in clo.certify(Function(colour), faint(10)).notes[0]
     assert len(seen) == 2
@@ -120,6 +124,13 @@ def test_results_of_the_volumizer_without_options_still_mean_four_grids():
     assert len(defended("volumizer:stride=1,sample=1", Function(colour)).partition) == 16
 
 
+def test_evaluate_gets_the_same_choice_for_a_volumizer_without_options():
+    model, data = Function(colour), faint(60)
+    setup = Setup(model=None, dataset=None, limit=20, selection=3)
+    chosen = with_chosen_volumizer(setup, CPU, ModelSpec.parse(model), data, "volumizer", ["3"], no_progress)
+    assert chosen[0].defense == chosen[1][0] == clo.certify(model, data, budget=3, limit=20).defense
+
+
 def test_a_transformer_takes_slices_of_another_size():
     vit = VisionTransformer(16, 4, num_classes=3, embed_dim=8, depth=1, num_heads=1, dynamic_img_size=True).eval()
     fixed = VisionTransformer(16, 4, num_classes=3, embed_dim=8, depth=1, num_heads=1).eval()
@@ -164,7 +175,7 @@ def test_the_command():
 
 
 @pytest.mark.parametrize(
-    "defense", ["volumizer:2x3,resize=12,vote=runoff", "band-smoothing:3", "patchcleanser:2x2,masks=3"]
+    "defense", ["volumizer:2x3,resize=12,nearest=true,vote=runoff", "band-smoothing:3", "patchcleanser:2x2,masks=3"]
 )
 def test_an_export_gives_the_same_scores(defense):
     network, images = small_cnn(), noise(60) / 255
