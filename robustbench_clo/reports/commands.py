@@ -4,6 +4,7 @@ from typing import Any
 
 from robustbench_clo.data.catalog import CATALOG
 from robustbench_clo.models.folder import ModelConfig
+from robustbench_clo.models.spec import ZOO
 from robustbench_clo.plugins.chains import listed
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.publishing import portable, portable_plugin
@@ -72,7 +73,7 @@ def train_command(config: ModelConfig, manifest: Manifest) -> str:
         no_augment=settings.get("augment") is False,
         augment=settings.get("augment"),
         seed=config.seed,
-        out=portable(str(manifest.setup.checkpoint or manifest.setup.model)),
+        out=portable(str(manifest.setup.checkpoint or manifest.setup.model).removeprefix(ZOO)),
     )
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 lazy import timm
 
 from robustbench_clo.core.errors import CloBenchError
-from robustbench_clo.models.folder import ModelConfig, is_model_folder, read_config
+from robustbench_clo.models.folder import ModelConfig, read_config
+from robustbench_clo.models.spec import ZOO
+from robustbench_clo.models.zoo import zoo_folder
 from robustbench_clo.plugins.summaries import summaries
 from robustbench_clo.records.descriptions import Description
 from robustbench_clo.records.manifest import Manifest
@@ -48,9 +50,9 @@ def describe(manifest: Manifest, given: Description) -> Description:
 
 def _config_of(manifest: Manifest) -> ModelConfig | None:
     """The config of the model's folder, unless that has gone or now holds another model."""
-    for folder in filter(is_model_folder, (manifest.setup.checkpoint, manifest.setup.model)):
+    for name in filter(None, (manifest.setup.checkpoint, manifest.setup.model)):
         with suppress(CloBenchError):
-            config = read_config(Path(str(folder)))
+            config = read_config(zoo_folder(name.removeprefix(ZOO)) if name.startswith(ZOO) else Path(name))
             if [point.loss for point in config.history] == [point.loss for point in manifest.history]:
                 return config
     return None
