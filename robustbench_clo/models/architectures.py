@@ -3,6 +3,7 @@
 Model folders name these architectures, so a change here must keep their stored weights loadable.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -15,6 +16,8 @@ lazy import timm
 
 from robustbench_clo.core.errors import explained, unknown_name
 from robustbench_clo.core.types import Size
+
+OVERSIZED_HEAD = 2
 
 
 class Whiten(nn.Module):
@@ -164,7 +167,23 @@ def build_network(name: str, classes: int, size: Size, small_stem: bool, pretrai
         network: nn.Module = timm.create_model(name, pretrained, num_classes=classes, **options)
     if small_stem and not options:
         _shrink_stem(network)
+    if not (pretrained and classes == config.num_classes):  # timm then keeps the trained head
+        _shrink_head(network, classes)
     return network
+
+
+@torch.no_grad()
+def _shrink_head(network: nn.Module, classes: int) -> None:
+    """Scale an oversized new head down to the size at which torch starts a dense layer.
+
+    timm sizes the head of an EfficientNet by its number of classes, so that for ten it starts eleven times too large.
+    That multiplies every gradient, and the first steps ruin the network.
+    """
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    if layers and len(weight := layers[-1].weight) == classes:
+        excess = weight.std() * math.sqrt(3 * weight[0].numel())
+        if excess > OVERSIZED_HEAD:
+            weight /= excess
 
 
 def _shrink_stem(network: nn.Module) -> None:

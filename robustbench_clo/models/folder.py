@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field, with_config
 from torch import nn
 
@@ -106,7 +108,14 @@ class ModelConfig(BaseModel):
     test_accuracy: float | None = None
     test_key: str = ""
     """A hash of the test images, so that a rerun scores them only if they have changed."""
+    test_hits: str = ""
+    """A bit for each test image, set if it was classified correctly, in hexadecimal. Studies pair images by it."""
     seconds: float = 0.0
+
+    @property
+    def test_outcomes(self) -> NDArray[np.bool_]:
+        bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.test_hits), np.uint8))
+        return bits[: self.images["test"]].astype(bool)
 
     @property
     def defenses(self) -> str | None:
@@ -157,9 +166,12 @@ def _defended(
     return Defended(defended, defense, tag, preprocessing, names)
 
 
-def load_folder(folder: Path, network: nn.Module | None = None) -> Described:
-    """Load a model folder. If it was trained around the user's network, pass that as `network`, which is changed."""
-    config, tag = read_config(folder), folder.resolve().name
+def load_folder(folder: Path, network: nn.Module | None = None, tag: str | None = None) -> Described:
+    """Load a model folder. If it was trained around the user's network, pass that as `network`, which is changed.
+
+    The model is named `tag`, or else after the folder.
+    """
+    config, tag = read_config(folder), tag or folder.resolve().name
     if config.own_network and network is None:
         raise CloBenchError(
             f"{folder} was trained around {config.architecture}, and a model folder runs no code. "

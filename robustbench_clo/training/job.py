@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -33,7 +34,7 @@ from robustbench_clo.training.options import TrainOptions
 from robustbench_clo.training.precision import choose_dtype
 from robustbench_clo.training.pretrained_start import PretrainedStart
 from robustbench_clo.training.schedule import RunLog
-from robustbench_clo.training.scoring import score
+from robustbench_clo.training.scoring import loss_and_hits, score
 from robustbench_clo.training.settings import Settings, choose_settings
 from robustbench_clo.training.stored_images import count_stored_images
 
@@ -149,11 +150,16 @@ class Job:
         return key_of(config.model_dump(include=fields), self.start.size, self.options.precision, *digests)
 
     def _test(self, classifier: nn.Module, test: Labelled | None, config: ModelConfig) -> None:
-        if (test_key := key_of(test.digests if test else None)) != config.test_key:
-            self.options.progress("Testing", 0)
+        test_key = key_of(test.digests if test else None)
+        # Folders of earlier releases lack the hits.
+        if test_key == config.test_key and (config.test_hits or not test):
+            return
+        self.options.progress("Testing", 0)
+        config.test_key, config.test_accuracy, config.test_hits = test_key, None, ""
+        if test:
             with explained("The trained model failed on the test images"):
-                config.test_accuracy = score(classifier.eval(), test, self.device)[1] if test else None
-            config.test_key = test_key
+                hits = loss_and_hits(classifier.eval(), test, self.device)[1].numpy()
+            config.test_accuracy, config.test_hits = float(hits.mean()), np.packbits(hits).tobytes().hex()
 
     def _start_loss(self, classifier: nn.Module, training: Labelled) -> float | None:
         """Return the loss before training, which reveals changes in a user's code that no hash covers.

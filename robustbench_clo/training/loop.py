@@ -26,6 +26,7 @@ from robustbench_clo.training.augmenting import augmented
 from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.scoring import Outputs, hits_of, loss_of, sparsity
 from robustbench_clo.training.settings import Settings
+from robustbench_clo.training.small_maps import SmallMapsAsProducts
 
 ADVERSARY_RATE = 1e-3
 DIVERGED_LOSS = 1000
@@ -64,7 +65,12 @@ class Trainer:
         groups = [{"params": self._kernels, "weight_decay": decay}, {"params": others, "weight_decay": 0}]
         sgd = partial(torch.optim.SGD, momentum=settings.momentum, nesterov=settings.nesterov)
         optimizers: dict[str, Any] = {"sgd": sgd, "adam": torch.optim.AdamW, "adagrad": torch.optim.Adagrad}
-        self._optimizer: torch.optim.Optimizer = optimizers[settings.optimizer](groups, foreach=True)
+        # A CPU's fused Adam is severalfold faster, but it silently misreads a weight that has gaps in memory.
+        is_dense = all(
+            each.is_contiguous() or each.is_contiguous(memory_format=self._layout) for each in model.parameters()
+        )
+        kernel = "fused" if settings.optimizer == "adam" and device.type == "cpu" and is_dense else "foreach"
+        self._optimizer: torch.optim.Optimizer = optimizers[settings.optimizer](groups, **{kernel: True})
         self._adversary_adam = torch.optim.Adam([{"params": self._adversaries.parameters()}], ADVERSARY_RATE)
         self._learners = {"": (self.model, self._optimizer), "adversary-": (self._adversaries, self._adversary_adam)}
         self._workers = Workers()
@@ -142,7 +148,7 @@ class Trainer:
         sums, pieces = torch.zeros(3, dtype=torch.float64, device=self._device), batches(len(images), self.batch_size)
         for piece in pieces:
             with distributed.accumulating(self._outputs, is_last=piece is pieces[-1]):
-                with self._autocast():
+                with self._autocast(), SmallMapsAsProducts() if self._device.type == "cpu" else nullcontext():
                     parts, logits = self._outputs(images[piece])
                 if not parts.requires_grad:
                     raise CloBenchError(
@@ -153,7 +159,7 @@ class Trainer:
                 # The workers' gradients are averaged, and their shares may differ in size.
                 (loss * (count * self._workers.size / whole_batch)).backward()
             sums[:2] += count * torch.stack([loss.detach(), loss_of(parts.detach(), labels[piece])])
-            sums[2] += hits_of(logits, labels[piece])
+            sums[2] += hits_of(logits, labels[piece]).sum()
         return sums, logits.shape[1]
 
     def _attacked(self, images: Tensor, labels: Tensor) -> Tensor:

@@ -40,18 +40,25 @@ class Outputs(nn.Module):
         return parts, layer.join(parts.detach())
 
 
-@torch.no_grad()
 def score(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, float]:
-    """Return the loss and accuracy of a model in eval mode. It runs in fp32, as it will in `evaluate`."""
+    """Return the loss and accuracy of a model in eval mode."""
+    loss, hits = loss_and_hits(model, data, device)
+    return loss, int(hits.sum()) / len(data)
+
+
+@torch.no_grad()
+def loss_and_hits(model: nn.Module, data: Labelled, device: torch.device) -> tuple[float, Tensor]:
+    """Return the loss, and whether each image is classified correctly. It runs in fp32, as it will in `evaluate`."""
     outputs = Outputs(model, core_of(model))
     batched = SimpleNamespace(batch_size=batch_size_for(device, data.images[0, 0].numel()))
 
-    def run() -> tuple[float, float]:
-        loss, hits, size = 0.0, 0, batched.batch_size
+    def run() -> tuple[float, Tensor]:
+        loss, hits, size = 0.0, [], batched.batch_size
         for images, labels in zip(data.images.split(size), data.labels.to(device).split(size), strict=True):
             parts, logits = outputs(to_unit(images.to(device)))
-            loss, hits = loss + len(labels) * loss_of(parts, labels).item(), hits + int(hits_of(logits, labels))
-        return loss / len(data), hits / len(data)
+            loss += len(labels) * loss_of(parts, labels).item()
+            hits.append(hits_of(logits, labels))
+        return loss / len(data), torch.cat(hits).cpu()
 
     with exact_fp32(device):
         return within_memory(run, batched)
@@ -79,5 +86,5 @@ def loss_of(parts: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
 
 
 def hits_of(logits: Tensor, labels: Tensor) -> Tensor:
-    """Count the correct predictions."""
-    return (logits.argmax(1) == labels).sum()
+    """Tell which predictions are correct."""
+    return logits.argmax(1) == labels
