@@ -21,8 +21,9 @@ from robustbench_clo.models.functions import Called
 from robustbench_clo.models.modes import in_eval_mode
 from robustbench_clo.models.normalisation import normalised, parse_normalisation
 from robustbench_clo.models.pretrained import load_pretrained, require_architecture
-from robustbench_clo.models.spec import GOOGLENET, TORCHVISION, TRANSFORMERS, ModelSpec
+from robustbench_clo.models.spec import GOOGLENET, TORCHVISION, TRANSFORMERS, ZOO, ModelSpec
 from robustbench_clo.models.wrappers import Described, Normalisation, Standardized
+from robustbench_clo.models.zoo import zoo_folder
 from robustbench_clo.plugins.usercode import file_of, load_object
 
 
@@ -33,8 +34,8 @@ def load_model(
 
     Args:
         name: A timm name, `googlenet`, `hf-hub:REPO`, `local-dir:PATH`, `torchvision:NAME`, `transformers:REPO`,
-            `file.onnx`, `file.pt2`, a folder from `train` or transformers, or `file.py:factory`. It may also be a
-            module, a function, an exported program, foolbox's `PyTorchModel` or ART's `PyTorchClassifier`.
+            `zoo:NAME`, `file.onnx`, `file.pt2`, a folder from `train` or transformers, or `file.py:factory`. It may
+            also be a module, a function, an exported program, foolbox's `PyTorchModel` or ART's `PyTorchClassifier`.
         checkpoint: A file of weights for a timm or torchvision architecture, or a folder that `train` wrote around
             this model.
         size: The input side to build for, if the architecture has a fixed one, as a vision transformer has, or if an
@@ -92,8 +93,8 @@ def _with_own_weights(spec: ModelSpec, size: int | None, open_size: Size | None)
             with explained(f"The factory {spec.name} failed"):
                 model = factory if isinstance(factory, nn.Module) else factory()
             return in_eval_mode(module_of(model))
-        case "folder":
-            return load_folder(Path(spec.name).expanduser()).eval()
+        case "folder" | "zoo" | "hub" if spec.folder:
+            return load_folder(spec.folder, tag=None if spec.format == "folder" else spec.name).eval()
         case "onnx" | "pt2":
             return load_export(_model_file(spec), open_size).eval()
         case "torchvision":
@@ -135,6 +136,8 @@ def require_model(spec: ModelSpec) -> None:
         require_architecture(spec.name)
     elif spec.format == "torchvision":
         published_weights(spec.name)
+    elif spec.format == "zoo":
+        zoo_folder(spec.name.removeprefix(ZOO))
 
 
 def _refuse_untrained(spec: ModelSpec) -> None:

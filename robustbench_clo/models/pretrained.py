@@ -10,7 +10,7 @@ lazy from timm.data import infer_imagenet_subset, resolve_data_config, resolve_m
 from robustbench_clo.core.errors import CloBenchError, explained, unknown_name
 from robustbench_clo.data.labels import imagenet_info
 from robustbench_clo.models.from_torchvision import load_torchvision, torchvision_names
-from robustbench_clo.models.spec import GOOGLENET, HUB_PREFIXES, TORCHVISION, TRANSFORMERS
+from robustbench_clo.models.spec import GOOGLENET, HF_HUB, HUB_PREFIXES, TORCHVISION, TRANSFORMERS, ZOO
 from robustbench_clo.models.wrappers import Described, Normalized
 
 EMBEDDING_WIDTHS = 384, 512, 640, 768, 1024, 1152, 1280
@@ -27,9 +27,9 @@ def pretrained_names() -> list[str]:
 
 def is_published(name: str) -> bool:
     """Whether the name looks like that of public weights, which anyone can fetch."""
-    if name.startswith((TORCHVISION, TRANSFORMERS)):
+    if name.startswith((TORCHVISION, TRANSFORMERS, ZOO)):
         return " " not in name and not name.startswith(f"{TRANSFORMERS}/")
-    return name == GOOGLENET or name.startswith(("hf-hub:", "hf_hub:")) or (" " not in name and timm.is_model(name))
+    return name == GOOGLENET or name.startswith(HF_HUB) or (" " not in name and timm.is_model(name))
 
 
 def has_weights(name: str) -> bool:

@@ -4,22 +4,37 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.models.architectures import BUILT_IN
 from robustbench_clo.models.folder import CONFIG, ModelConfig, is_model_folder, is_unfinished, read_config
+from robustbench_clo.models.from_hub import hub_folder
+from robustbench_clo.models.zoo import zoo_folder
 from robustbench_clo.plugins.usercode import names_file
 
 GOOGLENET = "googlenet"
-HUB_PREFIXES = "hf-hub:", "hf_hub:", "local-dir:"
+HF_HUB = "hf-hub:", "hf_hub:"
+HUB_PREFIXES = *HF_HUB, "local-dir:"
 """The prefixes of models that timm loads from a repository or a folder."""
 
-TORCHVISION, TRANSFORMERS = "torchvision:", "transformers:"
+TORCHVISION, TRANSFORMERS, ZOO = "torchvision:", "transformers:", "zoo:"
 
 type Format = Literal[
-    "object", "folder", "factory", "onnx", "pt2", "hub", "torchvision", "transformers", "googlenet", "built-in", "timm"
+    "object",
+    "folder",
+    "zoo",
+    "factory",
+    "onnx",
+    "pt2",
+    "hub",
+    "torchvision",
+    "transformers",
+    "googlenet",
+    "built-in",
+    "timm",
 ]
 
 
@@ -60,10 +75,19 @@ class ModelSpec:
         is_path = self.format in ("folder", "factory", "onnx", "pt2")
         return str(Path(self.name).expanduser().absolute()) if is_path else self.name or None
 
+    @cached_property
+    def folder(self) -> Path | None:
+        """The model folder that the name stands for, if any. One on the hub is downloaded."""
+        if self.format == "zoo":
+            return zoo_folder(self.name.removeprefix(ZOO))
+        if self.format == "hub" and self.name.startswith(HF_HUB):
+            return hub_folder(self.name)
+        return Path(self.name).expanduser() if self.format == "folder" else None
+
     @property
     def config(self) -> ModelConfig | None:
         """The config of a model folder, or None for another format."""
-        return read_config(Path(self.name)) if self.format == "folder" else None
+        return read_config(self.folder) if self.folder else None
 
     def absolute(self) -> ModelSpec:
         return replace(self, name=self.location or "")
@@ -72,6 +96,8 @@ class ModelSpec:
 def _format_of(name: str) -> Format:
     if name.startswith(TRANSFORMERS):
         return "transformers"
+    if name.startswith(ZOO):
+        return "zoo"
     if is_model_folder(name):
         return "transformers" if _is_from_transformers(Path(name).expanduser()) else "folder"
     if is_unfinished(name):
