@@ -24,11 +24,14 @@ from robustbench_clo.runtime.devices import choose_device
 from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.studies import summary
 from robustbench_clo.studies.checking import check_against_data, check_names
+from robustbench_clo.studies.convergence import Convergence, convergence_of
 from robustbench_clo.studies.definition import Study, read_study, study_of
-from robustbench_clo.studies.effects import Effect, Measurement, effects, measurements, why_not_converged
+from robustbench_clo.studies.effects import Effect, effects
 from robustbench_clo.studies.figures import effects_figure, training_figure
+from robustbench_clo.studies.measuring import Measurement, measurements
 from robustbench_clo.studies.planning import size_of
 from robustbench_clo.studies.running import RunResult, run_study
+from robustbench_clo.training.data import remembering
 
 OUTPUTS = (
     "summary.md",
@@ -219,8 +222,9 @@ def _run(
     check_against_data(study, root)
     folder = OutputFolder(root / "studies" / name)
     folder.require_free(folder.names(*OUTPUTS))
-    results = run_study(study, root, device, progress)
-    findings = _findings(study, results)
+    with remembering():
+        results = run_study(study, root, device, progress)
+        findings = _findings(study, results, convergence_of(study, results, device, progress))
     if current_workers().leads:
         _write(study, findings, results, Store(root), folder, progress)
     current_workers().wait()
@@ -258,18 +262,13 @@ def _write(
         publish(list(evaluations.values()), files, (folder, "figures/"), 0, None, progress)
 
 
-def _findings(study: Study, results: Sequence[RunResult]) -> Findings:
-    unconverged = {
-        arm.name: why_not_converged([each.config for each in results if each.config and each.run.arm is arm])
-        for arm in study.arm
-        if arm.train
-    }
-    measured = list(measurements(study, results))
-    found = list(effects(study.contrasts, measured, unconverged))
+def _findings(study: Study, results: Sequence[RunResult], convergence: Mapping[str, Convergence]) -> Findings:
+    measured = measurements(study, results)
+    found = list(effects(study.contrasts, measured, [name for name, each in convergence.items() if each.doubt]))
     tables = [
         summary.arms_table(study.title or "Accuracy", measured),
-        summary.compute_table(results, unconverged),
+        summary.compute_table(results, convergence),
         summary.effects_table(found),
     ]
     notes = [summary.LEGEND, *summary.sentences(found)]
-    return Findings([table for table in tables if table.rows], notes, measured, found)
+    return Findings([table for table in tables if table.rows], notes, list(measured), found)

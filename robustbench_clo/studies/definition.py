@@ -102,6 +102,10 @@ class Study(Strict, frozen=True):
     def evaluations_of(self, arm: Arm) -> list[EvaluationEntry]:
         return [each for each in self.evaluate if each.arms is None or arm.name in each.arms]
 
+    def needs_plateau(self, arm: Arm) -> bool:
+        """Whether a verdict depends on the arm, so that its convergence must be tested."""
+        return self.seeds > 1 and any(arm.name in contrast.weights for contrast in self.contrasts)
+
     def baseline_of(self, arm: Arm) -> Arm:
         """The first trained arm on the same data set."""
         return next((other for other in self.arm if other.train and other.dataset == arm.dataset), arm)

@@ -1,50 +1,32 @@
-"""What a study measured for each arm and seed, and the contrasts between arms. Training seeds are the replicates."""
+"""The contrasts between a study's arms, with their intervals and verdicts."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Literal
 
-from scipy.stats import t
+import numpy as np
 
-from robustbench_clo.core.files import key_of
 from robustbench_clo.core.intervals import Interval
-from robustbench_clo.models.folder import ModelConfig
-from robustbench_clo.search.checks import at_chance
-from robustbench_clo.studies.definition import Contrast, Study
-from robustbench_clo.studies.running import RunResult
+from robustbench_clo.studies.definition import Contrast
+from robustbench_clo.studies.intervals import image_radius, reach, t_radius
+from robustbench_clo.studies.measuring import REACHED, Measured, Measurement
+from robustbench_clo.training.schedule import HISTORY_POINTS
 
-CLEAN, REACHED = "clean accuracy", "share of steps to the baseline's accuracy"
 UNCONVERGED = "an attack had not converged"
-MIN_VALIDATION_IMAGES = 50
-LAST_SHARE, STILL_RISING = 0.1, 0.02
-"""An arm has not converged if its validation accuracy moved by more than this over the last tenth of its steps.
-The falling rate alone adds a point or two there."""
-GOAL_TOLERANCE = 0.01
+NEGLIGIBLE = 0.02
 
-Verdict = Literal["higher", "lower", "within noise", "no verdict"]
-
-
-@dataclass(frozen=True)
-class Measurement:
-    arm: str
-    seed: int
-    metric: str
-    value: float | None
-    """A fraction, or None if the arm never reached the baseline's accuracy."""
-    n: int
-    converged: bool = True
-    """False for an attack that was still finding successes."""
-    images: str = ""
-    """A key of the images that it was measured on."""
-    is_source: bool = False
-    """True for a transfer to the very model that it was crafted on."""
+Verdict = Literal["higher", "lower", "no effect larger than 2 points", "within noise", "no verdict"]
+NO_EFFECT: Verdict = "no effect larger than 2 points"
+type Arms = Mapping[str, Sequence[Measurement]]
+"""The measurements of one metric, by arm and in the order of the seeds."""
 
 
 @dataclass(frozen=True)
 class Effect:
-    """One contrast on one metric: its mean over seeds, its 95% interval, and whether it stands out from noise."""
+    """One contrast on one metric: its mean over seeds, its 95% interval, and what that interval shows."""
 
     contrast: str
     metric: str
@@ -56,119 +38,69 @@ class Effect:
     reason: str
 
 
-def mean_and_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
-    """The mean and its 95% Student's t interval, which is None for a single value."""
-    mean = fmean(values)
-    if len(values) < 2:
-        return mean, None
-    radius = float(t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
-    return mean, (mean - radius, mean + radius)
-
-
-def measurements(study: Study, results: Sequence[RunResult]) -> Iterator[Measurement]:
-    """Each run's clean accuracy, speed of convergence, and attacked and certified accuracies."""
-    configs = {(result.run.arm.name, result.run.seed): result.config for result in results}
-    compared = {name for contrast in study.contrasts for name in contrast.weights}
-    for result in results:
-        arm, seed, config = result.run.arm, result.run.seed, result.config
-        if config and config.test_accuracy is not None:
-            n = config.images["test"]
-            yield Measurement(arm.name, seed, CLEAN, config.test_accuracy, n, images=config.test_key)
-        elif result.reports:
-            report = result.reports[0][1]
-            row, images = report.rows[0], report.manifests[0].images_key
-            yield Measurement(arm.name, seed, CLEAN, row.clean_acc, row.n, images=images)
-        baseline = configs[study.baseline_of(arm).name, seed] if config and arm.name in compared else None
-        if config and baseline and validated(config, baseline):
-            n, images = config.images["validation"], key_of(config.dataset, config.images)
-            yield Measurement(arm.name, seed, REACHED, _reached(config, baseline), n, images=images)
-        certified = set()
-        for evaluation, report in result.reports:
-            images, identity = report.manifests[0].images_key, report.manifests[0].identity
-            is_source = identity.source == identity.model
-            for row in report.rows:
-                metric = f"{evaluation.title} at {row.budget}"
-                yield Measurement(arm.name, seed, metric, row.attack_acc, row.n, row.converged, images, is_source)
-                if row.certified_acc is not None and row.budget not in certified:
-                    certified.add(row.budget)
-                    metric = f"certified at {row.budget}"
-                    yield Measurement(arm.name, seed, metric, row.certified_acc, row.n, images=images)
-
-
-def validated(*configs: ModelConfig) -> bool:
-    """Whether all of these training runs measured their validation accuracy."""
-    return all(config.history and config.history[-1].validation_accuracy is not None for config in configs)
-
-
-def _reached(config: ModelConfig, baseline: ModelConfig) -> float | None:
-    """The share of the baseline's steps after which the run first came near the baseline's final accuracy.
-
-    Without the tolerance, an equally good arm would miss the goal half the time.
-    """
-    goal, steps = (baseline.history[-1].validation_accuracy or 0) - GOAL_TOLERANCE, baseline.history[-1].step
-    return next((point.step / steps for point in config.history if (point.validation_accuracy or 0) >= goal), None)
-
-
-def why_not_converged(configs: Sequence[ModelConfig]) -> str:
-    """Why the arm with these training runs has not converged, or an empty text if it has."""
-    if not configs[0].history:
-        return ""
-    config, steps = configs[0], configs[0].history[-1].step
-    if (images := config.images["validation"]) < MIN_VALIDATION_IMAGES:
-        return f"it has under {MIN_VALIDATION_IMAGES} validation images to tell by"
-    if steps * config.settings["batch_size"] < config.images["training"] or len(config.history) < 1 / LAST_SHARE:
-        return "it had under an epoch or under ten steps"
-    last = [each.history[-1].validation_accuracy or 0 for each in configs]
-    if at_chance(round(min(last) * images), images, config.majority):
-        return "a seed does no better than guessing"
-    before = max(at for at, point in enumerate(config.history) if point.step <= (1 - LAST_SHARE) * steps + 0.5)
-    change = fmean(last) - fmean(each.history[before].validation_accuracy or 0 for each in configs)
-    moving = abs(change) > STILL_RISING + 1e-9
-    return f"its validation accuracy moved {100 * change:+.1f} points in the last tenth" * moving
-
-
-def effects(
-    contrasts: Sequence[Contrast], measured: Sequence[Measurement], unconverged: dict[str, str]
-) -> Iterator[Effect]:
-    """Each contrast's effect on each metric that all its arms have. `unconverged` holds `why_not_converged` by arm."""
-    by_metric: dict[str, dict[str, dict[int, Measurement]]] = defaultdict(lambda: defaultdict(dict))
-    for each in measured:
-        by_metric[each.metric][each.arm][each.seed] = each
+def effects(contrasts: Sequence[Contrast], measured: Measured, unconverged: Collection[str]) -> Iterator[Effect]:
+    """Each contrast's effect on each metric that all its arms have. `unconverged` names the undertrained arms."""
+    by_metric: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+    for each in sorted(measured, key=lambda each: each.seed):
+        by_metric[each.metric][each.arm].append(each)
     for contrast in contrasts:
         for metric, arms in by_metric.items():
             if contrast.weights.keys() <= arms.keys():
-                yield _effect(contrast, metric, {name: arms[name] for name in contrast.weights}, unconverged)
+                yield _effect(contrast, metric, {name: arms[name] for name in contrast.weights}, measured, unconverged)
 
 
-def _effect(
-    contrast: Contrast, metric: str, arms: dict[str, dict[int, Measurement]], unconverged: dict[str, str]
-) -> Effect:
-    seeds, parts = list(next(iter(arms.values()))), [each for arm in arms.values() for each in arm.values()]
+def mean_and_interval(weights: Mapping[str, float], arms: Arms, measured: Measured) -> tuple[float, Interval | None]:
+    """The mean of a weighted sum of arms, and its 95% interval over seeds and images, which is None for one seed."""
+    seeds = zip(*arms.values(), strict=True)
+    paired = [sum(weights[each.arm] * (each.value or 0) for each in same_seed) for same_seed in seeds]
+    if len(paired) < 2:
+        return paired[0], None
+    mean, radius = fmean(paired), math.hypot(t_radius(paired), *_radii_beyond_seeds(weights, arms, measured))
+    return mean, (mean - radius, mean + radius)
+
+
+def _radii_beyond_seeds(weights: Mapping[str, float], arms: Arms, measured: Measured) -> Iterator[float]:
+    """The uncertainty that each set of images adds. For the speed of training, it is the spacing of the history."""
+    for names in _by_images(arms):
+        own = [weights[name] for name in names]
+        if arms[names[0]][0].metric == REACHED:
+            yield reach(own) / HISTORY_POINTS
+        else:
+            yield image_radius(own, [np.array([measured[each] for each in arms[name]], float) for name in names])
+
+
+def _by_images(arms: Arms) -> list[list[str]]:
+    """The arms' names, in groups that were scored on the same images."""
+    groups = defaultdict(list)
+    for name, seeds in arms.items():
+        groups[seeds[0].images].append(name)
+    return list(groups.values())
+
+
+def _effect(contrast: Contrast, metric: str, arms: Arms, measured: Measured, unconverged: Collection[str]) -> Effect:
+    parts = [each for seeds in arms.values() for each in seeds]
+    seeds = len(parts) // len(arms)
     if missed := [each.arm for each in parts if each.value is None]:
-        reason = f"{missed[0]!r} did not reach it"
-        return Effect(contrast.name, metric, len(seeds), None, None, None, "no verdict", reason)
-    paired = [
-        sum(weight * (arms[name][seed].value or 0) for name, weight in contrast.weights.items()) for seed in seeds
-    ]
-    mean, interval = mean_and_interval(paired)
-    reasons = [f"{name!r} has not converged" for name in arms if unconverged.get(name)]
-    reasons += ["the arms were scored on different images"] * (not _comparable(contrast, parts))
+        return Effect(contrast.name, metric, seeds, None, None, None, "no verdict", f"{missed[0]!r} did not reach it")
+    mean, interval = mean_and_interval(contrast.weights, arms, measured)
+    reasons = [f"{name!r} has not converged" for name in arms if name in unconverged]
+    reasons += ["the arms were scored on different images"] * (not _comparable(contrast, arms))
     reasons += [f"{each.arm} is the source, so for it the attack is no transfer" for each in parts if each.is_source]
     reasons += ["there is one seed"] * (interval is None)
-    verdict: Verdict = "no verdict"
-    if interval and not reasons:
-        # Seeds may agree exactly by luck, so an effect must also be larger than one image.
-        least = max(abs(weight) for weight in contrast.weights.values()) / min(each.n for each in parts) * 1.001
-        clear = not interval[0] <= 0 <= interval[1] and (abs(mean) > least or metric == REACHED)
-        verdict = ("higher" if mean > 0 else "lower") if clear else "within noise"
-        reasons += [UNCONVERGED] * (not all(each.converged for each in parts))
+    verdict = _verdict(*interval) if interval and not reasons else "no verdict"
+    reasons += ["every arm is at zero"] * (not any(each.value for each in parts))
+    reasons += [UNCONVERGED] * (not all(each.converged for each in parts))
     low, high = interval or (None, None)
-    return Effect(contrast.name, metric, len(seeds), mean, low, high, verdict, next(iter(reasons), ""))
+    return Effect(contrast.name, metric, seeds, mean, low, high, verdict, next(iter(reasons), ""))
 
 
-def _comparable(contrast: Contrast, parts: Sequence[Measurement]) -> bool:
+def _verdict(low: float, high: float) -> Verdict:
+    if low > 0 or high < 0:
+        return "higher" if low > 0 else "lower"
+    return NO_EFFECT if max(-low, high) <= NEGLIGIBLE else "within noise"
+
+
+def _comparable(contrast: Contrast, arms: Arms) -> bool:
     """Whether the arms were scored on the same images, or else their weights sum to zero on each set of images."""
-    totals: dict[str, float] = defaultdict(float)
-    for each in parts:
-        totals[each.images] += contrast.weights[each.arm]
-    return len(totals) == 1 or all(abs(total) < 1e-9 for total in totals.values())
+    totals = [sum(contrast.weights[name] for name in names) for names in _by_images(arms)]
+    return len(totals) == 1 or all(abs(total) < 1e-9 for total in totals)

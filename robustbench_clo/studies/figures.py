@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 
 from robustbench_clo.models.folder import HistoryPoint
 from robustbench_clo.plotting.plots import label, styled
-from robustbench_clo.studies.effects import UNCONVERGED, Effect, validated
+from robustbench_clo.studies.effects import NO_EFFECT, UNCONVERGED, Effect
+from robustbench_clo.studies.measuring import validated
 from robustbench_clo.studies.running import RunResult
 
 MAX_EFFECTS, MAX_PANELS, MAX_CURVES = 120, 8, 10
-COLORS = {"higher": "C0", "lower": "C3", "within noise": "black", "no verdict": "darkgrey"}
+COLORS = {"higher": "C0", "lower": "C3", NO_EFFECT: "C2", "within noise": "black", "no verdict": "darkgrey"}
 
 
 @styled
@@ -33,7 +34,9 @@ def effects_figure(title: str, effects: Sequence[Effect]) -> Figure | None:
     names = [f"{label(effect.metric, 45)}: {label(effect.contrast, 45)}" for effect, _ in shown]
     panel.set_yticks(range(len(shown)), names, fontsize=8)
     hollow = f".\nHollow: {UNCONVERGED}" * any(effect.reason == UNCONVERGED for effect, _ in shown)
-    panel.set_xlabel(f"points, with 95% intervals. Coloured: beyond noise. Grey: no verdict{hollow}")
+    panel.set_xlabel(
+        f"points, with 95% intervals.\nBlue: higher. Red: lower. Green: within 2 points. Grey: no verdict{hollow}"
+    )
     panel.set_ylim(len(shown), -1)
     return figure
 

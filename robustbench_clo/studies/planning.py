@@ -1,7 +1,7 @@
 """A study's runs: where each is kept, and how much work they are."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,13 @@ class Run:
         name = re.sub(r"[^\w.-]+", "_", "-".join(word for word in words if word != "none"))[:80]
         return self.root / "trained" / f"{name}-seed{self.seed}-{key_of(options | locations | spelt_out)[:8]}"
 
+    def halved(self, steps: int) -> Run:
+        """This run of `steps` steps with half as many. It shares its folder with an arm that asks for that length."""
+        train = self.arm.train
+        assert train
+        half = replace(train, epochs=train.epochs / 2) if train.epochs else replace(train, steps=steps // 2)
+        return replace(self, arm=replace(self.arm, name=f"{self.arm.name} at half its length", train=half))
+
 
 def runs_of(study: Study, root: Path) -> list[Run]:
     """All runs, ordered by seed, so that an interrupted study has complete replicates."""
@@ -81,6 +88,8 @@ def size_of(study: Study, root: Path) -> tuple[Table, str]:
     sentence = f"{len(folders):,} models to train, of which {sum(map(is_model_folder, folders)):,} are finished. "
     sentence += f"{evaluations:,} evaluations, with at most {total:,} passes"
     sentence += ", counting 10,000 images where there is no limit" * any(not each.limit for each in study.evaluate)
+    if halves := sum(map(study.needs_plateau, study.arm)):
+        sentence += f". Up to {halves:,} more runs, of half the length, test convergence"
     return Table.of(study.title or "The study", rows), f"{sentence}."
 
 

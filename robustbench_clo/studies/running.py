@@ -1,6 +1,6 @@
 """Trains and evaluates a study's runs. Finished work is found again, so a second call resumes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -19,7 +19,6 @@ from robustbench_clo.runtime.workers import Workers, as_workers, current_workers
 from robustbench_clo.studies.definition import EvaluationEntry, Study
 from robustbench_clo.studies.planning import Run, runs_of
 from robustbench_clo.training.api import train
-from robustbench_clo.training.data import remembering
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,10 @@ def run_study(study: Study, root: Path, device: str | None, progress: Progress) 
     workers.require_shared(root)
     # A single worker goes seed by seed. Several take all runs at once, since one seed might not keep them busy.
     rounds = [runs] if workers.size > 1 else [[run for run in runs if run.seed == seed] for seed in range(study.seeds)]
-    with remembering(), as_workers(Workers()):
+    with as_workers(Workers()):
         for round_runs in rounds:
-            models = list({run.folder: run for run in round_runs if run.arm.train}.values())
-            finished = workers.gather([is_model_folder(run.folder) for run in models])[0]
-            for _, run in workers.share(sorted(zip(finished, models, strict=True), key=itemgetter(0))):
-                with _named(run, progress) as report:
-                    train(**run.training, out=run.folder, device=device, progress=report)
-            workers.wait()
+            with as_workers(workers):
+                train_runs([run for run in round_runs if run.arm.train], device, progress)
             for run in round_runs:
                 results[run.arm.name, run.seed] = RunResult(run, read_config(run.folder) if run.arm.train else None)
             jobs, done = [(run, each) for run in round_runs for each in study.evaluations_of(run.arm)], {}
@@ -69,6 +64,17 @@ def run_study(study: Study, root: Path, device: str | None, progress: Progress) 
             for at, (run, evaluation) in enumerate(jobs):
                 results[run.arm.name, run.seed].reports.append((evaluation, done.get(at) or _stored(keys[at], store)))
     return list(results.values())
+
+
+def train_runs(runs: Sequence[Run], device: str | None, progress: Progress) -> None:
+    """Train the runs' models, or check those that are finished. Each worker takes whole models."""
+    workers, models = current_workers(), list({run.folder: run for run in runs}.values())
+    finished = workers.gather([is_model_folder(run.folder) for run in models])[0]
+    with as_workers(Workers()):
+        for _, run in workers.share(sorted(zip(finished, models, strict=True), key=itemgetter(0))):
+            with _named(run, progress) as report:
+                train(**run.training, out=run.folder, device=device, progress=report)
+    workers.wait()
 
 
 def _evaluate(

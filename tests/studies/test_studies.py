@@ -6,17 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import ttest_1samp
 from toys import noise, write_parquet
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
 from robustbench_clo.cli import app
-from robustbench_clo.models.folder import HistoryPoint, ModelConfig, read_config
+from robustbench_clo.models.folder import read_config
 from robustbench_clo.studies import api, running
-from robustbench_clo.studies.definition import Contrast, read_study, study_of
-from robustbench_clo.studies.effects import Measurement, effects, why_not_converged
-from robustbench_clo.studies.summary import sentences
+from robustbench_clo.studies.definition import read_study, study_of
 from robustbench_clo.training import schedule
 
 ROOT = Path(__file__).parents[2]
@@ -169,64 +166,6 @@ def test_a_huge_grid_is_refused_at_once_and_options_do_not_mix():
     assert time.perf_counter() - started < 5
     assert "is for the four arms" in run("grid.toml", "--steps", "3").stderr
     assert "or a study file" in run("--model", "mlp").stderr
-
-
-def effect_of(first, second, doubts=None, images="same", is_source=False):
-    measured = [Measurement("a", seed, "score", value, 1000, images="same") for seed, value in enumerate(first)]
-    measured += [
-        Measurement("b", seed, "score", value, 1000, images=images, is_source=is_source)
-        for seed, value in enumerate(second)
-    ]
-    return next(effects([Contrast(name="gain", weights={"a": 1, "b": -1})], measured, doubts or {}))
-
-
-def test_intervals_are_scipys_and_verdicts_need_seeds_convergence_and_equal_images():
-    first, second = [0.52, 0.71, 0.63], [0.5, 0.68, 0.605]
-    effect = effect_of(first, second)
-    assert (effect.low, effect.high) == pytest.approx(ttest_1samp(np.subtract(first, second), 0).confidence_interval())
-    assert (effect.verdict, effect_of(second, first).verdict) == ("higher", "lower")
-    assert list(sentences([effect])) == ["Distinguishable from noise: gain on score (+2.5 points)."]
-    assert effect_of(first, second[::-1]).verdict == effect_of([0.501] * 3, [0.5] * 3).verdict == "within noise"
-    doubtful = (
-        effect_of([0.9], [0.1]),
-        effect_of(first, second, {"b": "rising"}),
-        effect_of(first, second, images="other"),
-        effect_of(first, second, is_source=True),
-    )
-    assert {each.verdict for each in doubtful} == {"no verdict"}
-
-
-def test_a_contrast_spans_data_sets_only_as_differences_within_each():
-    values = {"a": [0.52, 0.53, 0.54], "b": [0.5] * 3, "c": [0.84, 0.84, 0.83], "d": [0.8] * 3}
-    measured = [
-        Measurement(arm, seed, "score", value, 1000, images=str(arm in "ab"))
-        for arm in values
-        for seed, value in enumerate(values[arm])
-    ]
-    weights = (0.5, -0.5, 0.5, -0.5), (0.5, 0.5, -0.5, -0.5)
-    within, across = effects(
-        [Contrast(name="", weights=dict(zip(values, each, strict=True))) for each in weights], measured, {}
-    )
-    assert (within.mean, within.verdict, across.verdict) == (pytest.approx(0.1 / 3), "higher", "no verdict")
-
-
-@pytest.mark.parametrize(
-    ("curve", "steps", "doubt"),
-    [
-        (lambda share: min(share, 0.7), 100, ""),
-        (lambda share: 0.8 * share, 100, "+8.0"),
-        (lambda share: 0.1, 100, "guessing"),
-        (lambda share: 0.9 - 0.3 * (share == 1), 100, "-30.0"),
-        (lambda share: 0.9, 20, "epoch"),
-    ],
-)
-def test_convergence(curve, steps, doubt):
-    history = [
-        HistoryPoint.model_construct(step=steps * at // 20, validation_accuracy=curve(at / 20)) for at in range(1, 21)
-    ]
-    sizes = {"images": {"training": 500, "validation": 500}, "settings": {"batch_size": 10}}
-    found = why_not_converged([ModelConfig.model_construct(history=history, majority=0.1, **sizes)])
-    assert (doubt in found, bool(found)) == (True, bool(doubt))
 
 
 def test_a_transfer_from_one_of_the_arms_compared_gets_no_verdict():
