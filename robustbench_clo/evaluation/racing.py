@@ -12,6 +12,7 @@ from robustbench_clo.core.threats import Threat
 from robustbench_clo.models.defense_hooks import certify_each
 from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.runtime.devices import exact_fp32
+from robustbench_clo.slicing.reuse import reusing_passes
 from robustbench_clo.slicing.rules import RULES, RuleName
 
 ROUNDS, LARGEST_ROUND = 8, 64
@@ -27,7 +28,7 @@ def certified_shares(
 
     The rules share the slices' logits. A classifier that has no choice of rule gets equal rows.
     """
-    with explained("The certificate failed"), exact_fp32(device):
+    with explained("The certificate failed"), exact_fp32(device), reusing_passes(certifier):
         images, labels = to_unit(images).to(device).contiguous(), labels.to(device)
         if isinstance(certifier, EarlyVote):
             count = certifier.count(images)

@@ -47,7 +47,7 @@ def certified(votes: Tensor, labels: Tensor, partition: Partition, threats: Sequ
 
     The test is exact: where it says no, some edit touches slices whose votes could change the label.
     """
-    counts = tally(votes, int(max(votes.max(), labels.max(), 1)) + 1).scatter(1, labels[:, None], -1.0)
+    counts = tally(votes, max(int(votes.max()), int(labels.max()), 1) + 1).scatter(1, labels[:, None], -1.0)
     # Of the classes without a vote, the lowest is the strongest rival.
     ranked = counts.argsort(dim=1, descending=True, stable=True)[:, :-1]
     rivals = ranked[:, : int((counts > 0).sum(1).max()) + 1, None]

@@ -32,7 +32,7 @@ def reach(partition: Partition, threats: Sequence[Threat]) -> Tensor:
 def _patch_loss(losses: Tensor, partition: Partition, side: int) -> Tensor:
     down = F.max_pool1d(_members(partition.rows, partition.size[0]), side, 1).unique(dim=1)
     across = F.max_pool1d(_members(partition.columns, partition.size[1]), side, 1).unique(dim=1)
-    return (down.T @ losses.view(len(losses), len(down), len(across)) @ across).amax((1, 2))
+    return torch.amax(down.T @ losses.view(len(losses), len(down), len(across)) @ across, (1, 2))
 
 
 def _pixels_losses(losses: Tensor, partition: Partition, most: int) -> Tensor:
