@@ -38,15 +38,15 @@ class SquareOfPixels(PatchSearch):
 
 CASCADES = {
     "pixels": (
-        Stage("npixel", NPixel(), 72, True),
-        Stage("patch", SquareOfPixels(), 8, True),
+        Stage("npixel", NPixel(give_up=False), 72, True),
+        Stage("patch", SquareOfPixels(give_up=False), 8, True),
         Stage("spgd", SparsePGD(), 3, True),
         Stage("npixel-scores", NPixel(gradients=False), 12, False),
         Stage("patch-scores", SquareOfPixels(gradients=False), 2, False),
         Stage("sparse-rs", SparseRS(), 5, False),
     ),
     "patch": (
-        Stage("patch", PatchSearch(), 72, True),
+        Stage("patch", PatchSearch(give_up=False), 72, True),
         Stage("patch-scores", PatchSearch(gradients=False), 22, False),
         Stage("patch-rs", PatchRS(), 6, False),
     ),
@@ -60,7 +60,7 @@ class Standard:
     effort: Literal["quick", "normal", "thorough"] | None = None
     """None means normal, except on the 20-photo sample, where the passes are cut."""
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     """Raise this with any change to a cascade or to one of its attacks."""
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True

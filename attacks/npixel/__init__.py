@@ -17,9 +17,15 @@ from ..shared.boundary import loss_for
 from ..shared.first_order import first_order_step
 from ..shared.move_scheduler import MoveScheduler
 from ..shared.order_changes import change_the_order
+from ..shared.promise import Promise
 from . import moves
 from .climb import Climb
+from .screening import screening_for
 
+SCREENING_SHARE, SCREENING_LEAD = 4, 8
+"""Where a screening is possible, it has this share against 1 for all other moves, which also start so far behind."""
+FEWEST_SCREENED_PASSES = 10
+"""The first screening already shows how far an image can be moved."""
 CLIMB_BEFORE_EXHAUSTING = 1000
 """If the passes suffice to try every single-pixel edit in corner colours, at most this many go to a climb first."""
 
@@ -28,8 +34,10 @@ CLIMB_BEFORE_EXHAUSTING = 1000
 class NPixel:
     gradients: bool = True
     """False leaves out the surveys, for a search on scores alone."""
+    give_up: bool = True
+    """False spends all passes also on the images that are far from breaking."""
 
-    version: ClassVar[int] = 3
+    version: ClassVar[int] = 4
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
 
@@ -52,11 +60,17 @@ class NPixel:
             first_order_step(arena, arena.queries // 2)
         climb = Climb(arena, loss_for(arena))
         uses_gradients = self.gradients and arena.has_gradients
-        scheduler = MoveScheduler(
-            climb, greediness=2, delays=moves.DELAYS if _can_survey(arena, uses_gradients) else None
-        )
+        surveys = _can_survey(arena, uses_gradients)
+        screening, delays = screening_for(arena, surveys), moves.DELAYS if surveys else {}
+        if screening:
+            delays = {move: delays.get(move, 0) + SCREENING_LEAD for move in _shares(climb, uses_gradients, None)}
+        scheduler = MoveScheduler(climb, greediness=2, delays=delays)
+        promise = Promise(arena, FEWEST_SCREENED_PASSES) if screening else Promise(arena)
         while len(arena.open()):
-            scheduler.step(_shares(climb, uses_gradients))
+            scheduler.step(_shares(climb, uses_gradients, screening))
+            # A model that misleads the surveys or filters out lone pixels may give way late.
+            if self.give_up and surveys and climb.trust_in_surveys == 1 and climb.proposals.usual_size < 1.5:
+                promise.give_up()
             climb.restart_stuck()
 
 
@@ -64,7 +78,7 @@ def _can_survey(arena: Arena, uses_gradients: bool) -> bool:
     return uses_gradients and arena.reach is not None
 
 
-def _shares(climb: Climb, uses_gradients: bool) -> dict[moves.Move, float]:
+def _shares(climb: Climb, uses_gradients: bool, screening: moves.Move | None) -> dict[moves.Move, float]:
     """Each move's share of the passes while all gain equally. It depends on the groups that have worked so far."""
     grouped, mild = min(1, climb.proposals.usual_size - 1), 1 - climb.proposals.corner_share
     surveys = _can_survey(climb.arena, uses_gradients)
@@ -75,6 +89,8 @@ def _shares(climb: Climb, uses_gradients: bool) -> dict[moves.Move, float]:
     if climb.slots > 1:
         shares |= {moves.shift: 0.15 * grouped, moves.join: 0.03 + 0.04 * grouped, moves.borrow: 0.03 * grouped}
         shares |= {moves.recolor_group: 0.04 * grouped, moves.tint_group: 0.06 * grouped * mild}
+    if screening:
+        shares[screening] = SCREENING_SHARE * (trust if surveys else 1) * (1 - grouped)
     shares = {move: share for move, share in shares.items() if share > 0.004}
     return shares | ({moves.descend: 0.005 + 0.1 * mild + 0.03 * grouped} if uses_gradients else {})
 

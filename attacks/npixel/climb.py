@@ -40,10 +40,10 @@ class GroupedEdits:
     def used(self) -> Tensor:
         return self.positions != UNUSED
 
-    def __getitem__(self, rows: Tensor) -> GroupedEdits:
+    def __getitem__(self, rows: Tensor | tuple[Tensor, Tensor]) -> GroupedEdits:
         return GroupedEdits(self.positions[rows], self.colors[rows], self.groups[rows])
 
-    def __setitem__(self, rows: Tensor, other: GroupedEdits) -> None:
+    def __setitem__(self, rows: Tensor | tuple[Tensor, Tensor], other: GroupedEdits) -> None:
         self.positions[rows], self.colors[rows], self.groups[rows] = other.positions, other.colors, other.groups
 
     def without(self, slots: Tensor) -> GroupedEdits:
@@ -58,7 +58,7 @@ class Climb:
         self.current_loss = loss(rows, loss.best_logits)
         self.total_gain = 0.0
         inherited_gain = loss(rows, loss.clean_logits) - self.current_loss
-        self._worth = self.current.used * (inherited_gain / self.current.used.sum(1).clamp(min=1))[:, None]
+        self.worth = self.current.used * (inherited_gain / self.current.used.sum(1).clamp(min=1))[:, None]
         """An estimate of how much each slot's pixel lowers the loss."""
         self._failures, self._noise = torch.zeros(len(rows)), arena.noise
         self._runner_up, self._runner_up_loss = self.current[rows], torch.full((len(rows),), torch.inf)
@@ -86,7 +86,7 @@ class Climb:
 
     def weakest_first(self, rows: Tensor) -> Tensor:
         """Each row's slots in the order of replacement: free slots first, then groups by their estimated worth."""
-        worth, pixels = self._worth[rows], self.current[rows]
+        worth, pixels = self.worth[rows], self.current[rows]
         uncertainty = 0.3 * worth.abs().mean(1, keepdim=True) + 1e-6
         guess: Tensor = worth + uncertainty * torch.special.ndtri(0.001 + 0.998 * self.for_each_group(pixels)[..., 0])
         return guess.masked_fill(~pixels.used, -torch.inf).argsort(dim=1, stable=True)
@@ -131,16 +131,16 @@ class Climb:
         if far:
             # A failed swap loses the old pixels' worth and gains that of the new ones, about half the average.
             failed = lowest_per_row(rows, losses, gains < 0)
-            worth = self._worth[rows[failed]]
+            worth = self.worth[rows[failed]]
             seen = (-gains / counts)[failed] + worth.mean(1) / 2
-            self._worth[rows[failed]] = worth.lerp(seen[:, None], 0.4 * (changed & before.used)[failed])
+            self.worth[rows[failed]] = worth.lerp(seen[:, None], 0.4 * (changed & before.used)[failed])
             failed = failed[losses[failed] < self._runner_up_loss[rows[failed]]]
             self._runner_up[rows[failed]], self._runner_up_loss[rows[failed]] = trial[failed], losses[failed]
         kept = lowest_per_row(rows, losses, gains >= 0)  # ties too, to cross plateaus
-        rows, changed, gains, worth = rows[kept], changed[kept], gains[kept], self._worth[rows[kept]]
+        rows, changed, gains, worth = rows[kept], changed[kept], gains[kept], self.worth[rows[kept]]
         self.current[rows], self.current_loss[rows] = trial[kept], losses[kept]
         shared = ((worth * changed).sum(1) + gains) / counts[kept]
-        self._worth[rows] = worth = torch.where(changed, shared[:, None], worth) * trial.used[kept]
+        self.worth[rows] = worth = torch.where(changed, shared[:, None], worth) * trial.used[kept]
         progress = self._loss_at_progress[rows] - losses[kept]
         progressed = rows[progress > MIN_PROGRESS * losses[kept].abs() + self._noise[rows]]
         self._failures[progressed], self._loss_at_progress[progressed] = 0, self.current_loss[progressed]
@@ -168,7 +168,7 @@ class Climb:
         start[to_runner_up] = self._runner_up[rows[to_runner_up]]
         self.loss.choose_rivals(rows[afresh])
         self.current[rows], self._failures[rows], self._runner_up_loss[rows] = start, 0, torch.inf
-        self._worth[rows] *= start.used
+        self.worth[rows] *= start.used
         self._tried[rows[self._tried[rows].sum(1) > TRIED_BITS // 2]] = False
         logits, edited = self.loss.clean_logits[rows], start.used.any(1)
         if edited.any():

@@ -36,7 +36,7 @@ def follow_survey(climb: Climb) -> None:
     climb.proposals.learn_greys(climb.current.edits)
     free = int((~climb.current.used[rows]).sum(1).median() / climb.proposals.usual_size)
     trials = BEST_PROBES + min(free, SINGLE_MOVES_UP_TO) // 2
-    probes = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
+    probes, _ = survey(climb, rows, trials * int(climb.far_steps[rows].max()))
     in_doubt = climb.total_gain and climb.surveys_better - climb.surveys_worse < CONVINCING_SURPLUS
     if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED_SHARE, CONVINCING_SURPLUS / len(rows))).any():
         _check_against_chance(climb, rows[checked], probes[checked])
@@ -107,10 +107,10 @@ def join(climb: Climb) -> None:
     def joined(rows: Tensor) -> GroupedEdits:
         pixels, entries = climb.current[rows], torch.arange(len(rows))
         hosts = (climb.random(*pixels.positions.shape) + pixels.used).argmax(1)
-        beside = _moved(climb, rows, pixels, pixels.used, lambda width: climb.random(len(rows), 1, width), farthest=1)
+        beside = moved(climb, rows, pixels, pixels.used, lambda width: climb.random(len(rows), 1, width), farthest=1)
         weakest = climb.weakest_first(rows)
         own = torch.where(climb.random(len(rows)) < 0.5, weakest[:, 0], (climb.random(len(rows)) * climb.slots).long())
-        pixels[entries, own] = beside[entries, hosts]  # type: ignore[index]
+        pixels[entries, own] = beside[entries, hosts]
         return pixels
 
     _attempt_new(climb, joined)
@@ -135,7 +135,7 @@ def descend(climb: Climb) -> None:
     climb.attempt(rows, trial, far=False)
 
 
-def _moved(
+def moved(
     climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Random, farthest: float = 0
 ) -> GroupedEdits:
     """Move the slots to a place nearby. Corner colours stay, and others mostly keep their offset from the image."""
@@ -151,7 +151,7 @@ def _moved(
     return GroupedEdits(positions, colors, pixels.groups)
 
 
-def _recolored(climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Random) -> GroupedEdits:
+def recolored(climb: Climb, rows: Tensor, pixels: GroupedEdits, slots: Tensor, random: Random) -> GroupedEdits:
     """Flip a channel, or at times several: to the opposite corner, or to the other side of the image's own value."""
     draws, clean = random(3), climb.arena.colors_at(rows, pixels.positions)
     flipped = ((draws == draws.amin(2, keepdim=True)) | (draws < 0.2)) & slots[..., None]
@@ -210,8 +210,8 @@ def _parallel_rows(arena: Arena, trials: int = 1) -> Tensor:
     return rows.repeat(max(1, min(arena.batch_size // len(rows), int(arena.passes[rows].min()) // 100) // trials))
 
 
-nudge, shift = (partial(_change, _moved, whole) for whole in (False, True))
-recolor, recolor_group = (partial(_change, _recolored, whole) for whole in (False, True))
+nudge, shift = (partial(_change, moved, whole) for whole in (False, True))
+recolor, recolor_group = (partial(_change, recolored, whole) for whole in (False, True))
 tint, tint_group = (partial(_change, _tinted, whole) for whole in (False, True))
 DELAYS: dict[Move, float] = {jump: JUMPS, descend: 2 * DESCENT_STEPS, borrow: 1, tint: 1, tint_group: 1, join: 1}
 """Costly or rarely useful moves wait this many passes, since most images of a weak model break in the first few."""

@@ -14,8 +14,8 @@ LATTICES = 4
 SURVEY_PASSES = 2 * LATTICES
 
 
-def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
-    """For each row, the `count` groups with the highest estimated gain per pixel, best first."""
+def survey(climb: Climb, rows: Tensor, count: int) -> tuple[Edits, Tensor]:
+    """For each row, the `count` groups with the highest estimated gain per pixel, best first, and their gains."""
     arena, proposals = climb.arena, climb.proposals
     reach = reach_of(arena)
     # A group that takes most of the budget would replace the current pixels, and not join them.
@@ -40,4 +40,4 @@ def survey(climb: Climb, rows: Tensor, count: int) -> Edits:
         close = (y - y.gather(1, best)) ** 2 + (x - x.gather(1, best)) ** 2 <= 2 * reach**2
         promise = torch.where(close, promise - promise.abs() / 2, promise).scatter(1, best, -torch.inf)
     chosen = torch.arange(len(rows))[:, None], torch.cat(picks, 1)
-    return arena.region.clipped(Edits(probes.positions[chosen], probes.colors[chosen]))
+    return arena.region.clipped(Edits(probes.positions[chosen], probes.colors[chosen])), gains[chosen]

@@ -15,6 +15,7 @@ from robustbench_clo.search.arena import Arena
 from ..shared.first_order import first_order_step
 from ..shared.move_scheduler import MoveScheduler
 from ..shared.order_changes import change_the_order
+from ..shared.promise import Promise
 from .climbs import Climbs
 from .moves import descend, descend_rows, nudge, recolor, reframe, tint
 from .starts import borrow, restart
@@ -29,8 +30,10 @@ STARTING_AT_ONCE, STARTING_PASSES = 32, 10
 class PatchSearch:
     gradients: bool = True
     """False searches on scores alone."""
+    give_up: bool = True
+    """False spends all passes also on the images that are far from breaking."""
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = ("patch",)
@@ -46,7 +49,7 @@ class PatchSearch:
         # A lattice of patches would mostly miss a small region.
         surveys = uses_gradients and arena.reach is not None and arena.region.share > 0.5
         shares = _shares(side, uses_gradients)
-        climbs, waiting = Climbs(arena), arena.open()
+        climbs, waiting, promise = Climbs(arena), arena.open(), Promise(arena)
         scheduler = MoveScheduler(climbs, greediness=1, delays={tint: 2, reframe: 2})
         most = max(STARTING_AT_ONCE, arena.batch_size // 4)
         while len(arena.open()):
@@ -56,6 +59,8 @@ class PatchSearch:
                 waiting = waiting[room:]
             if len(climbs.rows()):
                 scheduler.step(shares)
+            if self.give_up and 2 * scheduler.total_gains[descend] > climbs.total_gain:  # or gradients mislead
+                promise.give_up()
             restart(climbs, surveys, shortest=2 * side + 1 if uses_gradients else 2 * side**2)
 
 

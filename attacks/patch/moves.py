@@ -1,5 +1,7 @@
 """The ways in which `patch` improves each image's current patch."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from robustbench_clo.core.edits import CORNERS
 
 from .climbs import Climbs, Patches
 
+WINDOW_STEPS = 8
+"""So many gradient steps are taken in a window around the patch, for each whole pass."""
 MOMENTUM = 0.5
 STEP_DECAY = 0.95
 """The step size is multiplied by this after each step that did not help."""
@@ -19,6 +23,12 @@ def descend(climbs: Climbs) -> None:
 
 def descend_rows(climbs: Climbs, rows: Tensor) -> None:
     arena = climbs.arena
+    if cost := arena.window_cost(arena.patch.side):
+        passes = 1 + math.ceil(2 * WINDOW_STEPS * cost)
+        affords = arena.remaining()[rows] > passes
+        if affords.any():
+            _descend_in_windows(climbs, rows[affords], passes)
+        rows = rows[~affords]
     spent = arena.remaining()[rows] < 3  # no pass would be left to use a gradient
     if spent.any():
         climbs.attempt(rows[spent], climbs.ahead(rows[spent]))
@@ -28,14 +38,32 @@ def descend_rows(climbs: Climbs, rows: Tensor) -> None:
     edits = arena.patch.edits(patches.corners, patches.contents)
     logits, gradients = arena.gradients(rows, edits, climbs.loss, edited_only=True)
     helped = torch.isin(rows, climbs.record(rows, patches, logits, passes=2))
+    _step(climbs, rows, climbs.crop(gradients, patches.corners), helped)
+
+
+def _descend_in_windows(climbs: Climbs, rows: Tensor, passes: int) -> None:
+    """Score the patches in one whole pass, and take several steps on the gradients that their windows give."""
+    arena, patches, lowest = climbs.arena, climbs.ahead(rows), climbs.current_loss[rows]
+
+    def step(losses: Tensor, gradients: Tensor) -> Tensor:
+        _step(climbs, rows, gradients, losses <= lowest)
+        torch.minimum(lowest, losses, out=lowest)
+        return climbs.next_contents[rows]
+
+    edits = arena.patch.edits(patches.corners, patches.contents)
+    climbs.record(rows, patches, arena.refine(rows, edits, patches.corners, climbs.loss, WINDOW_STEPS, step), passes)
+    if len(rows := rows[(lowest < 0) & (arena.remaining()[rows] > 0)]):
+        climbs.attempt(rows, climbs.ahead(rows))
+
+
+def _step(climbs: Climbs, rows: Tensor, gradients: Tensor, helped: Tensor) -> None:
     climbs.step_size[rows[~helped]] *= STEP_DECAY
-    gradients = climbs.crop(gradients, patches.corners)
     slope = gradients.sign() * gradients.abs().sqrt()  # works better than the gradient or its sign alone
     slope /= slope.abs().mean((1, 2, 3), keepdim=True).clamp(min=1e-30)
     momentum = climbs.momentum[rows]
     climbs.momentum[rows] = slope.lerp(momentum, MOMENTUM * momentum.flatten(1).any(1).view(-1, 1, 1, 1))
     step = climbs.step_size[rows].view(-1, 1, 1, 1) * climbs.momentum[rows]
-    climbs.next_contents[rows] = (patches.contents - step).clamp(0, 1)
+    climbs.next_contents[rows] = (climbs.next_contents[rows] - step).clamp(0, 1)
 
 
 def nudge(climbs: Climbs) -> None:

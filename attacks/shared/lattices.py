@@ -62,10 +62,16 @@ class Lattices:
             gains = [_by_input_gradient(arena, rows, base, each, loss) for each in variants]
             return torch.cat(gains, 1).view_as(probes.positions).sum(2)
         maps = arena.probe(rows, base, [each.followed_by(base) for each in variants], loss)
-        down, across = self._windows(self.ys, 0, maps.shape[2]), self._windows(self.xs, 1, maps.shape[3])
+        weights = self._covered if arena.probes_tokens else self._nearest
+        down, across = weights(self.ys, 0, maps.shape[2]), weights(self.xs, 1, maps.shape[3])
         return -(down @ maps @ across.mT).flatten(1)
 
-    def _windows(self, starts: Tensor, axis: int, cells: int) -> Tensor:
+    def _covered(self, starts: Tensor, axis: int, cells: int) -> Tensor:
+        """Weights along one axis, which are 1 for the tokens that hold a part of the probe."""
+        first, last = ((starts[..., None] + offset) * cells // self.size[axis] for offset in (0, self.side - 1))
+        return ((torch.arange(cells) >= first) & (torch.arange(cells) <= last)).float()
+
+    def _nearest(self, starts: Tensor, axis: int, cells: int) -> Tensor:
         """Flat-topped weights along one axis, which assign the cells of the arena's map to the nearest probe."""
         distances = torch.arange(cells) * self.size[axis] / cells - (starts[..., None] + (self.side - 1) / 2)
         return torch.exp(-((distances / (0.55 * self.spacing[axis])) ** 4))

@@ -27,6 +27,7 @@ class MoveScheduler[S: Search]:
         self._owed = defaultdict(float, {move: -delay for move, delay in (delays or {}).items()})
         self._gains: dict[Callable[[S], None], float] = defaultdict(float)
         self._costs: dict[Callable[[S], None], float] = defaultdict(float)
+        self.total_gains: dict[Callable[[S], None], float] = defaultdict(float)
 
     def step(self, shares: Shares[S]) -> None:
         """Run the move that is owed the most passes. `shares` apply as given while all moves gain equally."""
@@ -40,6 +41,7 @@ class MoveScheduler[S: Search]:
             gains[move] *= DECAY**length
             costs[move] *= DECAY**length
         gains[chosen] += search.total_gain - gain_before
+        self.total_gains[chosen] += search.total_gain - gain_before
         costs[chosen] += int(spent.sum())
         average = (sum(gains.values()) + 1e-9) / (sum(costs.values()) + 1e-9)
         # Each move counts ten extra passes at the average rate, so that a little luck does not decide.

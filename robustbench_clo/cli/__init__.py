@@ -12,7 +12,7 @@ import robustbench_clo as clo
 from robustbench_clo.cli import certifying, evaluating, reporting, terminal, training
 from robustbench_clo.cli.shared import Command
 
-Kind = Literal["models", "attacks", "defenses", "datasets", "measures"]
+Kind = Literal["models", "attacks", "defenses", "datasets", "measures", "zoo"]
 
 
 def _print_version(asked: bool) -> None:

@@ -184,7 +184,7 @@ class Planner:
         elif self._tuned:
             self._progress("Tuning", 0)
             passes = len(task.labels) * len(sweep.threats) * sweep.queries
-            plan = choose_plan(task.attacked.engine, self.sample, passes)
+            plan = choose_plan(task.attacked.engine, self.sample, passes, min(each.count for each in sweep.threats))
         else:
             plan = Plan(batch_size=task.original.batch_size)
         return Manifest(

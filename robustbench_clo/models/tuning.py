@@ -5,6 +5,7 @@ Only the choice to compile depends on timings, so that a command gives the same 
 
 import copy
 import logging
+import math
 import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,7 +26,9 @@ from robustbench_clo.runtime.devices import has_bfloat16
 from robustbench_clo.runtime.engine import Engine, gives_gradients
 
 MAX_ERROR = 0.25
-"""The error allowed in reduced precision, as a fraction of one pixel's typical effect on the margin."""
+"""The noise allowed in reduced precision, as a fraction of the typical effect of the budget's pixels on a margin."""
+EDITS_AN_IMAGE, FEWEST_EDITS = 4, 12
+"""Reduced precision is judged on one batch of random edits, or on this many if a batch is smaller."""
 COMPILE_AFTER_SECONDS, MIN_GAIN = 1800, 1.1
 """Compiling takes up to a minute, which only long runs on a GPU earn back."""
 
@@ -69,9 +72,8 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     dtype = getattr(torch, plan.precision)
-    for layer in module.modules() if plan.cast else ():
-        if type(layer) in (nn.Conv2d, nn.Linear):
-            layer.to(dtype)
+    if plan.cast:
+        _cast(Engine(module, original.device, 1), images[:1], dtype)
     return replace(
         original,
         module=module,
@@ -84,15 +86,19 @@ def build_engine(original: Engine, plan: Plan, images: Tensor) -> Engine:
     )
 
 
-def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
-    """Try the speed-ups on `images`, and keep those that are accurate and pay off within `passes` passes."""
-    count, on_gpu = original.batch_size, original.device.type == "cuda"
-    generator = torch.Generator().manual_seed(0)
-    rows = torch.arange(count) % len(images)
+def choose_plan(original: Engine, images: Tensor, passes: int, pixels: int = 1) -> Plan:
+    """Try the speed-ups on `images`, and keep those that are accurate and pay off within `passes` passes.
+
+    `pixels` is the smallest budget. A larger one tolerates more noise.
+    """
+    precision, on_gpu = _native_precision(original.device), original.device.type == "cuda"
+    shown = -(-max(original.batch_size, FEWEST_EDITS) // EDITS_AN_IMAGE) if precision else 1
+    rows = (torch.arange(shown) % len(images)).repeat_interleave(EDITS_AN_IMAGE)
+    count, generator = len(rows), torch.Generator().manual_seed(0)
     positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
     edits = Edits(positions, CORNERS[torch.randint(8, (count, 1), generator=generator)])
     with seeded(0, original.device):
-        clean = original.logits(images[:count])[rows]
+        clean = original.logits(images[:shown])[rows]
     classes = clean.argmax(1)
 
     def margins_of(engine: Engine) -> Tensor:
@@ -102,12 +108,11 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
     def seconds_of(engine: Engine) -> float:
         return min(timeit.repeat(lambda: margins_of(engine), number=1, repeat=3))
 
-    plan, best, true_margins = Plan(batch_size=count), original, margins_of(original)
+    plan, best, true_margins = Plan(batch_size=original.batch_size), original, margins_of(original)
     effect = (true_margins - margin(clean, classes)).square().mean().sqrt()
     rounding = 1e-4 * clean.abs().max()
 
     def options() -> Iterator[dict[str, Any]]:
-        precision = _native_precision(original.device)
         if precision:
             # Most models accept all of these at once.
             yield {"fold": True, "channels_last": True, "precision": precision, "cast": True}
@@ -130,8 +135,10 @@ def choose_plan(original: Engine, images: Tensor, passes: int) -> Plan:
         except Exception as error:  # a user's model may refuse any of these steps, and must still run
             log.debug("Not using %s: %s", option, error)
             continue
-        allowed = rounding if trial.precision == "float32" else MAX_ERROR * effect
-        accurate = bool(errors.square().mean().sqrt() <= allowed)
+        if trial.precision == "float32":
+            accurate = bool(errors.square().mean().sqrt() <= rounding)
+        else:  # a shift that all edits of an image share cancels when they are compared
+            accurate = bool(errors.view(shown, -1).var(1).mean().sqrt() <= MAX_ERROR * effect * math.sqrt(pixels))
         if accurate and "precision" in option and original.gradients:
             with seeded(0, original.device):
                 accurate = gives_gradients(engine, images[:2]) or not gives_gradients(original, images[:2])
@@ -157,6 +164,29 @@ def _native_precision(device: torch.device) -> str | None:
     if device.type == "cuda":
         return "float16"  # as fast as bfloat16, with three more bits
     return "bfloat16" if has_bfloat16(device) else None
+
+
+class InFloat32(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features: Tensor) -> Any:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.layer(features.float())
+
+
+def _cast(engine: Engine, image: Tensor, dtype: torch.dtype) -> None:
+    """Cast the weights of all layers but the last, since rounded logits would hide a pixel's effect."""
+    names = {layer: name for name, layer in engine.module.named_modules() if type(layer) in (nn.Conv2d, nn.Linear)}
+    calls: list[nn.Module] = []
+    with hooked(names, before=lambda layer, inputs: calls.append(layer)):
+        engine.logits(image)
+    for layer, name in names.items():
+        if [layer] == calls[-1:]:
+            engine.module.set_submodule(name, InFloat32(layer))
+        else:
+            layer.to(dtype)
 
 
 def _fold_batch_norm(engine: Engine, image: Tensor) -> None:

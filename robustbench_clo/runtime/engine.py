@@ -49,8 +49,14 @@ class Engine:
 
     def forward(self, images: Tensor) -> Tensor:
         """Run one batch, and return differentiable logits on the device."""
+        return self._run(self.module if images.requires_grad else self._without_gradients, images)
+
+    def eager(self, images: Tensor) -> Tensor:
+        """As `forward`, but always through the module's own Python code."""
+        return self._run(self.module, images)
+
+    def _run(self, run: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        run = self.module if images.requires_grad else self._without_gradients
         fix = "" if self.device.type == "cpu" else "If it runs only on a CPU, give --device cpu."
         with (
             explained(f"The model failed on images of shape {tuple(images.shape)}", fix),

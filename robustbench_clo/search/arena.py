@@ -1,5 +1,6 @@
 """An attack's view of the classifier, which counts its passes and sends its best edits to the verifier."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -16,9 +17,12 @@ from robustbench_clo.models.defense_hooks import ranking_of
 from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.search.best_edits import BestEdits
 from robustbench_clo.search.pass_counter import PassCounter
-from robustbench_clo.search.probing import probe_layer_of
+from robustbench_clo.search.probing import TokenProbe, probe_layer_of
 from robustbench_clo.search.verifier import Outcome, Verifier
+from robustbench_clo.search.windows import Windows, window_cost
 from robustbench_clo.slicing.cache import SliceCache
+
+type Step = Callable[[Tensor, Tensor], Tensor]
 
 
 class Arena:
@@ -297,6 +301,11 @@ class Arena:
         layer = probe_layer_of(self._engine, self.images.shape[2:])
         return layer.reach if layer else None
 
+    @property
+    def probes_tokens(self) -> bool:
+        """Whether each cell in the maps of `probe` is one token of a transformer, with the effect of its own pixels."""
+        return isinstance(probe_layer_of(self._engine, self.images.shape[2:]), TokenProbe)
+
     def probe(self, rows: Tensor, base: Edits, variants: Sequence[Edits], loss: Loss) -> Tensor:
         """Estimate the effects of many distant pixels at once. It needs a `reach` that is not None.
 
@@ -322,6 +331,72 @@ class Arena:
         for part, count in self._engine.padded_batches(len(rows)):
             maps.append(layer.effects(self._verifier.images, rows[part], [each[part] for each in edits], loss)[:count])
         return torch.cat(maps)
+
+    def window_cost(self, side: int) -> float | None:
+        """The share of a pass that `screen` and `refine` pay for a square, or None if the model does not allow them."""
+        return window_cost(self._engine, self.images.shape[2:], side)
+
+    def screen(self, rows: Tensor, base: Edits, changes: Edits, side: int) -> tuple[Tensor, Tensor]:
+        """Try a base edit, and estimate the logits under many small changes to it, from a window around each.
+
+        Each row costs one pass and the `window_cost` of each change, rounded up. It must have that many left.
+
+        Args:
+            rows: The images to screen.
+            base: The edit to start from, for each entry of `rows`.
+            changes: Pixels [rows, changes, slots] to paint over the base, one change at a time.
+            side: The side of a square that holds each change.
+
+        Returns:
+            The base's logits [rows, classes], and the estimates [rows, changes, classes], which are never a success.
+        """
+        shape, width = changes.positions.shape[:2], self.images.shape[3]
+        changes = self._allowed(Edits(changes.positions.flatten(0, 1), changes.colors.flatten(0, 1)))
+        used, places = changes.positions != UNUSED, torch.stack([changes.positions // width, changes.positions % width])
+        corners = places.masked_fill(~used, self.pixels).amin(2).T.minimum(torch.tensor(self.images.shape[2:]) - side)
+        base, windows = self._windows(rows, base, corners.view(*shape, 2), side, shape[1], reused=False)
+        contents, (y, x) = windows.contents.flatten(0, 1), (places - corners.T[..., None])[:, used]
+        contents[used.nonzero()[:, 0], :, y, x] = changes.colors[used]
+        with torch.no_grad():
+            estimates = windows.logits(contents.unflatten(0, shape))
+        logits = self._keep_best(rows, base, windows.base_logits)  # the verifier's, if the base is near success
+        return logits, estimates + (logits - windows.base_logits)[:, None]
+
+    def refine(self, rows: Tensor, base: Edits, corners: Tensor, loss: Loss, steps: int, step: Step) -> Tensor:
+        """Try a patch, and then follow estimated gradients of its contents, from a window around it.
+
+        Each row costs one pass and twice the `window_cost` for each step, rounded up. It must have that many left.
+
+        Args:
+            rows: The images whose patches are refined.
+            base: The patch to start from, for each entry of `rows`.
+            corners: The patches' top left corners [rows, 2].
+            loss: A function from rows and their logits to one value for each, such as `margins_of`.
+            steps: How often `step` is called.
+            step: Takes the estimated losses [rows] and gradients [rows, 3, side, side], and returns the next contents.
+
+        Returns:
+            The logits [rows, classes] under `base`. The later contents are not tried, and are never a success.
+        """
+        base, windows = self._windows(rows, base, corners[:, None], self.patch.side, 2 * steps, reused=True)
+        contents = clean = windows.contents[:, 0]
+        allowed = self.region.allows(self.patch.positions(corners)).view_as(clean[:, :1])
+        for _ in range(steps):
+            with torch.enable_grad():
+                leaf = contents.detach().requires_grad_()
+                losses = loss(rows, windows.logits(torch.where(allowed, leaf, clean)[:, None])[:, 0])
+                gradients = torch.autograd.grad(losses.sum(), leaf)[0].nan_to_num(0, 0, 0)
+            contents = step(losses.detach(), gradients)
+        return self._keep_best(rows, base, windows.base_logits)
+
+    def _windows(
+        self, rows: Tensor, base: Edits, corners: Tensor, side: int, runs: int, reused: bool
+    ) -> tuple[Edits, Windows]:
+        cost = self.window_cost(side)
+        if cost is None or len(self.counter.charge(rows, 1 + math.ceil(runs * cost))) < len(rows):
+            raise CloBenchError("An attack asked for windows that the model or the passes left do not allow.")
+        base = self._allowed(base)
+        return base, Windows(self._engine, base.paint(self._verifier.images, rows), corners, side, reused)
 
     def _allowed(self, edits: Edits) -> Edits:
         return self.region.clipped(self._verifier.validated(edits))

@@ -45,12 +45,17 @@ class PassCounter:
         occurrence = torch.empty_like(rows)
         occurrence[order] = torch.arange(1, len(rows) + 1) - torch.searchsorted(ranked, ranked)
         paid = (occurrence * cost <= self.remaining()[rows]).nonzero()[:, 0]
-        first_half = 2 * (self._before_stage + self.passes) <= self._all_queries
+        first_half = (2 * (self._before_stage + self.passes) <= self._all_queries) & (self.passes < self._limits)
         self.midway_margin = torch.where(first_half, self._best.margins, self.midway_margin)
         self.passes += cost * rows[paid].bincount(minlength=len(self.passes))
         left = (self._all_queries - self._before_stage - self.passes) * self._undecided()
         self._report(1 - float(left.float().mean()) / self._all_queries)
         return paid
+
+    def stop(self, images: Tensor, midway_margins: Tensor) -> None:
+        """Take the remaining passes of this stage from the masked images, which had these margins midway."""
+        self._limits = torch.where(images, self.passes, self._limits)
+        self.midway_margin = torch.where(images, midway_margins, self.midway_margin)
 
     def note_broken(self, rows: Tensor) -> None:
         """Record the passes and the stage at which these images were first misclassified."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,7 @@ from robustbench_clo.models.defense_hooks import caches_slices, rearranges
 from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.models.modes import is_readable
 from robustbench_clo.runtime.engine import Engine
+from robustbench_clo.search.attention import Isolating, Recording
 
 MAX_REACH = 0.75
 """A probe layer's reach is at most this times the square root of the image's side.
@@ -44,6 +46,7 @@ class ProbeLayer:
     map_size: torch.Size
     reach: float
     """How far one pixel's influence has spread at this layer, as a root mean square distance in pixels."""
+    has_tokens: bool = False
 
     def effects(self, images: Tensor, rows: Tensor, edits: Sequence[Edits], loss: Loss) -> Tensor:
         """The maps of `Arena.probe` for one batch. The first edits are the base. A batch that fails is halved."""
@@ -106,6 +109,34 @@ class ProbeLayer:
         return False
 
 
+class TokenProbe(ProbeLayer):
+    """A transformer's last map of tokens. Each cell of its effects belongs to the pixels of that token alone."""
+
+    def _effects(self, images: Tensor, variants: Iterable[Tensor], loss: Callable[[Tensor], Tensor]) -> Tensor | None:
+        def keep(output: Tensor) -> Tensor:
+            last.append(output)
+            return output.clone()
+
+        with suppress(*PROBE_ERRORS):
+            seed, last = fresh_seed(), list[Tensor]()
+            with seeded(seed, self.engine.device), torch.enable_grad(), Recording() as recording:
+                logits = self._run(images.detach().requires_grad_().clone(), keep)
+                total = loss(logits.cpu()).sum()
+            if not recording.attentions:
+                return None
+            with explained("The attention has no gradient"):
+                gradient, *others = torch.autograd.grad(total, [last[0], *recording.outputs])
+            for attention, each in zip(recording.attentions, others, strict=True):
+                attention.gradient = each.float()
+            maps = []
+            for variant in variants:
+                with Isolating(recording.attentions) as isolating:
+                    change = self._features(variant, seed) - last[0].detach()
+                maps.append(_spatial_sum(((change.float() * gradient).sum(2) + isolating.effects)[..., None]))
+            return torch.stack(maps, 1).nan_to_num(0, 0, 0).cpu()
+        return None
+
+
 _PROBE_LAYERS: WeakKeyDictionary[Engine, ProbeLayer | None] = WeakKeyDictionary()
 
 
@@ -124,8 +155,14 @@ def _find_probe_layer(engine: Engine, size: torch.Size) -> ProbeLayer | None:
     image = fixed_images(size)[:1].to(engine.device)
     candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
     local = (layer for layer in reversed(candidates) if layer.reach <= MAX_REACH * math.sqrt(min(size)))
+    last = candidates[1:][-1:]
+    tokens = [
+        TokenProbe(eager, each.layer, each.map_size, min(size) / min(each.map_size) / 2)
+        for each in last
+        if each.has_tokens
+    ]
     with seeded(0, engine.device):
-        return next((layer for layer in local if layer.works_on(image)), None)
+        return next((layer for layer in chain(tokens, local) if layer.works_on(image)), None)
 
 
 def _candidates(engine: Engine, image: Tensor) -> list[ProbeLayer]:
@@ -149,7 +186,9 @@ def _candidates(engine: Engine, image: Tensor) -> list[ProbeLayer]:
             dy, dx = ((torch.arange(cells) + 0.5) * length / cells - 0.5 - at for cells, length, at in axes)
             if min(change.shape) > 1:
                 spread = (change * (dy[:, None] ** 2 + dx**2)).sum() / change.sum() - (side**2 - 1) / 6
-                probes.append(ProbeLayer(engine, layer, change.shape, float(spread.clamp(min=0).sqrt())))
+                probes.append(
+                    ProbeLayer(engine, layer, change.shape, float(spread.clamp(min=0).sqrt()), output.ndim == 3)
+                )
     return probes
 
 

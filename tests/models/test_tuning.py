@@ -64,7 +64,27 @@ def test_reduced_precision_needs_an_error_below_a_pixels_effect(monkeypatch, cnn
     assert (plan.precision, plan.margin_error > 0) == ("bfloat16", True)
     coarse = linear(12)
     coarse[1].bias.data += torch.tensor([900.0, 600.0])
+    assert choose_plan(Engine(coarse, CPU, 32), images, 1).precision == "bfloat16"  # the last layer stays in fp32
+    coarse.append(nn.Linear(2, 2))
     assert choose_plan(Engine(coarse, CPU, 32), images, 1).precision == "float32"
+
+
+def test_reduced_precision_may_shift_an_images_margins_and_its_noise_may_grow_with_the_budget(monkeypatch, cnn):
+    def precision(error, pixels):
+        def blurred(inner, images):
+            return inner(images)[:, :2] + torch.is_autocast_enabled("cpu") * error(len(images))
+
+        return choose_plan(Engine(Wrapped(blurred, cnn), CPU, 32), noise(32) / 255, 1, pixels).precision
+
+    def noisy(count):
+        return effect * torch.randn(count, 2)
+
+    monkeypatch.setattr(tuning, "_native_precision", lambda device: "bfloat16")
+    changed = (images := noise(32) / 255).clone()
+    changed[:, :, 5, 5] = 1
+    effect = float((cnn(changed) - cnn(images)).detach().std())
+    assert precision(lambda count: 10 * effect * torch.arange(2), 1) == "bfloat16"
+    assert (precision(noisy, 1), precision(noisy, 256)) == ("float32", "bfloat16")
 
 
 def test_a_layer_that_insists_on_fp32_keeps_its_weights(monkeypatch, cnn):
@@ -73,7 +93,7 @@ def test_a_layer_that_insists_on_fp32_keeps_its_weights(monkeypatch, cnn):
             return inner(features.float())
 
     monkeypatch.setattr(tuning, "_native_precision", lambda device: "bfloat16")
-    model = nn.Sequential(cnn[:8], Wrapped(in_fp32, cnn[8:])).eval()
+    model = nn.Sequential(cnn[:8], Wrapped(in_fp32, cnn[8:]), nn.Linear(4, 4)).eval()
     plan = choose_plan(Engine(model, CPU, 32), noise(32) / 255, 1)
     assert (plan.precision, plan.cast) == ("bfloat16", False)
 
@@ -192,7 +212,7 @@ def test_bfloat16_needs_avx512_on_x86(native, expected, monkeypatch):
 
 def test_a_precision_without_a_backward_pass_is_dropped(monkeypatch, cnn):
     def forward_only(logits):
-        if logits.requires_grad and logits.dtype == torch.bfloat16:
+        if logits.requires_grad and torch.is_autocast_enabled("cpu"):
             logits.register_hook(lambda gradient: 1 / 0)
         return logits
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 from toys import Function, Wrapped, defended, noise, stored_records, tinted
 
@@ -100,6 +101,16 @@ def test_recorded_steps_make_the_same_updates(model, options, monkeypatch):
     assert len(replays) >= 6
     monkeypatch.setattr(Trainer, "_capture_graph", lambda trainer: None)
     torch.testing.assert_close(recorded, weights("plain"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("budget", [4, "6x6"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_windows_and_token_probes_run_on_a_gpu(name, budget):
+    model, images = timm.create_model(name, num_classes=4).eval(), noise(6, 160)
+    data = images, model(images / 255).argmax(1)
+    clo.evaluate(model, data, budget=budget, queries=40, device="cuda", out="runs")
+    assert not clo.verify("runs", model, data, device="cpu")[0].problems
 
 
 @pytest.mark.cuda

@@ -1,0 +1,78 @@
+"""Estimates the logits of edits that differ from a base edit in one small square, at a fraction of a pass each."""
+
+import math
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.core.errors import CloBenchError, explained
+from robustbench_clo.core.randomness import seeded
+from robustbench_clo.models.defense_hooks import branches
+from robustbench_clo.models.identity import fixed_images
+from robustbench_clo.runtime.engine import Engine, batches
+from robustbench_clo.runtime.windows.passes import WindowedPass
+
+SPREAD = 8.0
+"""On ResNet-50 this gives windows of 8, 6, 4 and 3 cells in the four stages."""
+MAX_COST = 0.35
+"""Windows that cost a larger share of a pass do not repay the base's own pass."""
+MAX_BATCHES = 8
+"""The windows of one run do at most as much work as this many ordinary batches, which bounds their memory."""
+
+_COSTS: WeakKeyDictionary[Engine, dict[int, float | None]] = WeakKeyDictionary()
+
+
+def window_cost(engine: Engine, size: torch.Size, side: int) -> float | None:
+    """The share of a pass that a window around a square costs, or None if the model must run whole."""
+    costs = _COSTS.setdefault(engine, {})
+    if side not in costs:
+        fits = side + 4 * SPREAD < min(size) and engine.eot_samples == 1 and not engine.labels_only
+        costs[side] = _tried_cost(engine, size, side) if fits and not branches(engine.module) else None
+    return costs[side]
+
+
+def _tried_cost(engine: Engine, size: torch.Size, side: int) -> float | None:
+    image = fixed_images(size)[:1].to(engine.device)
+    contents = 1 - image[None, :, :, :side, :side]
+    trial = WindowedPass(engine, image, torch.zeros(1, 1, 2), side, SPREAD, reused=True)
+    with suppress(CloBenchError), explained("Windows failed"), seeded(0, engine.device), torch.enable_grad():
+        first = trial.logits(contents)
+        if trial.cost > MAX_COST:
+            return None
+        again = trial.logits(contents.requires_grad_(engine.gradients))
+        if engine.gradients:
+            torch.autograd.grad(again.sum(), contents)
+        return trial.cost if torch.allclose(first, again, atol=0.02 * float(first.abs().max())) else None
+    return None
+
+
+class Windows:
+    """Some base images, and squares in each whose contents may be varied. The first estimate also runs the bases."""
+
+    def __init__(self, engine: Engine, images: Tensor, corners: Tensor, side: int, reused: bool) -> None:
+        """`corners` [images, squares, 2] holds the squares' top left corners."""
+        cost = window_cost(engine, images.shape[2:], side) or 1
+        most = min(engine.batch_size, math.ceil(MAX_BATCHES * engine.batch_size / (cost * corners.shape[1])))
+        self._images, self._corners, self._side, self._parts = images, corners, side, batches(len(images), most)
+        self._passes = [
+            WindowedPass(engine, images[part], corners[part].transpose(0, 1), side, SPREAD, reused)
+            for part in self._parts
+        ]
+
+    @property
+    def contents(self) -> Tensor:
+        """A copy of what the base images show in the squares, as [images, squares, 3, side, side]."""
+        y, x = (self._corners[..., None] + torch.arange(self._side)).unbind(2)
+        images = torch.arange(len(self._images))[:, None, None, None]
+        return self._images.movedim(1, 3)[images, y[..., None], x[:, :, None]].movedim(4, 2).cpu()
+
+    @property
+    def base_logits(self) -> Tensor:
+        return torch.cat([each.base_logits for each in self._passes])
+
+    def logits(self, contents: Tensor) -> Tensor:
+        """Differentiable estimates [images, squares, classes], each with one square's contents replaced."""
+        pairs = zip(self._passes, self._parts, strict=True)
+        return torch.cat([each.logits(contents[part].transpose(0, 1)).transpose(0, 1) for each, part in pairs])
