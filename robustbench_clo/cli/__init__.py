@@ -30,7 +30,6 @@ def common_options(
       clo-bench evaluate --model resnet50 --attack npixel
       clo-bench certify --model vit_small_patch16_224 --budget 2
       clo-bench train --model small-cnn --dataset shapes --out shapes-model
-      clo-bench leaderboard runs --out leaderboard.html
     """
 
 

@@ -23,7 +23,7 @@ def certify(*, as_json: AsJson = False, **options: Any) -> None:
     A model without a certified defense gets one, chosen on images that are not scored.
 
     Examples:
-      clo-bench certify --model vit_small_patch16_224 --dataset imagenette --budget 2 --limit 100
+      clo-bench certify --model resnet50 --dataset imagenette --limit 100
       clo-bench certify --model shapes-model --budget 5x5 --figure certified.png
     """
     with shared_work() as progress:
@@ -75,7 +75,7 @@ def export(
 
     Examples:
       clo-bench export --model shapes-voting --out voting.onnx
-      clo-bench export --model resnet50 --defense volumizer:grid=2,resize=224 --out voting.pt2
+      clo-bench export --model resnet50 --defense volumizer:grid=2 --out vote.pt2
     """
     with user_errors():
         height, width = clo.export(model, out, defense=defense, checkpoint=checkpoint, size=size, mean=mean, std=std)

@@ -22,9 +22,8 @@ def train(*, as_json: AsJson = False, **options: Any) -> None:
 
     Examples:
       clo-bench train --model small-cnn --dataset shapes --epochs 2 --out plain
-      clo-bench train --model resnet18 --dataset cifar10 --curriculum mi --out mi
       clo-bench train --model plain --dataset shapes --defense denoiser --out new
-      clo-bench train --model resnet18 --pretrained --dataset cifar10 --budget 4 --out proven
+      clo-bench train --model slice-cnn --dataset cifar10 --budget 4 --out proven
     """
     model, out = options["model"], options["out"]
     with shared_work() as progress:
