@@ -52,6 +52,7 @@ class Bench:
         self.args = parser.parse_args()
         self.cifar = Setting("cifar10", self.args.cifar_model, self.args.data / "cifar10", 500)
         self.imagenet = Setting("imagenet", "resnet50.a1_in1k", self.args.data / "imagenet500", 50)
+        self.photos = Setting("nips500", self.imagenet.model, self.args.data / "nips500", 20)
 
     def logged(self, name: str, measure: Callable[[], Measurement]) -> Measurement:
         if name not in self._read():

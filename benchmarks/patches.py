@@ -12,7 +12,7 @@ from robustbench_clo.attacks.shared.libraries import counted
 BUDGETS = ("2x2", "3x3", "5x5")
 PASSES = 1000
 LADDER = (10, 15, 20, 25, 30, 35, 40, 50, 60, 80, 100, 150, 200, 300, 500, 1000)
-PHOTO_LADDER = (30, 60, 100, 200, 500, 1000)
+PHOTO_LADDER = (5, 10, 15, 20, 30, 45, 60, 100, 200, 500, 1000)
 AUTHORS_PATCH_RS = (56, 66, 82)
 """Broken by the authors' code at 1,000 queries, of the 92 correct images in the first 100 rows."""
 TOASTER = 859
@@ -48,7 +48,7 @@ class ArtPerImage:
 def speed(bench: Bench) -> None:
     attacks = "patch-rs", "patch"
     rows = [row for budget in BUDGETS for row in bench.race(bench.cifar, attacks, budget, PASSES, LADDER)]
-    print_races(attacks, rows + bench.race(replace(bench.imagenet, limit=30), attacks, "20x20", PASSES, PHOTO_LADDER))
+    print_races(attacks, rows + bench.race(bench.photos, attacks, "20x20", PASSES, PHOTO_LADDER))
 
 
 def strength(bench: Bench) -> None:

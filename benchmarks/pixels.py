@@ -18,7 +18,7 @@ PASSES = 1000
 BLOCK = 100
 """Other libraries and the exhaustive search run on blocks of rows, so that a longer run extends a shorter one."""
 LADDER = (20, 30, 50, 70, 100, 150, 200, 250, 300, 400, 500, 700, 1000)
-PHOTO_LADDER = (30, 100, 300, 1000)
+PHOTO_LADDER = (12, 25, 35, 50, 70, 100, 200, 500, 1000)
 AUTHORS_SPARSE_RS = {1: 26, 2: 48, 4: 72, 8: 90, 16: 92}
 """Broken by the authors' code at 1,000 queries, of the 92 correct images in the first 100 rows."""
 
@@ -74,7 +74,7 @@ def strength(bench: Bench) -> None:
 def speed(bench: Bench) -> None:
     attacks = "sparse-rs", "npixel"
     rows = [row for budget in (1, 4) for row in bench.race(bench.cifar, attacks, budget, 5000, LADDER)]
-    print_races(attacks, rows + bench.race(bench.imagenet, attacks, 16, 1000, PHOTO_LADDER))
+    print_races(attacks, rows + bench.race(bench.photos, attacks, 16, 1000, PHOTO_LADDER))
 
 
 @torch.no_grad()
@@ -130,10 +130,8 @@ def effort(bench: Bench) -> None:
 
 def many_pixels(bench: Bench) -> None:
     """Sparse-RS has its paper's 10,000 queries, and `standard` a tenth of them."""
-    photos = Setting("nips500", bench.imagenet.model, bench.args.data / "nips500", 20)
-    runs = {
-        name: bench.ours(photos, name, 50, queries) for name, queries in (("standard", 1000), ("sparse-rs", 10_000))
-    }
+    efforts = {"standard": 1000, "sparse-rs": 10_000}
+    runs = {name: bench.ours(bench.photos, name, 50, queries) for name, queries in efforts.items()}
     rows = [[name, run["correct"], count(run), run["passes"]] for name, run in runs.items()]
     print_table("50 pixels on 20 photos", ["attack", "correct", "broken", "passes in all"], rows)
 
