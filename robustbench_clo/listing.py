@@ -1,17 +1,14 @@
 """`available` lists the names that the options take. It imports only what a list needs, since torch is slow to load."""
 
-import ast
-from importlib.metadata import entry_points
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Literal
 
 from robustbench_clo.core.errors import unknown_name
 from robustbench_clo.measures.names import MEASURES
 from robustbench_clo.models.zoo_entries import ENTRIES
+from robustbench_clo.plugins.summaries import summaries
 lazy from robustbench_clo.data.catalog import CATALOG
 lazy from robustbench_clo.models.architectures import SUMMARIES
-lazy from robustbench_clo.models.counterparts import summaries
+lazy from robustbench_clo.models.counterparts import summaries as counterparts
 lazy from robustbench_clo.models.pretrained import pretrained_names
 
 
@@ -29,7 +26,7 @@ def available(kind: Literal["attacks", "defenses", "models", "zoo", "datasets", 
         True
     """
     if kind == "models":
-        described = SUMMARIES | summaries()
+        described = SUMMARIES | counterparts()
         return described | {name: "" for name in pretrained_names() if name not in described}
     if kind == "zoo":
         return {f"zoo:{name}": entry.summary for name, entry in ENTRIES.items()}
@@ -39,12 +36,4 @@ def available(kind: Literal["attacks", "defenses", "models", "zoo", "datasets", 
         return {name: entry.summary for name, entry in CATALOG.items()}
     if kind not in ("attacks", "defenses"):
         raise unknown_name("kind", kind, [], "Choose attacks, defenses, models, zoo, datasets or measures.")
-    return {entry.name: _summary(entry.module) for entry in sorted(entry_points(group=f"robustbench_clo.{kind}"))}
-
-
-def _summary(module: str) -> str:
-    """Return the first line of a plugin module's docstring, without importing the module."""
-    spec = find_spec(module)
-    if spec is None or not str(spec.origin).endswith(".py"):
-        return ""
-    return (ast.get_docstring(ast.parse(Path(str(spec.origin)).read_bytes())) or "").partition("\n")[0]
+    return dict(summaries(kind))

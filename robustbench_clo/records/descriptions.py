@@ -11,6 +11,8 @@ type Link = Annotated[str, StringConstraints(pattern=r"^(https?://\S+)?$")]
 class Description(BaseModel, frozen=True):
     name: str = ""
     """What the tables call the model. Those named `ARM, seed N` are ranked as one arm."""
+    arm_key: str = ""
+    """A key of a study's training options apart from the seed. It tells apart arms that have the same name."""
     about: str = ""
     paper: str = ""
     link: Link = ""

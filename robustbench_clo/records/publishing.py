@@ -11,7 +11,7 @@ from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.logits import are_probabilities
 from robustbench_clo.plugins.chains import listed, stored
 from robustbench_clo.records.manifest import Manifest
-from robustbench_clo.records.store import Store
+from robustbench_clo.records.store import Store, same_logits
 
 EXACT_SCORES = 10
 STEP = 1e-3
@@ -55,6 +55,8 @@ def without_paths(manifest: Manifest) -> Manifest:
 
 def require_published(target: Store) -> None:
     """Refuse a folder that holds original results, whose scores publishing would round."""
+    if target.root.is_file():
+        raise CloBenchError(f"--publish {target.root} is a file. Name a folder, and give a page's name to --out.")
     for manifest in map(target.read_manifest, target.manifest_keys()):
         if manifest != without_paths(manifest):
             raise CloBenchError(f"{target.root} holds results that `evaluate` wrote. Publish to a folder of its own.")
@@ -69,9 +71,17 @@ def has_fixed_paths(store: Store, manifest: Manifest) -> bool:
     )
 
 
+def has_taken_key(store: Store, manifest: Manifest, target: Store) -> bool:
+    """Whether another model has its key in the target. Only within one folder do the outputs keep keys apart."""
+    own, held = (each.signature(manifest.identity.model) for each in (store, target))
+    return own is not None and held is not None and not same_logits(held, own)
+
+
 def copy_compact(store: Store, manifest: Manifest, target: Store) -> None:
     """Copy one finished evaluation. Its manifest is written last, so an interrupted copy adds no row."""
     for unit in manifest.units:
+        if target.read_table(unit.key) is not None:
+            continue  # a row of the board rests on these records
         table = store.unit_table(unit)
         for name in ("clean_scores", "attacked_scores"):
             scores = rounded(np.stack(table[name].to_numpy()))

@@ -16,7 +16,7 @@ from robustbench_clo.plotting.plots import export
 from robustbench_clo.plugins.chains import listed
 from robustbench_clo.records.descriptions import Description
 from robustbench_clo.records.manifest import Manifest
-from robustbench_clo.records.publishing import copy_compact, has_fixed_paths, require_published
+from robustbench_clo.records.publishing import copy_compact, has_fixed_paths, has_taken_key, require_published
 from robustbench_clo.records.store import Store
 from robustbench_clo.reports.board_file import BoardFile
 from robustbench_clo.reports.boards import LEGEND, NOT_RANKED, boards
@@ -125,11 +125,18 @@ def _copy(evaluations: Sequence[StoredEvaluation], target: Store, progress: Prog
     require_published(target)
     results, notes = read_results(evaluations, progress)
     held = target.manifest_keys()
-    new = {each.manifest.key: each for each in results if each.manifest.key not in held}
-    for done, result in enumerate(new.values()):
-        progress("Publishing", done / len(new))
+    evaluated = {(each.manifest.key, each.classifier): each for each in results}
+    for done, result in enumerate(evaluated.values()):
+        progress("Publishing", done / len(evaluated))
         store, manifest = result.store, result.manifest
-        if has_fixed_paths(store, manifest):
+        if has_taken_key(store, manifest, target):
+            notes.append(
+                f"Not published: {manifest.model} under {manifest.attack}. Another model in {target.root} has the "
+                "same weights and code, and other outputs. Move what sets them apart into its code, and evaluate again."
+            )
+        elif target.manifest_path(manifest.key).exists():
+            continue
+        elif has_fixed_paths(store, manifest):
             notes.append(
                 f"Not published: {manifest.model} under {manifest.attack}. Its options or its list of images name "
                 "files by absolute paths. Evaluate it again with relative ones."
@@ -157,9 +164,9 @@ def publish(
     the names of the figures in it. A study's names for its models and its `caveats` are stored with the evaluations,
     so that later leaderboards have them too.
     """
-    for store, manifest, alias in evaluations:
-        if alias:
-            store.write_description(manifest.key, Description(name=alias, caveats=list(caveats)))
+    for store, manifest, from_study in evaluations:
+        if from_study.name:
+            store.write_description(manifest.key, from_study.updated(Description(caveats=list(caveats))))
     results, left_out = read_results(evaluations, progress)
     texts = list(map(BoardFile.read, dict.fromkeys(each.store.root for each in evaluations)))
     title = next((each.title for each in texts if each.title), "")

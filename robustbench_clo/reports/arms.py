@@ -17,6 +17,11 @@ def arm_of(name: str) -> str:
     return SEED.sub("", name)
 
 
+def seed_of(name: str) -> str:
+    """The `, seed N` at the end of the name, if there is one."""
+    return name.removeprefix(arm_of(name))
+
+
 def mean_row(rows: Sequence[Row]) -> Row:
     """The first row, with the seeds' mean of each share and of each end of its interval."""
     means: dict[str, Any] = {"converged": all(row.converged for row in rows)}

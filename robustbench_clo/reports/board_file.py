@@ -9,7 +9,7 @@ from robustbench_clo.core.errors import explained
 from robustbench_clo.records.descriptions import Description
 from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.publishing import portable_plugin
-from robustbench_clo.reports.arms import arm_of
+from robustbench_clo.reports.arms import arm_of, seed_of
 
 BOARD_FILE = "board.toml"
 
@@ -35,7 +35,7 @@ class BoardFile(BaseModel, frozen=True, extra="forbid"):
         name = description.name or plain_name(manifest)
         if (entry := self.models.get(arm_of(name))) is None:
             return description
-        renamed = entry.name + name.removeprefix(arm_of(name)) if entry.name else description.name
+        renamed = entry.name + seed_of(name) if entry.name else description.name
         return description.updated(entry).model_copy(update={"name": renamed})
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from robustbench_clo.core.types import StoredLabelMap
 from robustbench_clo.data.catalog import CATALOG
 from robustbench_clo.models.folder import ModelConfig
 from robustbench_clo.models.spec import ZOO
@@ -26,7 +27,7 @@ def repeat_command(store: Store, manifest: Manifest, harder: bool = False) -> st
         images = {"split": setup.split, "limit": setup.limit, "restrict_classes": setup.restrict_classes}
     settings = {name: getattr(setup, name) for name in ("size", "test_size", "crop")}
     settings |= {name: ",".join(map(str, getattr(setup, name) or ())) for name in ("mean", "std")}
-    settings |= {"label_map": LABEL_MAP_FILE if isinstance(setup.label_map, dict) else setup.label_map}
+    settings |= {"label_map": _label_map(setup.label_map)}
     attack = {
         "attack": portable_plugin(manifest.attack),
         "budget": ",".join(manifest.budgets),
@@ -68,7 +69,8 @@ def train_command(config: ModelConfig, manifest: Manifest) -> str:
         limit=used,
         validation=f"{config.images['validation'] / used:.6g}",
         size=network_side if manifest.framing.crop or network_side > max(manifest.framing.size) else None,
-        curriculum=f"{config.curriculum['name']}:{options}".rstrip(":"),
+        label_map=_label_map(config.label_map),
+        curriculum=portable_plugin(f"{config.curriculum['name']}:{options}".rstrip(":")),
         **{name: settings.get(name) for name in TRAINING_SETTINGS if settings.get("steps")},
         no_augment=settings.get("augment") is False,
         augment=settings.get("augment"),
@@ -85,6 +87,10 @@ def _model(manifest: Manifest) -> dict[str, Any]:
         "checkpoint": setup.checkpoint and portable(setup.checkpoint),
         "defense": list(map(portable_plugin, listed(setup.defense))) or ["DEFENSE"] * bool(manifest.defense),
     }
+
+
+def _label_map(label_map: StoredLabelMap) -> str | None:
+    return LABEL_MAP_FILE if isinstance(label_map, dict) else label_map
 
 
 def _folder(store: Store) -> str:

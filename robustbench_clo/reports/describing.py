@@ -7,6 +7,7 @@ from pathlib import Path
 lazy import timm
 
 from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.models.architectures import BUILT_IN
 from robustbench_clo.models.folder import ModelConfig, read_config
 from robustbench_clo.models.spec import ZOO
 from robustbench_clo.models.zoo import zoo_folder
@@ -68,10 +69,12 @@ def _trained(config: ModelConfig, manifest: Manifest) -> Description:
         f"({epochs:.3g} epochs), with curriculum {config.curriculum['name']} and seed {config.seed}."
     )
     short = f"Some models were trained from scratch for under {FEW_EPOCHS} epochs, and may be far from their best."
+    # A built-in network has no published weights, so it started from another folder, which the config does not name.
+    has_known_start = is_new or config.architecture not in BUILT_IN
     return Description(
         about=f"A network of the architecture {Path(config.architecture).name}, from clo-bench train.",
         training=training if steps else f"The network keeps its weights, and its defense was set up on {data}.",
-        train_command=train_command(config, manifest),
+        train_command=train_command(config, manifest) if has_known_start else "",
         caveats=[short] * (is_new and epochs < FEW_EPOCHS),
     )
 

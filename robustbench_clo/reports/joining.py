@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from robustbench_clo.core.errors import CloBenchError
-from robustbench_clo.core.threats import Kind, kind_of, parse_budgets
-from robustbench_clo.core.types import no_progress
+from robustbench_clo.core.threats import Kind, Threat, kind_of, parse_budgets, threat_of
+from robustbench_clo.core.types import Budgets, no_progress
 from robustbench_clo.data.catalog import locate_dataset, refuse_inside
 from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.evaluation.api import Job, open_job
+from robustbench_clo.evaluation.report import ModelReport
 from robustbench_clo.plugins.chains import listed
 from robustbench_clo.records.consistency import STANDARD
 from robustbench_clo.records.images import images_of
+from robustbench_clo.records.manifest import Manifest
 from robustbench_clo.records.publishing import without_paths
 from robustbench_clo.reports.api import publish
 from robustbench_clo.reports.options import ReportOptions
@@ -44,6 +46,9 @@ def join(options: ReportOptions, models: Sequence[Any]) -> Report:
     patterns = [each for each in board if each.manifest.key == place.stem] if place.is_file() else board
     if not (patterns and place.is_file() and options.attack):
         patterns = _usual(patterns, _threats(options), place, needs_version=options.attack is None)
+    is_further_attack = options.attack or options.queries not in (None, *(each.manifest.queries for each in patterns))
+    if options.budget is not None and not is_further_attack:
+        patterns = _with_budgets(patterns, options.budget)
     if len(patterns) * len(models) > 1 and options.save_examples:
         raise CloBenchError("--save-examples fits one run. Give one model, and choose one threat with --budget.")
     runs = []
@@ -60,8 +65,32 @@ def join(options: ReportOptions, models: Sequence[Any]) -> Report:
     for run in runs:
         with _opened(*run) as job:
             reports.append(job.run())
-    own = [StoredEvaluation(report.store, manifest) for report in reports for manifest in report.manifests]
-    return Report(reports, publish([*board, *own], [], None, 0, None, no_progress))
+    return Report(reports, publish([*board, *_runs_of(reports)], [], None, 0, None, no_progress))
+
+
+def _runs_of(reports: Sequence[ModelReport]) -> list[StoredEvaluation]:
+    """These runs and earlier ones of their models, since what those broke counts towards the best known accuracy."""
+    models = {manifest.identity.model for each in reports for manifest in each.manifests}
+    stores = {each.store.root: each.store for each in reports}.values()
+    stored = (StoredEvaluation(store, store.read_manifest(key)) for store in stores for key in store.manifest_keys())
+    return [each for each in stored if each.manifest.identity.model in models]
+
+
+def _with_budgets(patterns: Sequence[StoredEvaluation], budget: Budgets) -> list[StoredEvaluation]:
+    """Those with exactly these budgets. A run's budgets share their edits, so fewer would flatter a model."""
+
+    def threats(budgets: Budgets, manifest: Manifest) -> set[Threat]:
+        return {threat_of(each, manifest.framing.size) for each in parse_budgets(budgets)}
+
+    same = [
+        each for each in patterns if threats(budget, each.manifest) == threats(each.manifest.budgets, each.manifest)
+    ]
+    if not same:
+        choices = " or ".join(dict.fromkeys(",".join(each.manifest.budgets) for each in patterns))
+        raise CloBenchError(
+            f"A row with other budgets cannot be compared with the board's. Give --budget {choices}, or leave it out."
+        )
+    return same
 
 
 def _is_published(board: Sequence[StoredEvaluation]) -> bool:

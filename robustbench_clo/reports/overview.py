@@ -22,6 +22,15 @@ def short_titles(boards: Sequence[Sequence[Line]]) -> list[str]:
     ]
 
 
+def is_further_search(board: Sequence[Line], boards: Sequence[Sequence[Line]]) -> bool:
+    """Whether a larger board has the same budget and all of its models, and so shows their best known accuracy."""
+
+    def entries(lines: Sequence[Line]) -> set[tuple[str, int]]:
+        return {(line[0].arm, line[0].result.pixels) for line in lines}
+
+    return any(entries(board) < entries(other) for other in boards)
+
+
 def overview(boards: Sequence[Sequence[Line]]) -> Table:
     """The best known accuracy of each model on each board, with the certified one below it."""
     titles, models = short_titles(boards), dict[str, dict[str, Cell]]()

@@ -13,7 +13,7 @@ from robustbench_clo.reports.details import details_of
 from robustbench_clo.reports.figure_sets import Curve, FigureSet, scenarios_of, styles_of
 from robustbench_clo.reports.figures import as_svg
 from robustbench_clo.reports.gallery import examples
-from robustbench_clo.reports.overview import overview, short_titles, unranked
+from robustbench_clo.reports.overview import is_further_search, overview, short_titles, unranked
 from robustbench_clo.reports.panels import panels_of
 from robustbench_clo.reports.ranking import BoardRow, grouped
 from robustbench_clo.reports.rendering import render
@@ -51,6 +51,8 @@ def as_html(
 def _section(title: str, board_rows: Sequence[BoardRow]) -> dict[str, Any]:
     first, lines = board_rows[0].result, lines_of(board_rows)
     boards = grouped((line for line in lines if line[0].rank), lambda line: line[0].board_key)
+    main = [board for board in boards if not is_further_search(board, boards)]
+    boards = main + [board for board in boards if is_further_search(board, boards)]
     details = {own[0].arm: details_of(own) for own in grouped(board_rows, lambda each: each.arm)}
     own_caveats = (note for each in details.values() for seed in each.seeds for note in seed.description.caveats)
     others = [line for line in lines if not line[0].rank]
@@ -59,7 +61,7 @@ def _section(title: str, board_rows: Sequence[BoardRow]) -> dict[str, Any]:
         "title": title,
         "threat": "A patch" if first.row.side else "Pixels",
         "caveats": list(dict.fromkeys([*own_caveats, *caveats_of(board_rows)])),
-        "overview": overview(boards) if len(boards) > 1 else None,
+        "overview": overview(main) if len(main) > 1 else None,
         "boards": [
             {"id": board[0][0].board_key[:8], "name": name, "table": _board(board)}
             for name, board in zip(short_titles(boards), boards, strict=True)

@@ -14,7 +14,7 @@ from scipy.special import bdtr
 from robustbench_clo.core.files import key_of
 from robustbench_clo.records.consistency import STANDARD
 from robustbench_clo.records.wording import budget_text, region_text
-from robustbench_clo.reports.arms import arm_of
+from robustbench_clo.reports.arms import arm_of, seed_of
 from robustbench_clo.reports.best_known import BestKnown, best_known
 from robustbench_clo.reports.board_file import plain_name
 from robustbench_clo.reports.results import Result
@@ -210,8 +210,16 @@ def _latencies(results: Sequence[Result]) -> dict[Result, float | None]:
 def _names(results: Sequence[Result]) -> dict[str, str]:
     """Each classifier's first given name, so that a further attack does not rename a board's row."""
     names = {result.classifier: plain_name(result.manifest) for result in reversed(results)}
-    names |= {result.classifier: name for result in reversed(results) if (name := result.description.name)}
-    return _told_apart(names)
+    given = {result.classifier: result.description for result in reversed(results) if result.description.name}
+    names |= {key: description.name for key, description in given.items()}
+
+    def arm_key(key: str) -> str:
+        """Two studies may use one name for different arms, whose seeds must not be averaged together."""
+        options = given[key].arm_key if key in given else ""
+        return key_of(arm_of(names[key]), options) if options or seed_of(names[key]) else key
+
+    arms = _told_apart({arm_key(key): arm_of(name) for key, name in names.items()})
+    return _told_apart({key: arms[arm_key(key)] + seed_of(name) for key, name in names.items()})
 
 
 def _told_apart(names: dict[str, str]) -> dict[str, str]:

@@ -32,8 +32,8 @@ PROGRESS_ABOVE = 100
 class StoredEvaluation(NamedTuple):
     store: Store
     manifest: Manifest
-    alias: str = ""
-    """What a study calls the model."""
+    from_study: Description = Description()
+    """What a study calls the model, and the key of its arm."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +113,8 @@ def read_results(evaluations: Sequence[StoredEvaluation], progress: Progress) ->
     for done, evaluation in enumerate(finished):
         if len(finished) > PROGRESS_ABOVE:
             progress("Reading records", done / len(finished))
-        store, manifest, alias = evaluation
-        description = store.read_description(manifest.key).updated(Description(name=alias))
+        store, manifest, from_study = evaluation
+        description = store.read_description(manifest.key).updated(from_study)
         description = board_file(store.root).completed(description, manifest)
         what = f"{manifest.model} under {manifest.attack}"
         try:

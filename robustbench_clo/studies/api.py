@@ -1,7 +1,7 @@
 """`study` runs any grid of training runs and evaluations. `ablate` runs the grid of one defense and one curriculum."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from robustbench_clo.curricula.specs import CurriculumSpec
 from robustbench_clo.evaluation.api import attacks_and_budgets
 from robustbench_clo.plotting.plots import export
 from robustbench_clo.plugins.chains import joined, listed
+from robustbench_clo.records.descriptions import Description
 from robustbench_clo.records.store import Store
 from robustbench_clo.reports.api import FORMATS, publish
 from robustbench_clo.reports.results import StoredEvaluation
@@ -24,7 +25,7 @@ from robustbench_clo.runtime.devices import choose_device
 from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.studies import summary
 from robustbench_clo.studies.checking import check_against_data, check_names
-from robustbench_clo.studies.convergence import Convergence, convergence_of
+from robustbench_clo.studies.convergence import Convergence, caveats_of, convergence_of
 from robustbench_clo.studies.definition import Study, read_study, study_of
 from robustbench_clo.studies.effects import Effect, effects
 from robustbench_clo.studies.figures import effects_figure, training_figure
@@ -224,9 +225,10 @@ def _run(
     folder.require_free(folder.names(*OUTPUTS))
     with remembering():
         results = run_study(study, root, device, progress)
-        findings = _findings(study, results, convergence_of(study, results, device, progress))
+        convergence = convergence_of(study, results, device, progress)
+        findings = _findings(study, results, convergence)
     if current_workers().leads:
-        _write(study, findings, results, Store(root), folder, progress)
+        _write(study, findings, results, caveats_of(convergence), Store(root), folder, progress)
     current_workers().wait()
     findings.notes.append(f"Tables and figures are in {folder.path}.")
     return findings
@@ -236,6 +238,7 @@ def _write(
     study: Study,
     findings: Findings,
     results: Sequence[RunResult],
+    caveats: Sequence[str],
     store: Store,
     folder: OutputFolder,
     progress: Progress,
@@ -254,12 +257,14 @@ def _write(
             export(figure, folder, subject)
     evaluations = {}
     for result in results:
-        alias = result.run.arm.name + f", seed {result.run.seed}" * (len(study.seeds_of(result.run.arm)) > 1)
+        run = result.run
+        name = run.arm.name + f", seed {run.seed}" * (len(study.seeds_of(run.arm)) > 1)
+        named = Description(name=name, arm_key=key_of(replace(run, seed=0).folder.name)[:16] if run.arm.train else "")
         for [manifest] in (report.manifests for _, report in result.reports):
-            evaluations[manifest.key] = StoredEvaluation(store, manifest, alias)
+            evaluations[manifest.key] = StoredEvaluation(store, manifest, named)
     if evaluations:
         files = [(suffix, partial(folder.write, f"leaderboard{suffix}")) for suffix in FORMATS]
-        publish(list(evaluations.values()), files, (folder, "figures/"), 0, None, progress)
+        publish(list(evaluations.values()), files, (folder, "figures/"), 0, None, progress, caveats=caveats)
 
 
 def _findings(study: Study, results: Sequence[RunResult], convergence: Mapping[str, Convergence]) -> Findings:

@@ -3,7 +3,7 @@
 One run's curve cannot tell, since it flattens as the learning rate falls to zero, however short the run is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -43,6 +43,13 @@ def convergence_of(
     train_runs(list(halves.values()), device, progress)
     doubts |= {name: still_moving(configs[name], read_config(run.folder)) for name, run in halves.items()}
     return {name: Convergence(doubt, name in halves) for name, doubt in doubts.items()}
+
+
+def caveats_of(convergence: Mapping[str, Convergence]) -> list[str]:
+    """A sentence for the leaderboard on each arm that has not converged."""
+    return [
+        f"The training of {name!r} has not converged: {each.doubt}." for name, each in convergence.items() if each.doubt
+    ]
 
 
 def too_weak(configs: Sequence[ModelConfig]) -> str:

@@ -24,6 +24,13 @@ def build():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 40))
 """
+SIGNED = """
+import torch
+class Signed(torch.nn.Module):
+    def forward(self, images):
+        with open("sign") as file:
+            return int(file.read()) * images.flatten(1)[:, :40]
+"""
 IMAGES = noise(80, 8)
 LABELS = linear(8, 40)(IMAGES / 255).argmax(1).tolist()
 OPTIONS = {"label_map": "numbers", "dataset": "mine"}
@@ -94,6 +101,8 @@ def test_the_shown_commands_repeat_and_verify_a_row_and_a_stronger_attack_lowers
     command = "clo-bench evaluate --board board --model net.py:build --dataset mine --attack npixel --queries 30"
     assert "best known" in run(command + " --label-map numbers")
     rows = clo.leaderboard(["board", "runs"]).to_frame()
+    again = clo.evaluate("net.py:build", board="board", budget="1,2", out="runs", **OPTIONS).leaderboard.to_frame()
+    assert again.best_known_acc.tolist() == rows.best_known_acc.tolist()
     lowered, stronger = rows.query("rank == 1 and threat == 'pixels'"), rows.query("attack == 'npixel'")
     assert lowered.attack_acc.tolist() == board.attack_acc[:2].tolist()
     assert (lowered.best_known_acc.to_numpy() <= stronger.attack_acc.to_numpy()).all()
@@ -106,6 +115,7 @@ def test_what_cannot_join_is_refused_before_any_attack(board, author):
         ({"dataset": None}, "Name your copy of it with --dataset"),
         ({"dataset": (IMAGES // 2, LABELS)}, "lacks 30 of the 30 images"),
         ({"limit": 5}, "Leave out --limit"),
+        ({"budget": 1}, "Give --budget 1,2,"),
         ({"label_map": merged}, "other classes"),
         ({"out": "board"}, "another --out"),
         ({"board": "mine"}, "holds no evaluations"),
@@ -118,6 +128,21 @@ def test_what_cannot_join_is_refused_before_any_attack(board, author):
     Path("board/board.toml").write_text('[models.x]\nlink = "javascript:alert(1)"')
     with pytest.raises(clo.CloBenchError, match="should match pattern"):
         clo.leaderboard("board")
+
+
+def test_publishing_replaces_nothing_that_the_board_holds():
+    Path("signed.py").write_text(SIGNED)
+    for folder, limit, sign in (("first", 4, 1), ("second", 8, -1)):
+        Path("sign").write_text(str(sign))  # no hash covers it
+        clo.evaluate("signed.py:Signed", (IMAGES, LABELS), "standard", budget=1, queries=1, limit=limit, out=folder)
+    assert [file.name for file in Path("first/models").glob("*.json")] == [
+        file.name for file in Path("second/models").glob("*.json")
+    ]
+    clo.leaderboard("first", publish_to="board")
+    held = {file: file.read_bytes() for file in Path("board").rglob("*.*")}
+    notes = clo.leaderboard("second", publish_to="board").notes
+    assert any("Not published" in note and "other outputs" in note for note in notes)
+    assert {file: file.read_bytes() for file in Path("board").rglob("*.*")} == held
 
 
 def test_a_trained_model_is_published_with_the_command_that_trains_it():

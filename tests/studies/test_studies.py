@@ -75,10 +75,24 @@ def test_the_four_arms_are_trained_alike_and_their_effects_follow_from_the_measu
         assert np.allclose(found[found.metric == metric]["mean"], np.mean(expected, 1))
     assert pd.read_csv(folder / "leaderboard.csv").groupby("board").size().tolist() == [8]
     assert (folder / "figures/1-training.pdf").exists()
+    assert "has not converged: it has under 50 validation images" in (folder / "leaderboard.html").read_text()
+
+
+def test_arms_of_two_studies_that_have_one_name_are_not_averaged_together(monkeypatch):
+    monkeypatch.setattr(api, "FORMATS", ())
+    monkeypatch.setattr(api, "export", lambda *_: None)
+    monkeypatch.setattr("robustbench_clo.reports.api.figures_of", lambda _: ())
+    for steps, seeds in ((2, 2), (3, 2), (4, 1)):
+        arm = {"name": "plain", "model": "mlp", "dataset": "data", "train": {"steps": steps, "batch_size": 8}}
+        attack = {"attack": "standard", "budget": 1, "queries": 1, "limit": 4}
+        clo.study({"seeds": seeds, "arm": [arm], "evaluate": [attack]})
+    arms = clo.leaderboard("runs").to_frame().groupby("arm").model.agg(list)
+    steps = {folder.name: read_config(folder).settings["steps"] for folder in Path("runs/trained").iterdir()}
+    assert sorted([steps[name] for name in names] for names in arms) == [[2, 2], [3, 3], [4]]
 
 
 def test_a_study_shows_its_size_resumes_and_shares_finished_work(monkeypatch):
-    monkeypatch.setattr(api, "publish", lambda *arguments: None)
+    monkeypatch.setattr(api, "publish", lambda *arguments, caveats: None)
     Path("grid.toml").write_bytes(GRID.replace("\n", "\r\n").encode("utf-8-sig"))
     assert (
         "6 models to train, of which 0 are finished. 6 evaluations, with at most 72 passes"
@@ -109,7 +123,7 @@ def test_a_study_shows_its_size_resumes_and_shares_finished_work(monkeypatch):
 
 
 def test_arms_that_are_only_evaluated_run_once(monkeypatch):
-    monkeypatch.setattr(api, "publish", lambda *arguments: None)
+    monkeypatch.setattr(api, "publish", lambda *arguments, caveats: None)
     Path("mine.py").write_text("from toys import linear\ndef build():\n    return linear(8, 3)")
     definition = {
         "seeds": 2,
