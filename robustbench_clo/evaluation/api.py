@@ -13,6 +13,7 @@ from robustbench_clo.core.types import Budgets, PathLike, Progress
 from robustbench_clo.data import selection
 from robustbench_clo.data.catalog import SAMPLE, locate_dataset, refuse_inside
 from robustbench_clo.data.labels import read_label_map
+from robustbench_clo.evaluation.choosing import with_chosen_volumizer
 from robustbench_clo.evaluation.masks import read_region
 from robustbench_clo.evaluation.notes import notes_on
 from robustbench_clo.evaluation.opening import open_task
@@ -83,8 +84,10 @@ def open_job(options: EvaluateOptions) -> Iterator[Job]:
         raise CloBenchError("Several workers need one folder for their records. Give `out`.")
     workers.require_shared(store.root)
     progress("Loading", 0)
+    device = choose_device(options.device)
+    setup, defense = with_chosen_volumizer(setup, device, model, dataset, options.defense, budgets, progress)
     with (
-        open_task(setup, choose_device(options.device), model, dataset, options.defense) as own,
+        open_task(setup, device, model, dataset, defense) as own,
         with_source(own, setup, options.source) as task,
     ):
         region = None if options.region is None else read_region(options.region, task)

@@ -40,7 +40,7 @@ from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.search.checks import AttackerView
 from robustbench_clo.search.protocols import Attack, Trainable, Traits, load_attack
 
-LATENCY_SECONDS, SLOW_SECONDS = 0.1, 1
+LATENCY_SECONDS = 0.2
 SIGNATURE_IMAGES = 8
 
 
@@ -115,18 +115,17 @@ class Planner:
 
     @cached_property
     def _latency_ms(self) -> float:
-        """The time per image in the fastest of a few full batches.
-
-        A very slow model runs only one, since the cost of warming up is then negligible.
-        """
-        engine, seconds = self._task.original, list[float]()
-        rows = torch.arange(engine.batch_size) % len(self.sample)
-        while len(seconds) < 5 and sum(seconds) < (SLOW_SECONDS if len(seconds) < 2 else LATENCY_SECONDS):
+        """The time per image in the fastest of a few full batches. A slow model runs only one, or a single image."""
+        engine, seconds, per_image = self._task.original, list[float](), list[float]()
+        for count in (1, *[engine.batch_size] * 5):
             started = time.perf_counter()
             with seeded(0, engine.device):
-                engine.logits(self.sample, rows)
+                engine.logits(self.sample, torch.arange(count) % len(self.sample))
             seconds.append(time.perf_counter() - started)
-        return 1000 * min(seconds) / len(rows)
+            per_image.append(seconds[-1] / count)
+            if sum(seconds) > LATENCY_SECONDS:
+                break
+        return 1000 * min(per_image)
 
     def _identity(self, plugin: Plugin[Attack], sweep: Sweep, patch_store: PatchStore | None) -> Identity:
         task = self._task

@@ -93,7 +93,7 @@ def choose_plan(original: Engine, images: Tensor, passes: int, pixels: int = 1) 
     """
     precision, on_gpu = _native_precision(original.device), original.device.type == "cuda"
     shown = -(-max(original.batch_size, FEWEST_EDITS) // EDITS_AN_IMAGE) if precision else 1
-    rows = (torch.arange(shown) % len(images)).repeat_interleave(EDITS_AN_IMAGE)
+    rows = (torch.arange(shown) % len(images)).repeat_interleave(EDITS_AN_IMAGE if precision else 2)
     count, generator = len(rows), torch.Generator().manual_seed(0)
     positions = torch.randint(images.shape[2] * images.shape[3], (count, 1), generator=generator)
     edits = Edits(positions, CORNERS[torch.randint(8, (count, 1), generator=generator)])
