@@ -26,8 +26,7 @@ def evaluate(
     Examples:
       clo-bench evaluate --model resnet50 --budget 1,4 --report report.html
       clo-bench evaluate --model resnet50 --defense lgs --attack patch --budget 5%
-      clo-bench evaluate --model a.onnx --model b.onnx --dataset cifar10
-      clo-bench evaluate --model a.onnx --board their-board
+      clo-bench evaluate --model a.onnx --model b.onnx --board their-board
     """
     with shared_work() as progress:
         threshold = None if fail_under is None else parse_threshold(fail_under)

@@ -92,7 +92,6 @@ def leaderboard(
     """Rank stored evaluations by their accuracy under the `standard` attack.
 
     Examples:
-      clo-bench leaderboard runs
       clo-bench leaderboard runs --out leaderboard.html --gallery 4
       clo-bench leaderboard runs more-runs --out table.tex --figures figures
       clo-bench leaderboard runs --publish my-board --out my-board/index.html
