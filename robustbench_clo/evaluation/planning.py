@@ -40,7 +40,8 @@ from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.search.checks import AttackerView
 from robustbench_clo.search.protocols import Attack, Trainable, Traits, load_attack
 
-LATENCY_SECONDS = 0.2
+CPU_SECONDS, GPU_SECONDS = 0.2, 2
+"""The latency is measured for about so long. On a GPU, the first batch of each size is slow."""
 SIGNATURE_IMAGES = 8
 
 
@@ -123,7 +124,7 @@ class Planner:
                 engine.logits(self.sample, torch.arange(count) % len(self.sample))
             seconds.append(time.perf_counter() - started)
             per_image.append(seconds[-1] / count)
-            if sum(seconds) > LATENCY_SECONDS:
+            if sum(seconds) > (CPU_SECONDS if engine.device.type == "cpu" else GPU_SECONDS):
                 break
         return 1000 * min(per_image)
 

@@ -19,10 +19,8 @@ from robustbench_clo.search.best_edits import BestEdits
 from robustbench_clo.search.pass_counter import PassCounter
 from robustbench_clo.search.probing import TokenProbe, probe_layer_of
 from robustbench_clo.search.verifier import Outcome, Verifier
-from robustbench_clo.search.windows import Windows, window_cost
+from robustbench_clo.search.windows import Step, Windows, corners_around, window_cost
 from robustbench_clo.slicing.cache import SliceCache
-
-type Step = Callable[[Tensor, Tensor], Tensor]
 
 
 class Arena:
@@ -350,15 +348,14 @@ class Arena:
         Returns:
             The base's logits [rows, classes], and the estimates [rows, changes, classes], which are never a success.
         """
-        shape, width = changes.positions.shape[:2], self.images.shape[3]
-        changes = self._allowed(Edits(changes.positions.flatten(0, 1), changes.colors.flatten(0, 1)))
-        used, places = changes.positions != UNUSED, torch.stack([changes.positions // width, changes.positions % width])
-        corners = places.masked_fill(~used, self.pixels).amin(2).T.minimum(torch.tensor(self.images.shape[2:]) - side)
-        base, windows = self._windows(rows, base, corners.view(*shape, 2), side, shape[1], reused=False)
-        contents, (y, x) = windows.contents.flatten(0, 1), (places - corners.T[..., None])[:, used]
-        contents[used.nonzero()[:, 0], :, y, x] = changes.colors[used]
-        with torch.no_grad():
-            estimates = windows.logits(contents.unflatten(0, shape))
+        count, changes = (
+            changes.positions.shape[1],
+            Edits(changes.positions.flatten(0, 1), changes.colors.flatten(0, 1)),
+        )
+        changes = self._allowed(changes)
+        corners = corners_around(changes, self.images.shape[2:], side).reshape(len(rows), count, 2)
+        base, windows = self._windows(rows, base, corners, side, count, reused=False)
+        estimates = windows.logits_under(changes)
         logits = self._keep_best(rows, base, windows.base_logits)  # the verifier's, if the base is near success
         return logits, estimates + (logits - windows.base_logits)[:, None]
 
@@ -379,14 +376,7 @@ class Arena:
             The logits [rows, classes] under `base`. The later contents are not tried, and are never a success.
         """
         base, windows = self._windows(rows, base, corners[:, None], self.patch.side, 2 * steps, reused=True)
-        contents = clean = windows.contents[:, 0]
-        allowed = self.region.allows(self.patch.positions(corners)).view_as(clean[:, :1])
-        for _ in range(steps):
-            with torch.enable_grad():
-                leaf = contents.detach().requires_grad_()
-                losses = loss(rows, windows.logits(torch.where(allowed, leaf, clean)[:, None])[:, 0])
-                gradients = torch.autograd.grad(losses.sum(), leaf)[0].nan_to_num(0, 0, 0)
-            contents = step(losses.detach(), gradients)
+        windows.descend(partial(loss, rows), self.region.allows(self.patch.positions(corners)), steps, step)
         return self._keep_best(rows, base, windows.base_logits)
 
     def _windows(

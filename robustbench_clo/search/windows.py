@@ -1,12 +1,14 @@
 """Estimates the logits of edits that differ from a base edit in one small square, at a fraction of a pass each."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.models.defense_hooks import branches
@@ -20,6 +22,9 @@ MAX_COST = 0.35
 """Windows that cost a larger share of a pass do not repay the base's own pass."""
 MAX_BATCHES = 8
 """The windows of one run do at most as much work as this many ordinary batches, which bounds their memory."""
+
+type Step = Callable[[Tensor, Tensor], Tensor]
+"""Takes losses and their gradients, and returns the next contents."""
 
 _COSTS: WeakKeyDictionary[Engine, dict[int, float | None]] = WeakKeyDictionary()
 
@@ -48,6 +53,19 @@ def _tried_cost(engine: Engine, size: torch.Size, side: int) -> float | None:
     return None
 
 
+def corners_around(changes: Edits, size: torch.Size, side: int) -> Tensor:
+    """The top left corner [changes, 2] of a square inside the image that holds each change."""
+    places, unused = _places(changes, size[1]), changes.positions == UNUSED
+    corners = places.masked_fill(unused, max(size)).amin(2).minimum(torch.tensor(size)[:, None] - side)
+    if ((places - corners[..., None] >= side) & ~unused).any():
+        raise CloBenchError(f"An attack screened a change that does not fit a square of {side}×{side}.")
+    return corners.T
+
+
+def _places(changes: Edits, width: int) -> Tensor:
+    return torch.stack([changes.positions // width, changes.positions % width])
+
+
 class Windows:
     """Some base images, and squares in each whose contents may be varied. The first estimate also runs the bases."""
 
@@ -61,8 +79,7 @@ class Windows:
             for part in self._parts
         ]
 
-    @property
-    def contents(self) -> Tensor:
+    def _contents(self) -> Tensor:
         """A copy of what the base images show in the squares, as [images, squares, 3, side, side]."""
         y, x = (self._corners[..., None] + torch.arange(self._side)).unbind(2)
         images = torch.arange(len(self._images))[:, None, None, None]
@@ -72,7 +89,25 @@ class Windows:
     def base_logits(self) -> Tensor:
         return torch.cat([each.base_logits for each in self._passes])
 
-    def logits(self, contents: Tensor) -> Tensor:
+    @torch.no_grad()
+    def logits_under(self, changes: Edits) -> Tensor:
+        """Estimates [images, squares, classes], with one of the canonical changes painted into each square."""
+        contents, used = self._contents().flatten(0, 1), changes.positions != UNUSED
+        y, x = (_places(changes, self._images.shape[3]) - self._corners.flatten(0, 1).T[..., None])[:, used]
+        contents[used.nonzero()[:, 0], :, y, x] = changes.colors[used]
+        return self._logits(contents.unflatten(0, self._corners.shape[:2]))
+
+    def descend(self, loss: Callable[[Tensor], Tensor], allowed: Tensor, steps: int, step: Step) -> None:
+        """Call `step` so many times for each image's only square, of which the `allowed` pixels may change."""
+        contents = base = self._contents()[:, 0]
+        for _ in range(steps):
+            with torch.enable_grad():
+                leaf = contents.detach().requires_grad_()
+                losses = loss(self._logits(torch.where(allowed.view_as(base[:, :1]), leaf, base)[:, None])[:, 0])
+                gradients = torch.autograd.grad(losses.sum(), leaf)[0].nan_to_num(0, 0, 0)
+            contents = step(losses.detach(), gradients)
+
+    def _logits(self, contents: Tensor) -> Tensor:
         """Differentiable estimates [images, squares, classes], each with one square's contents replaced."""
         pairs = zip(self._passes, self._parts, strict=True)
         return torch.cat([each.logits(contents[part].transpose(0, 1)).transpose(0, 1) for each, part in pairs])

@@ -27,9 +27,12 @@ class Cache:
             return compute()
         if not self.is_replaying:
             self._entries.append(compute())
-        self._next += 1
-        entry: T = self._entries[self._next - 1]
+        entry: T = self.next()
         return entry
+
+    def next(self) -> Any:
+        self._next += 1
+        return self._entries[self._next - 1]
 
     def rewind(self) -> None:
         self._next = 0

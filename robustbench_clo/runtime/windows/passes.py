@@ -58,7 +58,7 @@ def _apply(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
         return func(*args, **kwargs)
     run, variants = maps_in(args, kwargs)[0].variants.run, variants_after(name, func, args, kwargs)
     if run.cache.is_replaying:
-        is_single, placeholders = run.cache.get(tuple)
+        is_single, placeholders = run.cache.next()
         results = [make(args) for make in placeholders]
     else:
         with torch.no_grad():
