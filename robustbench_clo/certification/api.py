@@ -60,6 +60,8 @@ def certify(options: CertifyOptions) -> CertifiedReport:
             if options.choose_on is not None:
                 raise CloBenchError("The defense is given, or is part of the model. Leave out --choose-on.")
             return _certified(job, budgets, options, notes)
+        if job.task.certifier:
+            raise CloBenchError("The model has a certified defense of its own. Leave out --defense.")
         if "random" in job.task.flags:
             raise CloBenchError("The model is random, so no vote of it can be certified. Turn its randomness off.")
         spare = spare_images(job.task, job.setup, options.dataset, options.choose_on)
@@ -106,10 +108,16 @@ def _certified(job: Job, budgets: Sequence[str], options: CertifyOptions, notes:
     sweep = Certification(
         NO_ATTACK.instance, with_smaller_budgets(threats_of(budgets, size), size), 1, job.setup.seed, None
     )
-    evaluation = replace(job, attacks=[(NO_ATTACK, sweep)]).run()
+
+    def progress(step: str, share: float) -> None:
+        options.progress("Certifying" if step == NO_ATTACK.name else step, share)
+
+    evaluation = replace(job, attacks=[(NO_ATTACK, sweep)], progress=progress).run()
     curve = certified_rows(evaluation.rows)
     # A proof covers adaptive attacks, so the warning about their absence does not apply.
     notes = [*notes, *notes_on(task, [replace(row, setting="adaptive") for row in evaluation.rows])]
+    if job.setup.defense and "chance" in evaluation.rows[0].flags:
+        notes.append("A network that was not trained with its defense can also be at chance. Try `train --budget`.")
     report = CertifiedReport([row for row in curve if str(row.budget) in budgets], curve, notes, evaluation)
     in_out = options.out and Path(options.out, f"certified-{evaluation.manifests[0].key[:8]}.png")
     if (file := options.figure or in_out) and current_workers().leads:

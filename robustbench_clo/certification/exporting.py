@@ -12,6 +12,7 @@ from robustbench_clo.core.errors import CloBenchError, explained, whole_number
 from robustbench_clo.core.files import write_report
 from robustbench_clo.core.types import PathLike, Size
 from robustbench_clo.data.framing import MAX_SIDE, MIN_SIDE
+from robustbench_clo.evaluation.choosing import place_of_automatic
 from robustbench_clo.models.adapting import adapted
 from robustbench_clo.models.defended import Defended, core_of, defend
 from robustbench_clo.models.extras import require_extra
@@ -77,6 +78,8 @@ def export(
     if is_onnx := file.suffix.lower() == ".onnx":
         require_extra("onnx", "An ONNX file")
     whole_number("size", size, MIN_SIDE, MAX_SIDE)
+    if place_of_automatic(defense) is not None:  # its default cut is not the one that `certify` chose
+        raise CloBenchError("`export` does not choose the volumizer's options. Give those that `certify` printed.")
     defenses = Chain.load(defense)
     for link in defenses.needs_training:
         raise CloBenchError(f"{link.name} must be trained first. Export the folder that `train` writes.")

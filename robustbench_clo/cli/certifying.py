@@ -58,7 +58,9 @@ def _budget(row: CertifiedRow) -> str:
 def _median(largest: CertifiedRow) -> str:
     if (radius := largest.median_radius) is None:
         return "There is no median certified radius, since most images are misclassified."
-    amount = f"a patch of {radius}×{radius}" if largest.side and radius else f"{radius} pixel{'s' * (radius != 1)}"
+    if radius == 0:
+        return "The median certified radius is 0, since fewer than half of the images have a certificate."
+    amount = f"a patch of {radius}×{radius}" if largest.side else f"{radius} pixel{'s' * (radius != 1)}"
     return f"The median certified radius is {'at least ' * (radius == largest.radius)}{amount}."
 
 

@@ -160,6 +160,13 @@ def test_training_for_a_budget_to_an_export():
     assert len(scores.unique(dim=0)) == 3
     with pytest.raises(clo.CloBenchError, match="chooses the defense"):
         clo.train("mlp", data, "other", defense="median", **options)
+    with pytest.raises(clo.CloBenchError, match="defense of its own"):
+        clo.certify("model", data, defense="volumizer")
+
+
+def test_an_export_does_not_swap_the_chosen_volumizer_for_the_default_cut():
+    with pytest.raises(clo.CloBenchError, match="that `certify` printed"):
+        clo.export(Function(colour), "model.pt2", defense="volumizer", size=12)
 
 
 def test_the_command():
