@@ -24,6 +24,8 @@ from .screening import screening_for
 
 SCREENING_SHARE, SCREENING_LEAD = 4, 8
 """Where a screening is possible, it has this share against 1 for all other moves, which also start so far behind."""
+MOST_FREE_SLOTS = 64
+"""With more, the other moves fill the budget faster than a screening does."""
 FEWEST_SCREENED_PASSES = 10
 """The first screening already shows how far an image can be moved."""
 CLIMB_BEFORE_EXHAUSTING = 1000
@@ -69,7 +71,8 @@ class NPixel:
         while len(arena.open()):
             scheduler.step(_shares(climb, uses_gradients, screening))
             # A model that misleads the surveys or filters out lone pixels may give way late.
-            if self.give_up and surveys and climb.trust_in_surveys == 1 and climb.proposals.usual_size < 1.5:
+            is_ordinary = surveys and climb.trust_in_surveys == 1 and climb.proposals.usual_size < 1.5
+            if self.give_up and is_ordinary and 2 * climb.free_slots <= climb.slots:
                 promise.give_up()
             climb.restart_stuck()
 
@@ -89,7 +92,7 @@ def _shares(climb: Climb, uses_gradients: bool, screening: moves.Move | None) ->
     if climb.slots > 1:
         shares |= {moves.shift: 0.15 * grouped, moves.join: 0.03 + 0.04 * grouped, moves.borrow: 0.03 * grouped}
         shares |= {moves.recolor_group: 0.04 * grouped, moves.tint_group: 0.06 * grouped * mild}
-    if screening:
+    if screening and climb.free_slots <= MOST_FREE_SLOTS:
         shares[screening] = SCREENING_SHARE * (trust if surveys else 1) * (1 - grouped)
     shares = {move: share for move, share in shares.items() if share > 0.004}
     return shares | ({moves.descend: 0.005 + 0.1 * mild + 0.03 * grouped} if uses_gradients else {})

@@ -77,6 +77,12 @@ class Climb:
         """This rises from 0, if surveys do no better than chance, to 1, if they do better five times in eight."""
         return min(1, max(0, 8 * self.surveys_better / (self.surveys_better + self.surveys_worse) - 4))
 
+    @property
+    def free_slots(self) -> int:
+        """The median number of pixels that the images under attack may still add."""
+        free = (~self.current.used[self.arena.open()]).sum(1)
+        return int(free.median()) if len(free) else 0
+
     def random(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.arena.generator)
 

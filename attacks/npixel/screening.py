@@ -33,7 +33,7 @@ def screen_windows(surveys: bool, climb: Climb) -> None:
     """Rate new pixels, the loss of the weakest and tweaks to the strongest, and try the best of all together."""
     arena = climb.arena
     used = climb.current.used[arena.open()].sum(1)
-    additions = ADDITIONS + min(MOST_FILLED, climb.slots - int(used.median()))
+    additions = ADDITIONS + min(MOST_FILLED, climb.free_slots)
     removals, tweaks = min(REMOVALS, int(used.max())), TWEAKS * bool(used.any())
     window_passes = math.ceil((additions + removals + tweaks) * (arena.window_cost(SIDE) or 1))
     if not len(rows := arena.open((SURVEY_PASSES if surveys else 2) + window_passes)):

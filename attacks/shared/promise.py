@@ -19,7 +19,9 @@ class Promise:
         """Each image's margins when its passes last doubled, and the time before."""
         self._next_doubling = torch.ones_like(rows)
         # Where gains come in jumps, as under a vote or on labels alone, the past says little of the future.
-        self._applies = arena.has_gradients and (arena.reach or 0) >= 1 and not arena.noise.any()
+        is_smooth = arena.has_gradients and (arena.reach or 0) >= 1 and not arena.noise.any()
+        # Under a target, the best margin stands still from the first wrong label to the success.
+        self._applies = is_smooth and arena.targets is None
 
     def give_up(self) -> None:
         """Close the images whose gain so far is too small."""

@@ -113,15 +113,14 @@ def choose_plan(original: Engine, images: Tensor, passes: int, pixels: int = 1) 
     rounding = 1e-4 * clean.abs().max()
 
     def options() -> Iterator[dict[str, Any]]:
+        # These come first and alone, since reduced precision would hide a wrong fold.
+        yield {"fold": True, "channels_last": True}
+        if not plan.fold:
+            yield {"channels_last": True}
+            yield {"fold": True}
         if precision:
-            # Most models accept all of these at once.
-            yield {"fold": True, "channels_last": True, "precision": precision, "cast": True}
-        if plan.precision == "float32":
-            yield {"fold": True, "channels_last": True}
-            if not plan.fold:
-                yield {"channels_last": True}
-                yield {"fold": True}
-            if precision:
+            yield {"precision": precision, "cast": True}
+            if not plan.cast:
                 yield {"precision": precision}
         if on_gpu and original.eot_samples == 1:
             yield {"graphs": True}

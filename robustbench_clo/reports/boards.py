@@ -70,7 +70,7 @@ def cells_of(line: Line) -> dict[str, Cell]:
     accuracies = [100 * each.known.row.attack_acc for each in line]
     spread = f"({min(accuracies):.1f}–{max(accuracies):.1f})"
     latency = min(filter(None, (each.latency_ms for each in line)), default=None)
-    return cells | {
+    cells |= {
         "clean": share_cell(row, "clean_acc"),
         "attacked": share_cell(row, "attack_acc", best.converged),
         "best known": share_cell(best, "attack_acc", best.converged),
@@ -85,3 +85,6 @@ def cells_of(line: Line) -> dict[str, Cell]:
         "ms": number(latency, ".3g" if (latency or 0) < 999 else ",.0f"),
         "flags": Cell(" ".join(dict.fromkeys(flag for each in line for flag in each.flags))),
     }
+    # `certify` runs no attack, so its rows would seem unbreakable.
+    unattacked = ("attacked", "δ", "β", *["best known"] * (best.n_robust == row.n_robust))
+    return cells | dict.fromkeys(unattacked if row.attack == "none" else (), Cell(""))

@@ -19,7 +19,7 @@ from robustbench_clo.search.best_edits import BestEdits
 from robustbench_clo.search.pass_counter import PassCounter
 from robustbench_clo.search.probing import TokenProbe, probe_layer_of
 from robustbench_clo.search.verifier import Outcome, Verifier
-from robustbench_clo.search.windows import Step, Windows, corners_around, window_cost
+from robustbench_clo.search.windows import MAX_CHANGES, Step, Windows, corners_around, window_cost
 from robustbench_clo.slicing.cache import SliceCache
 
 
@@ -342,17 +342,18 @@ class Arena:
         Args:
             rows: The images to screen.
             base: The edit to start from, for each entry of `rows`.
-            changes: Pixels [rows, changes, slots] to paint over the base, one change at a time.
+            changes: Pixels [rows, changes, slots] to paint over the base, one change at a time. There may be 128.
             side: The side of a square that holds each change.
 
         Returns:
             The base's logits [rows, classes], and the estimates [rows, changes, classes], which are never a success.
         """
-        count, changes = (
-            changes.positions.shape[1],
-            Edits(changes.positions.flatten(0, 1), changes.colors.flatten(0, 1)),
-        )
-        changes = self._allowed(changes)
+        count = changes.positions.shape[1] if changes.positions.ndim == 3 else 0
+        if len(changes) != len(rows) or not 0 < count <= MAX_CHANGES:
+            raise CloBenchError(f"`screen` needs positions [rows, changes, slots], with 1 to {MAX_CHANGES} changes.")
+        if not len(rows):
+            return self.clean_logits[rows], self.clean_logits[rows, None].repeat(1, count, 1)
+        changes = self._allowed(Edits(changes.positions.flatten(0, 1), changes.colors.flatten(0, 1)))
         corners = corners_around(changes, self.images.shape[2:], side).reshape(len(rows), count, 2)
         base, windows = self._windows(rows, base, corners, side, count, reused=False)
         estimates = windows.logits_under(changes)
@@ -375,6 +376,12 @@ class Arena:
         Returns:
             The logits [rows, classes] under `base`. The later contents are not tried, and are never a success.
         """
+        if not self.has_gradients:
+            raise NoGradients
+        if steps < 1 or corners.shape != (len(rows), 2) or ((corners < 0) | (corners >= self.patch.places)).any():
+            raise CloBenchError("`refine` needs at least one step, and for each row a corner inside the image.")
+        if not len(rows):
+            return self.clean_logits[rows]
         base, windows = self._windows(rows, base, corners[:, None], self.patch.side, 2 * steps, reused=True)
         windows.descend(partial(loss, rows), self.region.allows(self.patch.positions(corners)), steps, step)
         return self._keep_best(rows, base, windows.base_logits)

@@ -6,13 +6,15 @@ exactly at each attention, and turned into a change of the loss by the gradient 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+MAX_CACHED_TOKENS = 300
+"""With more tokens, the attention weights of all layers would take far more memory than a gradient does."""
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Attention:
     scale: float
     gradient: Tensor | None = None
     """That of the loss, with respect to the output."""
+    _cached: tuple[Tensor, Tensor, Tensor] | None = None
 
     def own_outputs(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Each token's output if it alone has the new query, key and value."""
@@ -36,17 +39,19 @@ class Attention:
 
     def effects_on_others(self, keys: Tensor, values: Tensor) -> Tensor:
         """The change of the loss [images, tokens] through all other tokens, if one token has the new key and value."""
-        log_sums, old_weights, old_terms = self._base
+        log_sums, old_weights, old_terms = self._cached or self._base()
         weights = (self._scores(keys) - log_sums).clamp_(max=30).exp_()
         effects = (self._slopes(values).mul_(weights).sub_(old_terms)).div_(weights.sub_(old_weights).add_(1 + 1e-6))
         return effects.sum((1, 2)) - effects.diagonal(0, 2, 3).sum(1)
 
-    @cached_property
     def _base(self) -> tuple[Tensor, Tensor, Tensor]:
         scores = self._scores(self.keys)
         log_sums = scores.logsumexp(3, keepdim=True)
         weights = (scores - log_sums).exp()
-        return log_sums, weights, weights * self._slopes(self.values)
+        base = log_sums, weights, weights * self._slopes(self.values)
+        if weights.shape[2] <= MAX_CACHED_TOKENS:
+            self._cached = base
+        return base
 
     def _scores(self, keys: Tensor) -> Tensor:
         return self.queries @ (keys.mT * self.scale)

@@ -20,8 +20,8 @@ SPREAD = 8.0
 """On ResNet-50 this gives windows of 8, 6, 4 and 3 cells in the four stages."""
 MAX_COST = 0.35
 """Windows that cost a larger share of a pass do not repay the base's own pass."""
-MAX_BATCHES = 8
-"""The windows of one run do at most as much work as this many ordinary batches, which bounds their memory."""
+MAX_BATCHES, MAX_CHANGES = 8, 128
+"""A run holds as many images as give this many batches' work in windows, and each image at most so many windows."""
 
 type Step = Callable[[Tensor, Tensor], Tensor]
 """Takes losses and their gradients, and returns the next contents."""

@@ -87,6 +87,12 @@ def test_reduced_precision_may_shift_an_images_margins_and_its_noise_may_grow_wi
     assert (precision(noisy, 1), precision(noisy, 256)) == ("float32", "bfloat16")
 
 
+def test_reduced_precision_does_not_hide_a_wrong_fold(monkeypatch):
+    monkeypatch.setattr(tuning, "_native_precision", lambda device: "bfloat16")
+    plan = choose_plan(Engine(SharedConvolution().eval(), CPU, 8), noise(8) / 255, 1, pixels=10**6)
+    assert (plan.fold, plan.precision) == (False, "bfloat16")
+
+
 def test_a_layer_that_insists_on_fp32_keeps_its_weights(monkeypatch, cnn):
     def in_fp32(inner, features):
         with torch.autocast("cpu", enabled=False):

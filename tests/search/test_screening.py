@@ -105,11 +105,11 @@ def test_hopeless_images_are_given_up_but_not_by_standard(network):
     network[-1].bias[0] += 500
     data = noise(2, SIZE), [0, 0]
 
-    def passes(attack):
-        return {record.passes for record in clo.evaluate(network, data, attack, budget=2, queries=160).records()}
+    def passes(attack, **options):
+        return {each.passes for each in clo.evaluate(network, data, attack, budget=2, queries=160, **options).records()}
 
     assert 20 <= min(passes("npixel")) <= max(passes("npixel")) < 50
-    assert passes("npixel:give_up=false") == passes("standard") == {160}
+    assert passes("npixel:give_up=false") == passes("standard") == passes("npixel", target=1) == {160}
 
 
 def test_an_image_that_gains_fast_enough_goes_on(network):
@@ -136,3 +136,14 @@ def test_estimates_work_in_reduced_precision_within_a_region_and_toward_a_target
     for record in report.records():
         assert record.positions
         assert all(position % SIZE < 70 for position in record.positions)
+
+
+def test_malformed_requests_for_windows_cost_nothing(network):
+    arena, rows = arena_of(network, noise(2, SIZE), "4x4", 50), torch.arange(2)
+    assert arena.screen(rows[:0], Edits.empty(0), random_edits(0, 3, 1), 1)[1].shape == (0, 3, 4)
+    for changes in (random_edits(2, 0, 1), random_edits(3, 2, 1), random_edits(2, 200, 1), random_edits(2, 2, 9)):
+        with pytest.raises(clo.CloBenchError, match="screen"):
+            arena.screen(rows, Edits.empty(2), changes, 2)
+    with pytest.raises(clo.CloBenchError, match="inside the image"):
+        arena.refine(rows, Edits.empty(2), torch.full((2, 2), SIZE - 3), arena.margins_of, 1, torch.add)
+    assert not arena.passes.any()
