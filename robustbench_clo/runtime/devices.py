@@ -19,12 +19,12 @@ def choose_device(name: str | None) -> torch.device:
 
 def batch_size_for(device: torch.device, pixels: int) -> int:
     """Choose how many images run at once. A CPU is fastest while activations fit its cache, and a GPU needs more."""
-    return min(64 if device.type == "cpu" else 1024, unit_size_for(device, pixels))
+    return max(2, min(64, 2**18 // pixels) if device.type == "cpu" else min(1024, 2**22 // pixels))
 
 
 def unit_size_for(device: torch.device, pixels: int) -> int:
     """Choose how many images make one work unit: enough to fill batches, but few enough to redo cheaply."""
-    return max(2, min(256, 2**18 // pixels) if device.type == "cpu" else min(1024, 2**22 // pixels))
+    return max(2, min(256, 2**19 // pixels)) if device.type == "cpu" else batch_size_for(device, pixels)
 
 
 @contextmanager

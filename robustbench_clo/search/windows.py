@@ -72,7 +72,7 @@ class Windows:
     def __init__(self, engine: Engine, images: Tensor, corners: Tensor, side: int, reused: bool) -> None:
         """`corners` [images, squares, 2] holds the squares' top left corners."""
         cost = window_cost(engine, images.shape[2:], side) or 1
-        most = min(engine.batch_size, math.ceil(MAX_BATCHES * engine.batch_size / (cost * corners.shape[1])))
+        most = min(2 * engine.batch_size, math.ceil(MAX_BATCHES * engine.batch_size / (cost * corners.shape[1])))
         self._images, self._corners, self._side, self._parts = images, corners, side, batches(len(images), most)
         self._passes = [
             WindowedPass(engine, images[part], corners[part].transpose(0, 1), side, SPREAD, reused)
