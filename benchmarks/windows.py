@@ -51,7 +51,8 @@ class Comparison:
 
         estimate, rated = (tokens, positions.shape[1]) if arena.probes_tokens else (windows, PIXELS)
         estimate()  # finds the windows' cost, and warms up
-        self.speed_ups.append(seconds(whole) / PIXELS * rated / seconds(estimate))
+        each_estimate = seconds(estimate) / rated  # first, since a real trial may break an image and close its row
+        self.speed_ups.append(seconds(whole) / PIXELS / each_estimate)
         pairs = torch.stack([found[name].view(len(rows), -1) for name in ("true", "estimate")], 1)
         self.correlations += [float(pair.corrcoef()[0, 1]) for pair in pairs]
 
