@@ -158,3 +158,11 @@ def overridden(arguments):
 
 def pictures_in(folder):
     return {file.name for file in Path(folder).glob("*.png")}
+
+
+def faintly_coloured():
+    """Images of 6×6 in which one channel is slightly brighter, so that slices often disagree."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(60, 3, 6, 6, generator=generator) * 0.5
+    images[torch.arange(60), torch.arange(60) % 3] += 0.15 * torch.rand(60, 1, 1, generator=generator)
+    return images

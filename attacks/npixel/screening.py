@@ -69,14 +69,16 @@ def _surveyed(climb: Climb, rows: Tensor, count: int) -> tuple[Edits, Tensor]:
     """The first pixel of each of a survey's best groups, and the group's gain for each pixel."""
     climb.proposals.learn_greys(climb.current.edits)
     groups, gains = survey(climb, rows, count)
-    return Edits(groups.positions[..., 0], groups.colors[:, :, 0]), gains / (groups.positions != UNUSED).sum(2).clamp(
-        min=1
-    )
+    return _first_pixels(groups), gains / (groups.positions != UNUSED).sum(2).clamp(min=1)
 
 
 def _drawn(climb: Climb, rows: Tensor, count: int) -> Edits:
     proposals = climb.proposals
     groups = proposals.groups(rows, proposals.bandit.draw(len(rows), count), proposals.places(rows, count))
+    return _first_pixels(groups)
+
+
+def _first_pixels(groups: Edits) -> Edits:
     return Edits(groups.positions[..., 0], groups.colors[:, :, 0])
 
 

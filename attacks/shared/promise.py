@@ -1,5 +1,7 @@
 """Gives up the images that would not break within the allowed passes, since they would otherwise take most of them."""
 
+from functools import cached_property
+
 import torch
 
 from robustbench_clo.search.arena import Arena
@@ -18,18 +20,23 @@ class Promise:
         self._margins = arena.best_margin.repeat(2, 1)
         """Each image's margins when its passes last doubled, and the time before."""
         self._next_doubling = torch.ones_like(rows)
+
+    @cached_property
+    def _applies(self) -> bool:
+        arena = self._arena
         # Where gains come in jumps, as under a vote or on labels alone, the past says little of the future.
         is_smooth = arena.has_gradients and (arena.reach or 0) >= 1 and not arena.noise.any()
         # Under a target, the best margin stands still from the first wrong label to the success.
-        self._applies = is_smooth and arena.targets is None
+        return is_smooth and arena.targets is None
 
     def give_up(self) -> None:
         """Close the images whose gain so far is too small."""
+        if not self._applies:
+            return
         arena, margins = self._arena, self._arena.best_margin
         crossed = arena.passes >= self._next_doubling
         self._margins[:, crossed] = torch.stack([margins, self._margins[0]])[:, crossed]
         self._next_doubling[crossed] = 2 * arena.passes[crossed]
         needed = self._clean * (arena.passes / arena.queries) ** GROWTH
         hopeless = (arena.passes >= self._earliest) & (self._clean - margins < needed) & (arena.remaining() > 0)
-        if self._applies:
-            arena.counter.stop(hopeless, self._margins[1])
+        arena.counter.stop(hopeless, self._margins[1])

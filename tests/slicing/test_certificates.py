@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from toys import DEVICES, Function, Scripted, Wrapped, broken, defended, noise, small_cnn
+from toys import DEVICES, Function, Scripted, Wrapped, broken, defended, faintly_coloured, noise, small_cnn
 from typer.testing import CliRunner
 
 import robustbench_clo as clo
@@ -75,9 +75,7 @@ def obeys(slices):
 
 @pytest.mark.parametrize("spec", ["volumizer:grid=2x3", "volumizer:tiles=2", "volumizer:bands=2", "volumizer:3"])
 def test_the_certificate_equals_an_exhaustive_attack(spec):
-    generator = torch.Generator().manual_seed(0)
-    images = torch.rand(60, 3, 6, 6, generator=generator) * 0.5
-    images[torch.arange(60), torch.arange(60) % 3] += 0.15 * torch.rand(60, 1, 1, generator=generator)
+    images = faintly_coloured()
     model = defended(spec, Function(obeys), (6, 6))
     labels, stands = model(images).argmax(1), torch.ones(60, dtype=torch.bool)
     for y, x, color in itertools.product(range(6), range(6), torch.eye(3)):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_certificates import SIZE, obeys, reachable
-from toys import Function, Scripted, defended, noise
+from toys import Function, Scripted, defended, faintly_coloured, noise
 
 from robustbench_clo.core.threats import Patch, Pixels
 from robustbench_clo.evaluation.api import open_job
@@ -111,9 +111,7 @@ def test_a_unanimous_vote_stops_at_half_the_slices_plus_the_budget(name, label, 
 
 @pytest.mark.parametrize("spec", ["volumizer:3,vote=runoff", "volumizer:bands=2,vote=runoff"])
 def test_no_pixel_breaks_a_run_off_certificate(spec):
-    generator = torch.Generator().manual_seed(0)
-    images = torch.rand(60, 3, 6, 6, generator=generator) * 0.5
-    images[torch.arange(60), torch.arange(60) % 3] += 0.15 * torch.rand(60, 1, 1, generator=generator)
+    images = faintly_coloured()
     model = defended(spec, Function(obeys), (6, 6))
     labels, stands = model(images).argmax(1), torch.ones(60, dtype=torch.bool)
     for y, x, color in itertools.product(range(6), range(6), itertools.permutations([0.8, 0.9, 1.0])):
