@@ -60,7 +60,7 @@ class Standard:
     effort: Literal["quick", "normal", "thorough"] | None = None
     """None means normal, except on the 20-photo sample, where the passes are cut."""
 
-    version: ClassVar[int] = 3
+    version: ClassVar[int] = 4
     """Raise this with any change to a cascade or to one of its attacks."""
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True

@@ -1,6 +1,5 @@
 """The moves of `npixel` that change many pixels in one trial, each chosen by a cheap estimate of its effect."""
 
-import math
 from functools import partial
 
 import torch
@@ -26,7 +25,7 @@ def screening_for(arena: Arena, surveys: bool) -> Move | None:
     """The move that suits the model, or None if its candidates must be tried one by one."""
     if surveys and arena.probes_tokens:
         return screen_tokens
-    return partial(screen_windows, surveys) if arena.window_cost(SIDE) else None
+    return partial(screen_windows, surveys) if arena.window_passes(SIDE, 1) else None
 
 
 def screen_windows(surveys: bool, climb: Climb) -> None:
@@ -35,8 +34,8 @@ def screen_windows(surveys: bool, climb: Climb) -> None:
     used = climb.current.used[arena.open()].sum(1)
     additions = ADDITIONS + min(MOST_FILLED, climb.free_slots)
     removals, tweaks = min(REMOVALS, int(used.max())), TWEAKS * bool(used.any())
-    window_passes = math.ceil((additions + removals + tweaks) * (arena.window_cost(SIDE) or 1))
-    if not len(rows := arena.open((SURVEY_PASSES if surveys else 2) + window_passes)):
+    window_passes = arena.window_passes(SIDE, additions + removals + tweaks)
+    if not len(rows := arena.open(window_passes + (SURVEY_PASSES - 1 if surveys else 1))):
         return
     added = _surveyed(climb, rows, additions)[0] if surveys else _drawn(climb, rows, additions)
     current, each = climb.current[rows], torch.arange(len(rows))[:, None]

@@ -17,11 +17,13 @@ from ..shared.move_scheduler import MoveScheduler
 from ..shared.order_changes import change_the_order
 from ..shared.promise import Promise
 from .climbs import Climbs
-from .moves import descend, descend_rows, nudge, recolor, reframe, tint
+from .moves import descend, descend_rows, nudge, recolor, reframe, screen, tint
 from .starts import borrow, restart
 
 Move = Callable[[Climbs], None]
 
+SCREENING_SHARE = 4
+"""Where windows apply to a search on scores, they have this share against 1 for all other moves."""
 STARTING_AT_ONCE, STARTING_PASSES = 32, 10
 """Only this many images are within their first passes at a time, so that later ones can borrow their patches."""
 
@@ -33,7 +35,7 @@ class PatchSearch:
     give_up: bool = True
     """False spends all passes also on the images that are far from breaking."""
 
-    version: ClassVar[int] = 3
+    version: ClassVar[int] = 4
     searches: ClassVar[bool] = True
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = ("patch",)
@@ -48,7 +50,7 @@ class PatchSearch:
         side, uses_gradients = arena.patch.side, self.gradients and arena.has_gradients
         # A lattice of patches would mostly miss a small region.
         surveys = uses_gradients and arena.reach is not None and arena.region.share > 0.5
-        shares = _shares(side, uses_gradients)
+        shares = _shares(arena, uses_gradients)
         climbs, waiting, promise = Climbs(arena), arena.open(), Promise(arena)
         scheduler = MoveScheduler(climbs, greediness=1, delays={tint: 2, reframe: 2})
         most = max(STARTING_AT_ONCE, arena.batch_size // 4)
@@ -64,11 +66,13 @@ class PatchSearch:
             restart(climbs, surveys, shortest=2 * side + 1 if uses_gradients else 2 * side**2)
 
 
-def _shares(side: int, uses_gradients: bool) -> dict[Move, float]:
+def _shares(arena: Arena, uses_gradients: bool) -> dict[Move, float]:
     """Each move's share of the passes while all gain equally. The smaller the patch, the more its place matters."""
+    side = arena.patch.side
     if uses_gradients:
         return {descend: 0.8, nudge: 0.6 / side, recolor: 0.1 / side, tint: 0.05 / side, reframe: 0.05 / side}
-    return {nudge: 0.25, recolor: 0.6, tint: 0.1, reframe: 0.05}
+    shares: dict[Move, float] = {nudge: 0.25, recolor: 0.6, tint: 0.1, reframe: 0.05}
+    return shares | {screen: SCREENING_SHARE} if arena.window_passes(side, 1) else shares
 
 
 def _admit(climbs: Climbs, rows: Tensor, uses_gradients: bool) -> None:

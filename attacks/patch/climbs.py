@@ -87,11 +87,11 @@ class Climbs:
         self.current[rows], self.next_contents[rows] = patches, patches.contents
         self.current_loss[rows], self.momentum[rows], self.pace[rows], self.age[rows] = torch.inf, 0, 0, 0
 
-    def attempt(self, rows: Tensor, patches: Patches) -> None:
-        """Score the patches, and go on from each row's best unless it is worse."""
+    def attempt(self, rows: Tensor, patches: Patches, passes: int = 1) -> None:
+        """Score the patches, and go on from each row's best unless it is worse. Each has cost so many passes."""
         edits = self.arena.patch.edits(patches.corners, patches.contents)
         logits = self.loss.logits(rows, edits, self.current_loss[rows])
-        moved = self.record(rows, patches, logits, 1)
+        moved = self.record(rows, patches, logits, passes)
         self.next_contents[moved] = self.current.contents[moved]
 
     def record(self, rows: Tensor, patches: Patches, logits: Tensor, passes: int) -> Tensor:

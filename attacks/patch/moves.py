@@ -1,16 +1,16 @@
 """The ways in which `patch` improves each image's current patch."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import CORNERS
+from robustbench_clo.core.edits import CORNERS, Edits
 
 from .climbs import Climbs, Patches
 
 WINDOW_STEPS = 8
 """So many gradient steps are taken in a window around the patch, for each whole pass."""
+SCREENED, COMBINED = 24, 4
+"""So many recoloured rectangles are rated in windows, and at most so many of the best are then tried together."""
 MOMENTUM = 0.5
 STEP_DECAY = 0.95
 """The step size is multiplied by this after each step that did not help."""
@@ -23,8 +23,7 @@ def descend(climbs: Climbs) -> None:
 
 def descend_rows(climbs: Climbs, rows: Tensor) -> None:
     arena = climbs.arena
-    if cost := arena.window_cost(arena.patch.side):
-        passes = 1 + math.ceil(2 * WINDOW_STEPS * cost)
+    if passes := arena.window_passes(arena.patch.side, 2 * WINDOW_STEPS):
         affords = arena.remaining()[rows] > passes
         if affords.any():
             _descend_in_windows(climbs, rows[affords], passes)
@@ -88,11 +87,36 @@ def reframe(climbs: Climbs) -> None:
 
 def recolor(climbs: Climbs) -> None:
     """Give a rectangle of the patch another corner colour."""
-    rows, generator = _parallel_rows(climbs), climbs.arena.generator
+    rows = _parallel_rows(climbs)
+    climbs.attempt(rows, _recolored(climbs, rows))
+
+
+def screen(climbs: Climbs) -> None:
+    """Rate many recoloured rectangles in a window around the patch, and try the best of them together."""
+    arena, patch = climbs.arena, climbs.arena.patch
+    passes = arena.window_passes(patch.side, SCREENED)
+    if not len(rows := climbs.rows(passes + 1)):
+        return
+    each, patches = rows.repeat_interleave(SCREENED), climbs.current[rows]
+    variants = _recolored(climbs, each)
+    changes = patch.edits(variants.corners, variants.contents)
+    changes = Edits(*(part.unflatten(0, (-1, SCREENED)) for part in (changes.positions, changes.colors)))
+    logits, estimates = arena.screen(rows, patch.edits(patches.corners, patches.contents), changes, patch.side)
+    gains = climbs.loss(rows, logits)[:, None] - climbs.loss(each, estimates.flatten(0, 1)).view(-1, SCREENED)
+    gains, best = gains.topk(COMBINED)
+    contents = patches.contents
+    for rank in reversed(range(COMBINED)):  # where rectangles overlap, the best one wins
+        variant = variants.contents[SCREENED * torch.arange(len(rows)) + best[:, rank]]
+        changed = (variant != patches.contents).any(1, keepdim=True) & (gains[:, rank] > 0).view(-1, 1, 1, 1)
+        contents = torch.where(changed, variant, contents)
+    climbs.attempt(rows, Patches(patches.corners, contents), passes + 1)
+
+
+def _recolored(climbs: Climbs, rows: Tensor) -> Patches:
     patches, (inside, starts) = climbs.current[rows], _rectangles(climbs, rows)
     old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
-    colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=generator)].bool()).float()
-    climbs.attempt(rows, Patches(patches.corners, torch.where(inside, colors[..., None, None], patches.contents)))
+    colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=climbs.arena.generator)].bool()).float()
+    return Patches(patches.corners, torch.where(inside, colors[..., None, None], patches.contents))
 
 
 def tint(climbs: Climbs) -> None:

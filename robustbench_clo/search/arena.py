@@ -330,14 +330,23 @@ class Arena:
             maps.append(layer.effects(self._verifier.images, rows[part], [each[part] for each in edits], loss)[:count])
         return torch.cat(maps)
 
-    def window_cost(self, side: int) -> float | None:
-        """The share of a pass that `screen` and `refine` pay for a square, or None if the model does not allow them."""
-        return window_cost(self._engine, self.images.shape[2:], side)
+    def window_passes(self, side: int, windows: int) -> int:
+        """Find what a call of `screen` or `refine` costs for each row.
+
+        Args:
+            side: The side of the square that changes.
+            windows: How many windows run: one for each change in `screen`, and two for each step in `refine`.
+
+        Returns:
+            One pass for the base edit plus the windows' share, rounded up. It is 0 if the model must run whole.
+        """
+        cost = window_cost(self._engine, self.images.shape[2:], side)
+        return 0 if cost is None else 1 + math.ceil(windows * cost)
 
     def screen(self, rows: Tensor, base: Edits, changes: Edits, side: int) -> tuple[Tensor, Tensor]:
         """Try a base edit, and estimate the logits under many small changes to it, from a window around each.
 
-        Each row costs one pass and the `window_cost` of each change, rounded up. It must have that many left.
+        Each row must have the `window_passes` left that this costs.
 
         Args:
             rows: The images to screen.
@@ -363,7 +372,7 @@ class Arena:
     def refine(self, rows: Tensor, base: Edits, corners: Tensor, loss: Loss, steps: int, step: Step) -> Tensor:
         """Try a patch, and then follow estimated gradients of its contents, from a window around it.
 
-        Each row costs one pass and twice the `window_cost` for each step, rounded up. It must have that many left.
+        Each row must have the `window_passes` left that this costs.
 
         Args:
             rows: The images whose patches are refined.
@@ -389,8 +398,8 @@ class Arena:
     def _windows(
         self, rows: Tensor, base: Edits, corners: Tensor, side: int, runs: int, reused: bool
     ) -> tuple[Edits, Windows]:
-        cost = self.window_cost(side)
-        if cost is None or len(self.counter.charge(rows, 1 + math.ceil(runs * cost))) < len(rows):
+        passes = self.window_passes(side, runs)
+        if not passes or len(self.counter.charge(rows, passes)) < len(rows):
             raise CloBenchError("An attack asked for windows that the model or the passes left do not allow.")
         base = self._allowed(base)
         return base, Windows(self._engine, base.paint(self._verifier.images, rows), corners, side, reused)

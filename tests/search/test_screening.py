@@ -40,22 +40,25 @@ def test_a_screening_estimates_each_change_and_pays_a_share_of_a_pass(network):
     base, changes = random_edits(3, 5), random_edits(3, 30, 2)
     changes.positions[..., 1] = (changes.positions[..., 0] - SIZE).clamp(min=UNUSED)
     logits, estimates = arena.screen(rows, base, changes, 2)
-    assert (arena.passes == 1 + -(-30 * arena.window_cost(2) // 1)).all()
-    assert arena.passes.max() < 5
+    assert (arena.passes == arena.window_passes(2, 30)).all()
+    assert 1 < arena.passes.max() < 5
     torch.testing.assert_close(logits, arena.logits(rows, base), atol=2e-4, rtol=0)
     for number in range(30):
         whole = arena.logits(rows, base.followed_by(Edits(changes.positions[:, number], changes.colors[:, number])))
         torch.testing.assert_close(estimates[:, number], whole, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("attack", "budget"), [("npixel", 8), ("npixel:gradients=false", 8), ("patch", "6x6")])
-def test_windows_make_a_search_stronger_at_equal_passes(attack, budget, network, monkeypatch):
+@pytest.mark.parametrize(
+    ("attack", "budget", "queries"),
+    [("npixel", 8, 24), ("npixel:gradients=false", 8, 24), ("patch", "6x6", 10), ("patch:gradients=false", "6x6", 24)],
+)
+def test_windows_make_a_search_stronger_at_equal_passes(attack, budget, queries, network, monkeypatch):
     images = noise(6, SIZE)
     network[-1].bias[0] += 20  # no image breaks, so the margins can be compared
 
     def gain():
-        report = clo.evaluate(network, (images, [0] * 6), attack, budget=budget, queries=10 if budget != 8 else 24)
-        assert all(record.passes <= 24 and len(record.positions) <= 36 for record in report.records())
+        report = clo.evaluate(network, (images, [0] * 6), attack, budget=budget, queries=queries)
+        assert all(record.passes <= queries and len(record.positions) <= 36 for record in report.records())
         margins = [[each[0] - each[1:].max() for each in (r.clean_scores, r.attacked_scores)] for r in report.records()]
         return sum(clean - attacked for clean, attacked in margins)
 
