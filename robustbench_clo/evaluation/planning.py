@@ -39,6 +39,7 @@ from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.runtime.workers import current_workers
 from robustbench_clo.search.checks import AttackerView
 from robustbench_clo.search.protocols import Attack, Trainable, Traits, load_attack
+from robustbench_clo.slicing.reuse import reusing_passes
 
 CPU_SECONDS, GPU_SECONDS = 0.2, 2
 """The latency is measured for about so long. On a GPU, the first batch of each size is slow."""
@@ -73,7 +74,8 @@ class Planner:
     def _key_of(self, engine: Engine, spec: str | None, view: AttackerView) -> str:
         # Many models give the same votes or saturated outputs, so the signature includes the logits behind them.
         engines = [engine, view.engine] if view.flags or view.engine is not engine else [engine]
-        signature = _scores(engines, fixed_images(self._task.framing.size))
+        with reusing_passes(self._task.certifier):
+            signature = _scores(engines, fixed_images(self._task.framing.size))
         state = state_digest(engine.module, lambda: _scores([engine], self.sample[:1]))
         # A model may store its worker's rank, so all use the first worker's state. Real differences change signatures.
         content = key_of(*self._digests_of(engine.module, spec), current_workers().gather(state)[0])

@@ -27,6 +27,11 @@ class SearchScores(nn.Module):
     def forward(self, images: Tensor) -> Any:
         return self.model.search_scores(images)
 
+    @property
+    def is_output(self) -> bool:
+        """Whether the defense offers its own output as the scores, so that checking one checks both."""
+        return bool(self.model.search_scores == self.model.forward)
+
 
 def for_search(classifier: nn.Module) -> nn.Module:
     """The classifier with smooth scores in place of each vote, at any depth. It shares the original's weights."""

@@ -145,5 +145,5 @@ def _out_of_memory(error: BaseException | None) -> bool:
 def gives_gradients(engine: Engine, images: Tensor) -> bool:
     """Tell whether the model has any non-zero gradient on these images."""
     with suppress(CloBenchError):
-        return bool(engine.gradients_of(images, lambda logits: logits.var(1))[1].any())
+        return any(engine.gradients_of(image, lambda logits: logits.var(1))[1].any() for image in images.split(1))
     return False

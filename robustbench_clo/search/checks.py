@@ -50,8 +50,9 @@ def examine(original: Engine, image: Tensor) -> AttackerView:
         engine, (scores, random) = original, _scores_and_randomness(original, images)
         if (smooth := for_search(original.module)) is not original.module:
             engine = replace(original, module=smooth)
-            scores, varies = _scores_and_randomness(engine, images)
-            random |= varies
+            if not (isinstance(smooth, SearchScores) and smooth.is_output):
+                scores, varies = _scores_and_randomness(engine, images)
+                random |= varies
         engine, flags = (engine, []) if isinstance(smooth, SearchScores) else _restore_logits(engine, images, scores)
         if not gives_gradients(engine, images[:2]):
             engine, restored = _restore_gradients(engine, images[:2], read_logits=not flags)
