@@ -1,7 +1,8 @@
 """How tight `standard` is: its accuracy beside the best known, behind every defense and for both threats.
 
 The best known figure joins a plain search that knows the defense, Sparse-RS, and `standard` with ten times its passes.
-The last two attack only the images that are nearest to breaking.
+The last two attack only the images that are nearest to breaking. They leave out the certified defenses, whose passes
+cost up to 40 times more, and whose certificate already bounds what any attack can gain.
 The defaults suit two CPU cores. With a GPU, raise --images, --plain-passes and --nearest.
 """
 
@@ -86,6 +87,8 @@ def classifier(args: argparse.Namespace, name: str) -> dict[str, Any]:
         return {"model": SEALED[name](clo.load_model(args.cifar_model).to(args.device).requires_grad_(False))}
     if hasattr(filters, name):
         return {"model": nn.Sequential(getattr(filters, name)(), clo.load_model(args.cifar_model))}
+    if name == "patchcleanser":  # the study's network takes a quarter of an hour to train
+        return {"model": args.cifar_model, "defense": "patchcleanser:5x5"}
     if name.startswith("prosis"):
         folder, training = (
             args.runs / "trained" / name,
@@ -130,10 +133,11 @@ def attack(bench: Bench, case: Case) -> list[Measurement]:
 
     runs = [logged(level, level, passes, list(range(args.images)), 0) for level, passes in LEVELS.items()]
     peer = "sparse-rs" if isinstance(case.budget, int) else "patch-rs"
+    nearest = 0 if runs[1]["certified"] else args.nearest
     for title, search, queries, most in (
         ("plain search", case.search, args.plain_passes, None),
-        (peer, peer, 10_000, args.nearest),
-        ("standard", "standard", 10 * LEVELS["standard"], args.nearest),
+        (peer, peer, 10_000, nearest),
+        ("standard", "standard", 10 * LEVELS["standard"], nearest),
     ):
         left = _survivors(runs)
         rows = [row for row in runs[1]["robust"] if row in left and row not in runs[1]["certified"]][:most]
@@ -156,11 +160,10 @@ def gauntlet(bench: Bench) -> None:
     for case, runs in zip(cases, found, strict=True):
         levels = [f"{'≤' * (not run['converged'])}{len(run['robust'])}" for run in runs[:2]]
         left = [len(_survivors(runs[:count])) for count in (3, 4, 5)]
-        rows.append(
-            [f"{case.name}{' (kept aside)' * case.kept_aside}", case.budget, runs[0]["correct"], *levels, *left]
-        )
+        name, certified = f"{case.name}{' (kept aside)' * case.kept_aside}", len(runs[1]["certified"]) or ""
+        rows.append([name, case.budget, runs[0]["correct"], *levels, *left, certified])
     header = ["defense", "budget", "clean", *LEVELS, "and the plain search", "and Sparse-RS", "best known"]
-    print_table(f"Robust images of {args.images}", header, rows)
+    print_table(f"Robust images of {args.images}", [*header, "certified"], rows)
 
     gaps = torch.tensor([[len(run["robust"]) - len(_survivors(runs)) for run in runs[:2]] for runs in found])
     points, converged = (
@@ -189,7 +192,7 @@ def options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plain-passes", type=int, default=2000, help="of the plain search, on every image that is left"
     )
-    parser.add_argument("--nearest", type=int, default=2, help="so many images, by their margins, get the long attacks")
+    parser.add_argument("--nearest", type=int, default=1, help="so many images, by their margins, get the long attacks")
     parser.add_argument("--workers", type=int, default=1, help="processes")
 
 

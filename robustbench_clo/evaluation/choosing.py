@@ -45,6 +45,7 @@ NO_SPARE_IMAGES = (
     "Every image is scored, so {} was chosen from the budget alone. To compare defenses on other images, give "
     "--limit or a data set with a train or validation split."
 )
+NO_PARTITION = "No partition can certify this budget on these images, so {} is attacked without a proof for it."
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,8 @@ def with_chosen_volumizer(
     with open_task(setup.model_copy(update={"defense": None}), device, model, dataset, None) as task:
         spare = spare_images(task, setup, dataset)
         choice = Choice(task, threats_of(budgets, task.framing.size), defenses[place + 1 :])
-        defenses[place] = choice.best(spare, progress) or f"{AUTOMATIC}:grid=4"
-    if spare is None and current_workers().leads:
-        warnings.warn(NO_SPARE_IMAGES.format(defenses[place]), stacklevel=2)
+        chosen = choice.best(spare, progress)
+    defenses[place] = chosen or f"{AUTOMATIC}:grid=4"
+    if (chosen is None or spare is None) and current_workers().leads:
+        warnings.warn((NO_SPARE_IMAGES if chosen else NO_PARTITION).format(defenses[place]), stacklevel=2)
     return setup.model_copy(update={"defense": locate_defenses(defenses)}), defenses

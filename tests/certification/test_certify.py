@@ -131,6 +131,12 @@ def test_evaluate_gets_the_same_choice_for_a_volumizer_without_options():
     assert chosen[0].defense == chosen[1][0] == clo.certify(model, data, budget=3, limit=20).defense
 
 
+def test_evaluate_says_when_no_partition_can_certify_the_budget():
+    with pytest.warns(UserWarning, match="No partition can certify"):
+        report = clo.evaluate(Function(colour), faint(60), defense="volumizer", budget=100, limit=4, queries=2)
+    assert (report.rows[0].defense, report.rows[0].certified_acc) == ("volumizer:grid=4", 0)
+
+
 def test_a_transformer_takes_slices_of_another_size():
     vit = VisionTransformer(16, 4, num_classes=3, embed_dim=8, depth=1, num_heads=1, dynamic_img_size=True).eval()
     fixed = VisionTransformer(16, 4, num_classes=3, embed_dim=8, depth=1, num_heads=1).eval()
