@@ -8,9 +8,10 @@ from torch import Tensor
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.search.arena import Arena
 
+from ..shared.lattices import passes_of
 from .climb import Climb, GroupedEdits
 from .moves import Move, moved, recolored
-from .survey import SURVEY_PASSES, survey
+from .survey import LATTICES, SURVEY_PASSES, survey
 
 SIDE = 4
 """A tweaked pixel's old and new places lie in one square of this side."""
@@ -35,7 +36,7 @@ def screen_windows(surveys: bool, climb: Climb) -> None:
     additions = ADDITIONS + min(MOST_FILLED, climb.free_slots)
     removals, tweaks = min(REMOVALS, int(used.max())), TWEAKS * bool(used.any())
     window_passes = arena.window_passes(SIDE, additions + removals + tweaks)
-    if not len(rows := arena.open(window_passes + (SURVEY_PASSES - 1 if surveys else 1))):
+    if not len(rows := arena.open((passes_of(arena, LATTICES) if surveys else 0) + window_passes + 1)):
         return
     added = _surveyed(climb, rows, additions)[0] if surveys else _drawn(climb, rows, additions)
     current, each = climb.current[rows], torch.arange(len(rows))[:, None]

@@ -12,6 +12,7 @@ from .climb import Climb
 
 LATTICES = 4
 SURVEY_PASSES = 2 * LATTICES
+"""The most that a survey costs."""
 
 
 def survey(climb: Climb, rows: Tensor, count: int) -> tuple[Edits, Tensor]:

@@ -104,6 +104,7 @@ def screen(climbs: Climbs) -> None:
     logits, estimates = arena.screen(rows, patch.edits(patches.corners, patches.contents), changes, patch.side)
     gains = climbs.loss(rows, logits)[:, None] - climbs.loss(each, estimates.flatten(0, 1)).view(-1, SCREENED)
     gains, best = gains.topk(COMBINED)
+    gains[:, 0] = torch.inf  # if none seems to gain, the estimates may be wrong about the best
     contents = patches.contents
     for rank in reversed(range(COMBINED)):  # where rectangles overlap, the best one wins
         variant = variants.contents[SCREENED * torch.arange(len(rows)) + best[:, rank]]

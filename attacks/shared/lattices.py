@@ -82,6 +82,11 @@ def reach_of(arena: Arena) -> float:
     return arena.reach or 0 if _has_probe_layer(arena) else DEFAULT_REACH * math.sqrt(min(arena.images.shape[2:]))
 
 
+def passes_of(arena: Arena, lattices: int) -> int:
+    """What `Lattices.gains` costs each row."""
+    return 2 + lattices if _has_probe_layer(arena) else 2 * lattices
+
+
 def _has_probe_layer(arena: Arena) -> bool:
     return (arena.reach or 0) >= 1
 

@@ -14,7 +14,7 @@ NOTE_FOR_FLAG = {
     "saturated": "The {model} bends its logits, as a sigmoid or a clamp does. Attacks used them from before that.",
     "labels-only": "The {model} gives only labels, and no layer with its logits was found. `npixel`, `patch` and "
     "`standard` then search on its decisions, which needs more passes, and other attacks only guess. These rows "
-    "overstate its robustness. Have it return logits if you can.",
+    "may overstate its robustness. Have it return logits if you can.",
     "hidden-gradients": "The {model}'s gradients are zero or missing. Attacks took them from inside it, "
     "past the steps that hide them.",
     "no-gradients": "The {model} gives no gradients. Attacks that need them fell back on a score-based search.",
@@ -46,9 +46,10 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
         notes.append("No attack searched on the scored model, so attack accuracy does not show that it is robust.")
     notes += [f"The {row.budget} patch of {row.attack} is saved as {row.patch_file}." for row in rows if row.patch_file]
     if not all(row.converged for row in rows):
+        advice = "" if all(row.attack.startswith("standard") for row in rows) else ", and use `standard`"
         notes.append(
             "Where a row has not converged (≤), successes were still arriving, or the attack is too weak to tell: "
-            "accuracy and β are upper bounds. Raise --queries, and use `standard`."
+            f"accuracy and β are upper bounds. Raise --queries{advice}."
         )
     if task.uncertified:
         notes.append(f"The model has no certificate: {task.uncertified}.")

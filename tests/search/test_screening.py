@@ -4,9 +4,10 @@ import pytest
 import timm
 import torch
 from torch import nn
-from toys import arena_for, noise
+from toys import Function, arena_for, noise
 
 import robustbench_clo as clo
+from robustbench_clo.attacks.npixel import NPixel
 from robustbench_clo.attacks.shared.promise import Promise
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.threats import Patch
@@ -66,6 +67,15 @@ def test_windows_make_a_search_stronger_at_equal_passes(attack, budget, queries,
     with_windows = gain()
     monkeypatch.setattr(windows, "MAX_COST", 0)
     assert with_windows > gain()
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+def test_a_screening_fits_whatever_passes_are_left(sealed, network):
+    network[-1].bias[0] += 20
+    model = Function(lambda images: network(images)) if sealed else network
+    for queries in range(7, 15):
+        NPixel(give_up=False).run(arena := arena_of(model, noise(1, SIZE), 4, queries))
+        assert arena.passes.tolist() == [queries]
 
 
 def test_a_refined_patch_stays_in_the_budget_and_is_charged(network):
