@@ -1,8 +1,8 @@
 """How tight `standard` is: its accuracy beside the best known, behind every defense and for both threats.
 
-The best known figure joins a plain search that knows the defense, Sparse-RS, and `standard` with ten times its passes.
-The last two attack only the images that are nearest to breaking. They leave out the certified defenses, whose passes
-cost up to 40 times more, and whose certificate already bounds what any attack can gain.
+The best known figure adds a plain search that knows the defense, and two long attacks: Sparse-RS, and five runs of
+`standard` at twice its passes. These take the images that are nearest to breaking, until --nearest of them have held.
+They leave out random and certified defenses, whose passes cost up to 40 times more.
 The defaults suit two CPU cores. With a GPU, raise --images, --plain-passes and --nearest.
 """
 
@@ -29,6 +29,8 @@ from robustbench_clo.studies.planning import runs_of
 
 STUDIES = [Path(__file__).parents[1] / "results" / f"{name}.toml" for name in ("baselines", "certified")]
 LEVELS = {"standard:quick": PASSES["quick"], "standard": PASSES["normal"]}
+GOALS = {"standard:quick": 3, "standard": 1}
+"""How many points each level may lie above the best known accuracy."""
 LONGEST_RUN = 10_000
 """More passes are split among copies of each image, which fill the batches."""
 
@@ -40,6 +42,7 @@ class Case:
     search: PlainSearch = field(default_factory=PlainSearch)
     """The plain search that suits the defense."""
     kept_aside: bool = False
+    random: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} at {self.budget}"
@@ -62,10 +65,10 @@ CASES = [
     Case("Morphology", 4, BLOCK),
     Case("OutlierTest", 4, PlainSearch((2, 2), shift=0.7)),
     Case("ImpulseFilter", 2, PlainSearch(margin=0.09)),
-    Case("RandomResizing", 4, PlainSearch((1, 2), smooth=True)),
+    Case("RandomResizing", 4, PlainSearch((1, 2), smooth=True), random=True),
     Case("TotalVariation", 2, kept_aside=True),
     Case("RankClamp", 4, PlainSearch((1, 2), smooth=True), kept_aside=True),
-    Case("PixelDeflection", 2, kept_aside=True),
+    Case("PixelDeflection", 2, kept_aside=True, random=True),
     Case("none", "3x3"),
     Case("sealed", "3x3"),
     Case("sealed, scores only", "3x3"),
@@ -105,49 +108,57 @@ def classifier(args: argparse.Namespace, name: str) -> dict[str, Any]:
     return {"model": run.folder}
 
 
-def attack(bench: Bench, case: Case) -> list[Measurement]:
+@dataclass(frozen=True)
+class Tightness:
+    levels: dict[str, Measurement]
+    after_plain_search: int
+    best_known: int | None
+    """How many images no attack broke, or None if the long attacks were left out."""
+
+
+def tightness(bench: Bench, case: Case) -> Tightness:
     """The two levels on all images, and then each further attack on the images that are left."""
     args = bench.args
-    data, named = images_of(bench.cifar.dataset, args.images, args.split), cache(lambda: classifier(args, case.name))
+    data, model = images_of(bench.cifar.dataset, args.images, args.split), cache(lambda: classifier(args, case.name))
 
-    def measure(attack: Any, queries: int, rows: list[int], seed: int) -> Measurement:
+    def measure(attack: Any, queries: int, images: list[int], seed: int) -> Measurement:
         copies = -(-queries // LONGEST_RUN)
-        rows, options = rows * copies, {"budget": case.budget, "queries": queries // copies, "device": args.device}
-        images, out = (data.images[rows], data.labels[rows]), args.runs / "gauntlet"
+        images, options = images * copies, {"budget": case.budget, "queries": queries // copies, "device": args.device}
+        dataset, out = (data.images[images], data.labels[images]), args.runs / "gauntlet"
         report = clo.evaluate(
-            dataset=images, attack=attack, seed=seed, skip_certified=True, out=out, **named(), **options
+            dataset=dataset, attack=attack, seed=seed, skip_certified=True, out=out, **model(), **options
         )
         records = sorted(report.records(), key=lambda record: np.diff(np.sort(record.attacked_scores))[-1])
-        lost = {rows[record.index] for record in records if not record.robust}
+        lost = {images[record.index] for record in records if not record.robust}
         return {
             "correct": report.rows[0].n_correct // copies,
-            "robust": [row for row in dict.fromkeys(rows[record.index] for record in records) if row not in lost],
-            "certified": sorted({rows[record.index] for record in records if record.certified}),
+            "robust": [each for each in dict.fromkeys(images[record.index] for record in records) if each not in lost],
+            "certified": sorted({images[record.index] for record in records if record.certified}),
             "converged": report.rows[0].converged,
         }
 
-    def logged(title: str, attack: Any, queries: int, rows: list[int], seed: int) -> Measurement:
-        name = f"{case}: {title}, {queries} passes on {len(rows)} of {args.images} {args.split} images"
-        name += f", after {args.plain_passes} plain passes" * (queries >= LONGEST_RUN)  # which decide the rows
-        return bench.logged(name, partial(measure, attack, queries, rows, seed))
+    def holding(title: str, attack: Any, queries: int, images: list[int]) -> list[int]:
+        if not images:
+            return []
+        name = f"{case}: {title}, {queries} passes on {args.split} images {images}"
+        held = bench.logged(name, partial(measure, attack, queries, images, 1))["robust"]
+        return [each for each in images if each in held]
 
-    runs = [logged(level, level, passes, list(range(args.images)), 0) for level, passes in LEVELS.items()]
-    peer = "sparse-rs" if isinstance(case.budget, int) else "patch-rs"
-    nearest = 0 if runs[1]["certified"] else args.nearest
-    for title, search, queries, most in (
-        ("plain search", case.search, args.plain_passes, None),
-        (peer, peer, 10_000, nearest),
-        ("standard", "standard", 10 * LEVELS["standard"], nearest),
-    ):
-        left = _survivors(runs)
-        rows = [row for row in runs[1]["robust"] if row in left and row not in runs[1]["certified"]][:most]
-        held = logged(title, search, queries, rows, 1)["robust"] if rows else []
-        runs.append({"robust": left - set(rows) | set(held)})
-    return runs
-
-
-def _survivors(runs: list[Measurement]) -> set[int]:
-    return set.intersection(*(set(run["robust"]) for run in runs))
+    levels = {}
+    for level, passes in LEVELS.items():
+        name = f"{case}: {level}, {passes} passes on the first {args.images} {args.split} images"
+        levels[level] = bench.logged(name, partial(measure, level, passes, list(range(args.images)), 0))
+    certified = levels["standard"]["certified"]
+    left = [each for each in levels["standard"]["robust"] if each in levels["standard:quick"]["robust"]]
+    left = holding("plain search", case.search, args.plain_passes, [each for each in left if each not in certified])
+    after_plain_search = len(certified) + len(left)
+    if left and (certified or case.random):
+        return Tightness(levels, after_plain_search, None)
+    peer, held = "sparse-rs" if isinstance(case.budget, int) else "patch-rs", []
+    while left and (wanted := args.nearest - len(held)):
+        nearest, left = left[:wanted], left[wanted:]
+        held += holding("standard", "standard", 10 * LEVELS["standard"], holding(peer, peer, 10_000, nearest))
+    return Tightness(levels, after_plain_search, len(certified) + len(held) + len(left))
 
 
 def gauntlet(bench: Bench) -> None:
@@ -155,34 +166,31 @@ def gauntlet(bench: Bench) -> None:
     cases = [case for case in CASES if re.search(args.match, str(case))]
     threads = max(1, torch.get_num_threads() // args.workers)
     with multiprocessing.get_context("spawn").Pool(args.workers, torch.set_num_threads, (threads,)) as pool:
-        found = pool.map(partial(attack, bench), cases, chunksize=1)
-    rows = []
-    for case, runs in zip(cases, found, strict=True):
-        levels = [f"{'≤' * (not run['converged'])}{len(run['robust'])}" for run in runs[:2]]
-        left = [len(_survivors(runs[:count])) for count in (3, 4, 5)]
-        name, certified = f"{case.name}{' (kept aside)' * case.kept_aside}", len(runs[1]["certified"]) or ""
-        rows.append([name, case.budget, runs[0]["correct"], *levels, *left, certified])
-    header = ["defense", "budget", "clean", *LEVELS, "and the plain search", "and Sparse-RS", "best known"]
-    print_table(f"Robust images of {args.images}", [*header, "certified"], rows)
+        found = pool.map(partial(tightness, bench), cases, chunksize=1)
+    header = ["defense", "budget", "correct", *LEVELS, "and the plain search", "best known", "certified"]
+    print_table(f"Robust images of {args.images}", header, list(map(_cells, cases, found, strict=True)))
 
-    gaps = torch.tensor([[len(run["robust"]) - len(_survivors(runs)) for run in runs[:2]] for runs in found])
-    points, converged = (
-        100 * gaps / args.images,
-        torch.tensor([[run["converged"] for run in runs[:2]] for runs in found]),
-    )
-    rows = [
-        [
-            level,
-            f"{gap.mean():.1f}",
-            f"{gap.max():.1f}",
-            int((gap <= goal).sum()),
-            int(said.sum()),
-            int((gap[said] <= 2).sum()),
-        ]
-        for level, goal, gap, said in zip(LEVELS, (3, 1), points.T, converged.T, strict=True)
+    known, rows = [each for each in found if each.best_known is not None], []
+    for level, goal in GOALS.items():
+        gaps = np.array([100 * (len(each.levels[level]["robust"]) - each.best_known) / args.images for each in known])
+        converged = np.array([each.levels[level]["converged"] for each in known], dtype=bool)
+        counts = (gaps <= goal).sum(), converged.sum(), (gaps[converged] <= 2).sum()
+        rows.append([level, f"{gaps.sum() / max(1, len(gaps)):.1f}", f"{gaps.max(initial=0):.1f}", goal, *counts])
+    header = ["attack", "mean", "largest", "goal", "rows within it", "rows converged", "of those, within 2"]
+    print_table(f"Points above the best known, over {len(known)} rows", header, rows)
+
+
+def _cells(case: Case, found: Tightness) -> list[object]:
+    standard = found.levels["standard"]
+    return [
+        f"{case.name}{' (kept aside)' * case.kept_aside}",
+        case.budget,
+        standard["correct"],
+        *(f"{'≤' * (not run['converged'])}{len(run['robust'])}" for run in found.levels.values()),
+        found.after_plain_search,
+        "" if found.best_known is None else found.best_known,
+        len(standard["certified"]) or "",
     ]
-    header = ["attack", "mean", "largest", "rows within 3 or 1", "rows converged", "of those, within 2"]
-    print_table(f"Points above the best known, over {len(cases)} rows", header, rows)
 
 
 def options(parser: argparse.ArgumentParser) -> None:
@@ -192,7 +200,7 @@ def options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plain-passes", type=int, default=2000, help="of the plain search, on every image that is left"
     )
-    parser.add_argument("--nearest", type=int, default=1, help="so many images, by their margins, get the long attacks")
+    parser.add_argument("--nearest", type=int, default=1, help="the long attacks end once so many images have held")
     parser.add_argument("--workers", type=int, default=1, help="processes")
 
 

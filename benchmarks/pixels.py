@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 import robustbench_clo as clo
+from robustbench_clo.attacks.sparse_rs import SparseRS
 from robustbench_clo.data.catalog import open_image_set
 
 BUDGETS = (1, 2, 4, 8, 16)
@@ -128,12 +129,18 @@ def effort(bench: Bench) -> None:
     print_table("Broken by npixel within so many passes", ["data", "N", "correct", *map(str, marks)], rows)
 
 
+class StartOfSparseRS(SparseRS):
+    """The first steps of a run with the paper's 10,000 queries, whose passes the whole run can only exceed."""
+
+    def swaps(self, step: int, queries: int, budget: int) -> int:
+        return super().swaps(step, 10_000, budget)
+
+
 def many_pixels(bench: Bench) -> None:
-    """Sparse-RS has its paper's 10,000 queries, and `standard` a tenth of them."""
-    efforts = {"standard": 1000, "sparse-rs": 10_000}
-    runs = {name: bench.ours(bench.photos, name, 50, queries) for name, queries in efforts.items()}
+    attacks = {"standard": "standard", "sparse-rs": StartOfSparseRS()}
+    runs = {name: bench.ours(bench.photos, attack, 50, PASSES) for name, attack in attacks.items()}
     rows = [[name, run["correct"], count(run), run["passes"]] for name, run in runs.items()]
-    print_table("50 pixels on 20 photos", ["attack", "correct", "broken", "passes in all"], rows)
+    print_table(f"50 pixels on 20 photos, {PASSES} passes", ["attack", "correct", "broken", "passes in all"], rows)
 
 
 if __name__ == "__main__":
