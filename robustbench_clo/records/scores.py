@@ -16,6 +16,8 @@ from robustbench_clo.search.checks import at_chance
 
 STILL_ARRIVING = 0.01
 """A search has not converged if more than this share of the correct images broke late, or were about to break."""
+NEARLY_BROKEN, NARROW_MARGIN = 0.02, 0.1
+"""Nor has it if more than this share of all images hold with so little of their clean margin."""
 SUSPECT_SHARE, SUSPECT_COUNT = 0.05, 3
 """Score-based attacks beat gradients if they break this share more of the correct images, and at least this count."""
 
@@ -96,6 +98,8 @@ def _to_count(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
         "correct": unit.clean_correct,
         "robust": unit.robust,
         "arriving": _arriving(unit, undecided, manifest.queries),
+        # A search can stall just short of success, where another start then succeeds.
+        "nearly_broken": undecided & (_lead(unit.attacked_scores) < NARROW_MARGIN * _lead(unit.clean_scores)),
         # With less than a tenth of the default passes, a lack of late successes does not show convergence.
         "hardly_tried": undecided & attacked & (10 * unit.passes < manifest.default_queries),
         "has_certificate": ~np.isin(unit.certified, np.array([None])),
@@ -119,9 +123,13 @@ def _arriving(unit: RecordArrays, undecided: Any, queries: int) -> Any:
 
     The second half is one doubling of the passes, and ten times as many is about three more doublings.
     """
-    runner_up, top = np.moveaxis(np.partition(unit.attacked_scores, -2)[..., -2:], 2, 0)
-    on_course = undecided & (top - runner_up < 3 * unit.late_gain)
+    on_course = undecided & (_lead(unit.attacked_scores) < 3 * unit.late_gain)
     return np.where(np.isnan(unit.found_at), on_course, 2 * unit.found_at > queries)
+
+
+def _lead(scores: Any) -> Any:
+    """The top score less the second, which is the margin of an image that is classified correctly."""
+    return np.diff(np.partition(scores, -2)[..., -2:])[..., 0]
 
 
 def _converges(manifest: Manifest) -> bool:
@@ -150,7 +158,8 @@ def _row(manifest: Manifest, budget: str, count: dict[str, Any], sizes: Counter[
     """`sizes` counts the pixels of each correct image's successful edit, as infinity if it has none."""
     n, correct, robust, aimed = count["n"], count["correct"], count["robust"], count["aimed"]
     can_converge = _converges(manifest) and not count["hardly_tried"] and "labels-only" not in manifest.flags
-    settled = robust == count["certified"] or (can_converge and count["arriving"] <= STILL_ARRIVING * correct)
+    few_left = count["arriving"] <= STILL_ARRIVING * correct and count["nearly_broken"] <= NEARLY_BROKEN * n
+    settled = robust == count["certified"] or (can_converge and few_left)
     threat = threat_of(budget, manifest.framing.size)
     beaten = ["scores-beat-gradients"] if scores_beat_gradients(manifest, count["by_scores"], correct) else []
     guessing = ["chance"] if at_chance(correct, n, manifest.chance) else []

@@ -64,6 +64,15 @@ def test_convergence(values, converged):
     assert clo.evaluate(BRIGHTNESS, (images, [0] * 4), attack, budget=1).rows[0].converged == converged
 
 
+@pytest.mark.parametrize(("value", "converged"), [(0.85, True), (0.95, False)])
+def test_a_search_that_stalls_just_short_of_success_has_not_converged(value, converged):
+    model = Function(lambda x: torch.stack([torch.ones(len(x)), x.amax((1, 2, 3)), -torch.ones(len(x))], 1))
+    attack = ramp([value] * 10)
+    attack.converges = True
+    row = clo.evaluate(model, (BLACK, [0] * 4), attack, budget=1).rows[0]
+    assert (row.attack_acc, row.converged) == (1, converged)
+
+
 def test_a_small_edit_found_at_a_large_budget_counts_for_smaller_ones():
     late = Scripted(lambda arena: arena.threat.count == 4 and ramp([0.5], pixels=2).run(arena))
     report = clo.evaluate(BRIGHTNESS, (BLACK, [0] * 4), late, budget="1,2,4")
