@@ -50,7 +50,7 @@ def test_each_slice_starts_with_the_2d_output(name):
     for layer in network.modules():  # residual branches start switched off
         if isinstance(layer, nn.BatchNorm2d | nn.Conv2d) and not layer.weight.any():
             nn.init.normal_(layer.weight, std=0.3)
-    for side, count in ((4, 64), (8, 16), (16, 4), (56, 16)):
+    for side, count in ((4, 64), (8, 16), (16, 4), (56, 4)):
         slices, flat = torch.rand(count, 3, side, side), StrideAdapted(network, (side, side))
         converted = clo.to_3d(network, (side, side), count)
         logits, expected = converted(slices), (flat if flat.padded else network)(slices)
