@@ -90,16 +90,16 @@ def _to_count(manifest: Manifest, unit: RecordArrays) -> dict[str, Any]:
     """The arrays [budgets, images] whose sums over the images make up a row."""
     target = unit.targets(manifest.target)
     certified, attacked = unit.certified.astype(bool), unit.label != target
-    undecided = unit.robust & ~certified
+    undecided, margins = unit.robust & ~certified, _lead(unit.attacked_scores)
     # A misclassified image's runner-up is the class that it already has.
     aimed = unit.clean_correct if isinstance(manifest.target, str) else attacked & (manifest.target is not None)
     return {
         "n": np.ones_like(unit.label),
         "correct": unit.clean_correct,
         "robust": unit.robust,
-        "arriving": _arriving(unit, undecided, manifest.queries),
+        "arriving": _arriving(unit, undecided, margins, manifest.queries),
         # A search can stall just short of success, where another start then succeeds.
-        "nearly_broken": undecided & (_lead(unit.attacked_scores) < NARROW_MARGIN * _lead(unit.clean_scores)),
+        "nearly_broken": undecided & (margins < NARROW_MARGIN * _lead(unit.clean_scores)),
         # With less than a tenth of the default passes, a lack of late successes does not show convergence.
         "hardly_tried": undecided & attacked & (10 * unit.passes < manifest.default_queries),
         "has_certificate": ~np.isin(unit.certified, np.array([None])),
@@ -118,12 +118,12 @@ def scores_beat_gradients(manifest: Manifest, by_scores_only: int, correct: int)
     return followed_gradients and by_scores_only >= max(SUSPECT_COUNT, SUSPECT_SHARE * correct)
 
 
-def _arriving(unit: RecordArrays, undecided: Any, queries: int) -> Any:
+def _arriving(unit: RecordArrays, undecided: Any, margins: Any, queries: int) -> Any:
     """Which images broke in the second half of the allowed passes, or would probably break with ten times as many.
 
     The second half is one doubling of the passes, and ten times as many is about three more doublings.
     """
-    on_course = undecided & (_lead(unit.attacked_scores) < 3 * unit.late_gain)
+    on_course = undecided & (margins < 3 * unit.late_gain)
     return np.where(np.isnan(unit.found_at), on_course, 2 * unit.found_at > queries)
 
 

@@ -41,6 +41,8 @@ def test_a_screening_estimates_each_change_and_pays_a_share_of_a_pass(network):
     base, changes = random_edits(3, 5), random_edits(3, 30, 2)
     changes.positions[..., 1] = (changes.positions[..., 0] - SIZE).clamp(min=UNUSED)
     logits, estimates = arena.screen(rows, base, changes, 2)
+    cost = windows.window_cost(arena._engine, arena.images.shape[2:], 2)
+    assert (arena.passes == 1 + -(-30 * cost // 1)).all()
     assert (arena.passes == arena.window_passes(2, 30)).all()
     assert 1 < arena.passes.max() < 5
     torch.testing.assert_close(logits, arena.logits(rows, base), atol=2e-4, rtol=0)
