@@ -9,7 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from robustbench_clo.core.edits import CORNERS
+from robustbench_clo.core.edits import corner_colors
+from robustbench_clo.core.randomness import integers
 from robustbench_clo.search.arena import Arena
 
 # The published schedule for 10,000 steps: after each break, the recoloured share of the patch is halved.
@@ -26,6 +27,7 @@ class PatchRS:
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True
+    on_device: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = ("patch",)
     gradients: ClassVar[bool] = False
 
@@ -41,7 +43,7 @@ class PatchRS:
         patch, generator, queries = arena.patch, arena.generator, arena.queries
         corners = patch.random_corners(len(arena.labels), generator)
         colors = _random_squares(len(corners), patch.side, generator)  # indices into CORNERS
-        margins = torch.full((len(corners),), torch.inf)
+        margins = torch.full((len(corners),), torch.inf, device=arena.device)
         # Once squares are single pixels, half the remaining steps recolour one and the rest flip one channel.
         fine = bisect_left(range(queries), True, key=lambda step: self.square(step, queries, patch.side) == 1)
         step = 0
@@ -49,11 +51,10 @@ class PatchRS:
             place, content = corners[rows], colors[rows]
             shift = int(FIRST_SHIFT * (1 - step / queries) * min(patch.size))
             if step and shift and step % MOVE_EVERY == 0:
-                moved = place + torch.randint(-shift, shift + 1, place.shape, generator=generator)
-                place = moved.clamp(min=0).minimum(patch.places - 1)
+                place = patch.within(place + integers(generator, *place.shape, low=-shift, high=shift + 1))
             elif step:
                 _recolor(content, self.square(step, queries, patch.side), 2 * step >= fine + queries, generator)
-            tried = arena.margins(rows, patch.edits(place, CORNERS[content].permute(0, 3, 1, 2)))
+            tried = arena.margins(rows, patch.edits(place, corner_colors(content).permute(0, 3, 1, 2)))
             better = tried < margins[rows]
             kept = rows[better]
             corners[kept], colors[kept], margins[kept] = place[better], content[better], tried[better]
@@ -61,20 +62,20 @@ class PatchRS:
 
 
 def _recolor(colors: Tensor, square: int, one_channel: bool, generator: torch.Generator) -> None:
-    y, x = torch.randint(colors.shape[1] - square + 1, (2,), generator=generator).tolist()
+    y, x = integers(generator, 2, high=colors.shape[1] - square + 1).tolist()
     area, shape = colors[:, y : y + square, x : x + square], (len(colors), 1, 1)
     if one_channel:
-        area ^= 2 ** torch.randint(3, shape, generator=generator)
+        area ^= 2 ** integers(generator, *shape, high=3)
     elif square == 1:
-        area ^= torch.randint(1, 8, shape, generator=generator)  # never the colour that it has
+        area ^= integers(generator, *shape, low=1, high=8)  # never the colour that it has
     else:
-        area[:] = torch.randint(8, shape, generator=generator)
+        area[:] = integers(generator, *shape, high=8)
 
 
 def _random_squares(count: int, side: int, generator: torch.Generator) -> Tensor:
     """Black patches overlaid with small squares of corner colours."""
-    colors = torch.zeros(count, side, side, dtype=torch.long)
-    sizes = torch.randint(1, max(2, math.ceil(math.sqrt(side))), (FIRST_SQUARES,), generator=generator)
+    colors = torch.zeros(count, side, side, dtype=torch.long, device=generator.device)
+    sizes = integers(generator, FIRST_SQUARES, low=1, high=max(2, math.ceil(math.sqrt(side))))
     for square in sizes.tolist():
         _recolor(colors, square, False, generator)
     return colors

@@ -8,7 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from robustbench_clo.core.edits import CORNERS, Edits
+from robustbench_clo.core.edits import Edits, corner_colors, row_numbers
+from robustbench_clo.core.randomness import integers, uniform
 from robustbench_clo.search.arena import Arena
 
 # The published schedule for 10,000 steps: after each break, the share of pixels swapped is divided further.
@@ -22,6 +23,7 @@ class SparseRS:
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True
+    on_device: ClassVar[bool] = True
     gradients: ClassVar[bool] = False
 
     def default_queries(self, pixels: int) -> int:
@@ -34,13 +36,13 @@ class SparseRS:
 
     def run(self, arena: Arena) -> None:
         budget = arena.threat.count
-        current = Edits.empty(len(arena.labels), budget)
-        margins = torch.full((len(current),), torch.inf)
+        current = Edits.empty(len(arena.labels), budget, arena.device)
+        margins = torch.full((len(current),), torch.inf, device=arena.device)
         step = 0
         while len(rows := arena.open()):
             trial = current[rows]
             swaps = self.swaps(step, arena.queries, budget) if step else budget
-            slots = torch.rand(len(rows), budget, generator=arena.generator).argsort(1)[:, :swaps]
+            slots = uniform(arena.generator, len(rows), budget).argsort(1)[:, :swaps]
             (_swap_by_listing if budget > max(16, len(arena.region.positions) / 8) else _swap_by_rejection)(
                 trial, slots, arena
             )
@@ -53,9 +55,9 @@ class SparseRS:
 def _swap_by_rejection(trial: Edits, slots: Tensor, arena: Arena) -> None:
     """Give the slots new positions and colours, drawing a position again while it is taken."""
     for slot in slots.T:
-        where = torch.arange(len(trial)), slot
+        where = row_numbers(slots), slot
         trial.positions[where] = _free_positions(trial.positions, arena)
-        trial.colors[where] = CORNERS[torch.randint(8, (len(trial),), generator=arena.generator)]
+        trial.colors[where] = corner_colors(integers(arena.generator, len(trial), high=8))
 
 
 def _swap_by_listing(trial: Edits, slots: Tensor, arena: Arena) -> None:
@@ -63,14 +65,14 @@ def _swap_by_listing(trial: Edits, slots: Tensor, arena: Arena) -> None:
 
     If too few positions are free, those just given up are taken again.
     """
-    rows = torch.arange(len(trial))[:, None]
-    taken = torch.zeros(len(trial), arena.pixels + 1)  # the last column takes the unused slots
+    rows = row_numbers(slots)[:, None]
+    taken = trial.colors.new_zeros(len(trial), arena.pixels + 1)  # the last column takes the unused slots
     taken[rows, trial.positions] = 2
     taken[rows, trial.positions[rows, slots]] = 1
-    order = taken[:, :-1] + 0.5 * torch.rand(len(trial), arena.pixels, generator=arena.generator)
+    order = taken[:, :-1] + 0.5 * uniform(arena.generator, len(trial), arena.pixels)
     order += 3 * ~arena.region.mask.flatten()
     trial.positions[rows, slots] = order.topk(slots.shape[1], largest=False).indices
-    trial.colors[rows, slots] = CORNERS[torch.randint(8, slots.shape, generator=arena.generator)]
+    trial.colors[rows, slots] = corner_colors(integers(arena.generator, *slots.shape, high=8))
 
 
 def _free_positions(taken: Tensor, arena: Arena) -> Tensor:

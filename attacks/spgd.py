@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from pydantic import Field
 
 from robustbench_clo.core.edits import Edits
+from robustbench_clo.core.randomness import uniform
 from robustbench_clo.search.arena import Arena
 
 from .shared.loss import SoftMargin
@@ -26,6 +27,7 @@ class SparsePGD:
 
     version: ClassVar[int] = 1
     searches: ClassVar[bool] = True
+    on_device: ClassVar[bool] = True
     gradients: ClassVar[bool] = True
 
     def default_queries(self, pixels: int) -> int:
@@ -33,9 +35,9 @@ class SparsePGD:
 
     def run(self, arena: Arena) -> None:
         clean, loss, generator = arena.images.flatten(2), SoftMargin(arena), arena.generator
-        colors = (clean + 2 * torch.rand(clean.shape, generator=generator) - 1).clamp(0, 1)
-        scores = torch.randn(len(clean), arena.pixels, generator=generator)
-        unchanged = torch.zeros(len(clean), dtype=torch.long)
+        colors = (clean + 2 * uniform(generator, *clean.shape) - 1).clamp(0, 1)
+        scores = torch.randn(len(clean), arena.pixels, generator=generator, device=arena.device)
+        unchanged = torch.zeros_like(arena.labels)
 
         def mask(rows: torch.Tensor) -> torch.Tensor:
             return (
@@ -58,4 +60,5 @@ class SparsePGD:
 
             unchanged[rows] = (unchanged[rows] + 1) * (mask(rows) == chosen).all(1)
             stuck = rows[unchanged[rows] >= self.patience]
-            scores[stuck], unchanged[stuck] = torch.randn(len(stuck), arena.pixels, generator=generator), 0
+            scores[stuck] = torch.randn(len(stuck), arena.pixels, generator=generator, device=arena.device)
+            unchanged[stuck] = 0

@@ -63,6 +63,7 @@ class Standard:
     version: ClassVar[int] = 4
     """Raise this with any change to a cascade or to one of its attacks."""
     searches: ClassVar[bool] = True
+    on_device: ClassVar[bool] = True
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = tuple(CASCADES)
     score_stages: ClassVar[tuple[str, ...]] = tuple(

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import torch
 
-from robustbench_clo.core.edits import CORNERS, Edits
+from robustbench_clo.core.edits import CORNERS, Edits, corner_colors
 from robustbench_clo.search.arena import Arena
 
 from ..shared.boundary import loss_for
@@ -41,6 +41,7 @@ class NPixel:
 
     version: ClassVar[int] = 4
     searches: ClassVar[bool] = True
+    on_device: ClassVar[bool] = True
     converges: ClassVar[bool] = True
 
     def default_queries(self, pixels: int) -> int:
@@ -99,10 +100,8 @@ def _shares(climb: Climb, uses_gradients: bool, screening: moves.Move | None) ->
 
 
 def _try_every_corner(arena: Arena) -> None:
-    positions = arena.region.positions
-    for codes in torch.randperm(len(positions) * len(CORNERS), generator=arena.generator).split(64):
+    positions, count = arena.region.positions, len(CORNERS)
+    for codes in torch.randperm(len(positions) * count, generator=arena.generator, device=arena.device).split(64):
         rows = arena.open()
         each = codes.repeat(len(rows))[:, None]
-        arena.margins(
-            rows.repeat_interleave(len(codes)), Edits(positions[each // len(CORNERS)], CORNERS[each % len(CORNERS)])
-        )
+        arena.margins(rows.repeat_interleave(len(codes)), Edits(positions[each // count], corner_colors(each % count)))

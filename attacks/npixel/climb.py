@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits, to_bytes
+from robustbench_clo.core.edits import UNUSED, Edits, row_numbers, to_bytes
+from robustbench_clo.core.randomness import uniform
 from robustbench_clo.search.arena import Arena
-from robustbench_clo.search.best_edits import NOISE_DECAY, lowest_per_row
+from robustbench_clo.search.best_edits import NOISE_DECAY, last_per_row, lowest_per_row
 
 from ..shared.loss import SoftMargin
 from .proposals import Proposals
@@ -53,21 +54,23 @@ class GroupedEdits:
 class Climb:
     def __init__(self, arena: Arena, loss: SoftMargin) -> None:
         self.arena, self.loss, self.proposals = arena, loss, Proposals(arena)
-        rows, inherited, self.slots = torch.arange(len(arena.labels)), arena.best, arena.threat.count
+        rows, inherited, self.slots = row_numbers(arena.labels), arena.best, arena.threat.count
         self.current = GroupedEdits(inherited.positions, inherited.colors, _groups_of(inherited, arena.images.shape[3]))
         self.current_loss = loss(rows, loss.best_logits)
         self.total_gain = 0.0
         inherited_gain = loss(rows, loss.clean_logits) - self.current_loss
         self.worth = self.current.used * (inherited_gain / self.current.used.sum(1).clamp(min=1))[:, None]
         """An estimate of how much each slot's pixel lowers the loss."""
-        self._failures, self._noise = torch.zeros(len(rows)), arena.noise
-        self._runner_up, self._runner_up_loss = self.current[rows], torch.full((len(rows),), torch.inf)
+        self._failures, self._noise = torch.zeros_like(self.current_loss), arena.noise
+        self._runner_up, self._runner_up_loss = self.current[rows], torch.full_like(self.current_loss, torch.inf)
         """The best rejected edit with a group in another place. Refining it may yet beat the current edit."""
         self._loss_at_progress = self.current_loss.clone()
-        self._tried = torch.zeros(len(rows), TRIED_BITS, dtype=torch.bool)
-        self.far_steps = torch.full((len(rows),), max(1.0, self.slots / 8 * (self.slots > SINGLE_MOVES_UP_TO)))
+        self._tried = rows.new_zeros(len(rows), TRIED_BITS, dtype=torch.bool)
+        self.far_steps = torch.full_like(
+            self.current_loss, max(1.0, self.slots / 8 * (self.slots > SINGLE_MOVES_UP_TO))
+        )
         """How many groups a far trial replaces with new ones."""
-        self.near_steps = torch.ones(len(rows))
+        self.near_steps = torch.ones_like(self.current_loss)
         """How many pixels or groups a near trial nudges or recolours."""
         self.surveys_better, self.surveys_worse = 3, 0
         """How often a survey's best group did better than a random one, and how often worse."""
@@ -84,7 +87,7 @@ class Climb:
         return int(free.median()) if len(free) else 0
 
     def random(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.arena.generator)
+        return uniform(self.arena.generator, *shape)
 
     def for_each_group(self, pixels: GroupedEdits, width: int = 1) -> Tensor:
         """Random numbers [rows, slots, width] that are equal within a group."""
@@ -133,7 +136,8 @@ class Climb:
         self.count_failures(rows)
         if self.slots > SINGLE_MOVES_UP_TO:
             steps = self.far_steps if far else self.near_steps
-            steps[rows] = (steps[rows] * torch.where(gains > 0, 1.3, 0.85)).clamp(1, self.slots / 4)
+            last = last_per_row(rows)
+            steps[rows[last]] = (steps[rows] * torch.where(gains > 0, 1.3, 0.85))[last].clamp(1, self.slots / 4)
         if far:
             # A failed swap loses the old pixels' worth and gains that of the new ones, about half the average.
             failed = lowest_per_row(rows, losses, gains < 0)
@@ -178,22 +182,24 @@ class Climb:
         self._tried[rows[self._tried[rows].sum(1) > TRIED_BITS // 2]] = False
         logits, edited = self.loss.clean_logits[rows], start.used.any(1)
         if edited.any():
-            to_beat = torch.full((int(edited.sum()),), torch.inf)
+            to_beat = logits.new_full((int(edited.sum()),), torch.inf)
             logits[edited] = self.loss.logits(rows[edited], start.edits[edited], to_beat)
         self.current_loss[rows] = self._loss_at_progress[rows] = self.loss(rows, logits)
 
 
 def _hashes(pixels: GroupedEdits) -> Tensor:
     """A hash of each edit that does not depend on the order of its slots."""
-    codes = (pixels.positions << 24) + (to_bytes(pixels.colors).long() << torch.tensor([16, 8, 0])).sum(2)
+    red, green, blue = to_bytes(pixels.colors).long().unbind(2)
+    codes = (pixels.positions << 24) + (red << 16) + (green << 8) + blue
     mixed = codes * 0x2545F4914F6CDD1D
     return (((mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D >> 40) * pixels.used).sum(1) % TRIED_BITS
 
 
 def _groups_of(edits: Edits, width: int) -> Tensor:
     """Group an inherited edit's pixels: each joins the first pixel that lies within two rows and columns of it."""
-    groups = torch.arange(edits.positions.shape[1]).repeat(len(edits), 1)
-    for row in (edits.positions != UNUSED).any(1).nonzero()[:, 0]:
-        places = torch.stack([edits.positions[row] // width, edits.positions[row] % width], 1).float()
+    positions = edits.positions.cpu()  # a GPU would wait for each row
+    groups = torch.arange(positions.shape[1]).repeat(len(edits), 1)
+    for row in (positions != UNUSED).any(1).nonzero()[:, 0]:
+        places = torch.stack([positions[row] // width, positions[row] % width], 1).float()
         groups[row] = (torch.cdist(places, places, torch.inf) <= 2).byte().argmax(1)
-    return groups
+    return groups.to(edits.positions.device)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits, row_numbers
 from robustbench_clo.search.arena import Arena
 
 from .climb import SINGLE_MOVES_UP_TO, Climb, GroupedEdits
@@ -40,12 +40,12 @@ def follow_survey(climb: Climb) -> None:
     in_doubt = climb.total_gain and climb.surveys_better - climb.surveys_worse < CONVINCING_SURPLUS
     if in_doubt and (checked := climb.random(len(rows)) < min(CHECKED_SHARE, CONVINCING_SURPLUS / len(rows))).any():
         _check_against_chance(climb, rows[checked], probes[checked])
-    first = torch.zeros(len(rows), 1, dtype=torch.long)
+    first = rows.new_zeros(len(rows), 1)
     for _ in range(trials):
         steps = climb.far_steps[rows, None].long()
-        ranks = first + torch.arange(int(steps.max()))
+        ranks = first + torch.arange(int(steps.max()), device=rows.device)
         wanted, first = (ranks < first + steps) & (ranks < probes.positions.shape[1]), first + steps
-        chosen = torch.arange(len(rows))[:, None], ranks * wanted
+        chosen = row_numbers(rows)[:, None], ranks * wanted
         groups = Edits(probes.positions[chosen].masked_fill(~wanted[..., None], UNUSED), probes.colors[chosen])
         trial = climb.with_groups(rows, groups)
         if (new := wanted[:, 0] & climb.are_new(rows, trial)).any():
@@ -59,7 +59,7 @@ def _check_against_chance(climb: Climb, rows: Tensor, probes: Edits) -> None:
     order = climb.weakest_first(rows)
     trials = climb.current[both]
     best = Edits(probes.positions[:, :1], probes.colors[:, :1])
-    for half, groups in zip(torch.arange(len(both)).chunk(2), (best, chance), strict=True):
+    for half, groups in zip(row_numbers(both).chunk(2), (best, chance), strict=True):
         trials[half] = climb.with_groups(rows, groups, order)
     surveyed, drawn = climb.attempt(both, trials, far=True).chunk(2)
     climb.surveys_better += int((surveyed < drawn).sum())
@@ -73,7 +73,7 @@ def jump(climb: Climb) -> None:
     proposals.learn_greys(climb.current.edits)
     arms, order = proposals.bandit.draw(len(rows)), climb.weakest_first(rows).repeat_interleave(JUMPS, 0)
     each, steps = rows.repeat_interleave(JUMPS), climb.far_steps[rows.repeat_interleave(JUMPS), None].long()
-    wanted = torch.arange(int(steps.max())) < steps
+    wanted = torch.arange(int(steps.max()), device=rows.device) < steps
     places = proposals.places(each, wanted.shape[1])
     groups = proposals.groups(each, arms.repeat_interleave(JUMPS)[:, None].expand_as(wanted), places)
     groups.positions[~wanted] = UNUSED
@@ -105,7 +105,7 @@ def join(climb: Climb) -> None:
     """Move a pixel, often the weakest, next to another and give it that colour, so that groups can take any shape."""
 
     def joined(rows: Tensor) -> GroupedEdits:
-        pixels, entries = climb.current[rows], torch.arange(len(rows))
+        pixels, entries = climb.current[rows], row_numbers(rows)
         hosts = (climb.random(*pixels.positions.shape) + pixels.used).argmax(1)
         beside = moved(climb, rows, pixels, pixels.used, lambda width: climb.random(len(rows), 1, width), farthest=1)
         weakest = climb.weakest_first(rows)
@@ -122,7 +122,7 @@ def descend(climb: Climb) -> None:
     rows = arena.open(2 * DESCENT_STEPS + 1)
     if not len(rows := rows[climb.current.used[rows].any(1)]):
         return
-    trial, momentum = climb.current[rows], torch.zeros(())
+    trial, momentum = climb.current[rows], arena.images.new_zeros(())
     rates = 0.03 * 10 ** climb.random(len(rows), 1, 1)
     for step in range(DESCENT_STEPS):
         logits, gradients = arena.gradients(rows, trial.edits, climb.loss, edited_only=True)
@@ -201,7 +201,7 @@ def _attempt_new(climb: Climb, draw: Callable[[Tensor], GroupedEdits]) -> None:
     new, first = (climb.are_new(drawn, trials) & usable).view(-1, CANDIDATES).max(1)
     climb.count_failures(rows[~new])
     if new.any():
-        climb.attempt(rows[new], trials[(CANDIDATES * torch.arange(len(rows)) + first)[new]], far=False)
+        climb.attempt(rows[new], trials[(CANDIDATES * row_numbers(rows) + first)[new]], far=False)
 
 
 def _parallel_rows(arena: Arena, trials: int = 1) -> Tensor:

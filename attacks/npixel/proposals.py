@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits, row_numbers
+from robustbench_clo.core.randomness import integers, uniform
 from robustbench_clo.search.arena import Arena
 
 from ..shared.bandit import Bandit
@@ -39,55 +40,60 @@ class Proposals:
         self._arena = arena
         shapes = [forms for forms in SHAPES if forms[0].count("#") <= arena.threat.count]
         self.slots = shapes[-1][0].count("#")
-        self._offsets = torch.stack([_offsets(forms, self.slots) for forms in shapes])
+        self._offsets = torch.stack([_offsets(forms, self.slots) for forms in shapes]).to(arena.device)
         arms = [
             (shape, palette)
             for shape in range(len(shapes))
             for palette in Palette
             if shape or palette not in (Palette.CORNERS, Palette.MIXED)
         ]
-        self._shapes, self._palettes = torch.tensor(arms).T
-        self.sizes = torch.tensor([forms[0].count("#") for forms in shapes])[self._shapes]
+        shape, palette = torch.tensor(arms).T
+        self._sizes_on_cpu = torch.tensor([forms[0].count("#") for forms in shapes])[shape]
+        self._in_corners = palette <= Palette.CORNERS
+        self._shapes, self._palettes = shape.to(arena.device), palette.to(arena.device)
+        self.sizes = self._sizes_on_cpu.to(arena.device)
         """Each arm's number of pixels."""
-        priors = torch.tensor([SHAPES[forms] for forms in shapes])[self._shapes] * PALETTE_PRIORS[self._palettes]
+        self._image_size = arena.labels.new_tensor(arena.images.shape[2:])
+        priors = torch.tensor([SHAPES[forms] for forms in shapes])[shape] * PALETTE_PRIORS[palette]
         self.bandit = Bandit(priors, arena.generator)
         self.bandit.exploration = FIRST_EXPLORATION
         self._grey_share = 0.7
-        self._gains, self._trials = torch.zeros(2, len(arena.labels), CELLS * CELLS)
+        self._gains, self._trials = torch.zeros(2, len(arena.labels), CELLS * CELLS, device=arena.device)
         self._sensitivity, self._new_trials = torch.ones_like(self._gains), 0
 
     @property
     def usual_size(self) -> float:
         """The mean number of pixels in a proposed group."""
-        return float(self.bandit.shares @ self.sizes.float())
+        return float(self.bandit.shares @ self._sizes_on_cpu.float())
 
     @property
     def corner_share(self) -> float:
         """The share of proposed groups that have corner colours."""
-        return float(self.bandit.shares[self._palettes <= Palette.CORNERS].sum())
+        return float(self.bandit.shares[self._in_corners].sum())
 
     def groups(self, rows: Tensor, arms: Tensor, places: Tensor) -> Edits:
         """Draw groups [rows, groups, slots] of the bandit's arms [rows, groups], placed at these (y, x)."""
-        arena, size = self._arena, torch.tensor(self._arena.images.shape[2:])
+        arena, size = self._arena, self._image_size
         slots = int(self.sizes[arms].max())
-        forms = torch.randint(self._offsets.shape[1], arms.shape, generator=arena.generator)
+        forms = integers(arena.generator, *arms.shape, high=self._offsets.shape[1])
         offsets = self._offsets[self._shapes[arms], forms, :slots]
         inside = places.maximum(-offsets.amin(2)).minimum(size - 1 - offsets.amax(2))
         y, x = (inside[:, :, None] + offsets).clamp(min=0).minimum(size - 1).unbind(3)
         positions = y * size[1] + x
         clean = arena.colors_at(rows, positions.flatten(1)).view(*positions.shape, 3)
         colors = draw_colors(clean, self._palettes[arms], self._grey_share, arena.generator)
-        return Edits(positions.masked_fill(torch.arange(slots) >= self.sizes[arms, None], UNUSED), colors)
+        spare = torch.arange(slots, device=arena.device) >= self.sizes[arms, None]
+        return Edits(positions.masked_fill(spare, UNUSED), colors)
 
     def places(self, rows: Tensor, count: int) -> Tensor:
         """Draw places [rows, count, 2] as (y, x), mostly where earlier groups lowered the loss."""
-        generator, size = self._arena.generator, torch.tensor(self._arena.images.shape[2:])
+        generator, size = self._arena.generator, self._image_size
         if region := self._arena.threat.region:
             weights = self._sensitivity[rows][:, self._cells_of(region.positions)]
             positions = region.positions[torch.multinomial(weights, count, True, generator=generator)]
             return torch.stack(torch.unravel_index(positions, region.mask.shape), 2)
         cells = torch.multinomial(self._sensitivity[rows], count, True, generator=generator)
-        within = torch.rand(len(rows), count, 2, generator=generator)
+        within = uniform(generator, len(rows), count, 2)
         return ((torch.stack([cells // CELLS, cells % CELLS], 2) + within) * size / CELLS).long().minimum(size - 1)
 
     def learn(self, rows: Tensor, arms: Tensor, positions: Tensor, gains: Tensor) -> None:
@@ -97,7 +103,7 @@ class Proposals:
         self.bandit.exploration = min(1, FIRST_EXPLORATION + int(self._arena.passes.max()) / FULL_EXPLORATION_AFTER)
         cells = self._cells_of(positions)
         self._gains.index_put_((rows[:, None], cells), rewards.sqrt(), accumulate=True)
-        self._trials.index_put_((rows[:, None], cells), torch.ones(()), accumulate=True)
+        self._trials.index_put_((rows[:, None], cells), gains.new_ones(()), accumulate=True)
         self._new_trials += gains.numel()
         if self._new_trials >= 3 * len(self._gains):
             self._sensitivity, self._new_trials = self._smoothed(), 0
@@ -109,7 +115,7 @@ class Proposals:
     def learn_greys(self, kept: Edits) -> None:
         """Propose pure changes of brightness as often as they occur among the pixels that were kept."""
         used = kept.positions != UNUSED
-        shifts = kept.colors - self._arena.colors_at(torch.arange(len(kept)), kept.positions)
+        shifts = kept.colors - self._arena.colors_at(row_numbers(kept.positions), kept.positions)
         greys = ((shifts >= 0).all(2) | (shifts <= 0).all(2))[used]
         self._grey_share = min(0.9, max(0.1, (int(greys.sum()) + 7) / (len(greys) + 10)))
 

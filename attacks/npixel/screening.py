@@ -5,8 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits, row_numbers
 from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.best_edits import last_per_row
 
 from ..shared.lattices import passes_of
 from .climb import Climb, GroupedEdits
@@ -39,20 +40,24 @@ def screen_windows(surveys: bool, climb: Climb) -> None:
     if not len(rows := arena.open((passes_of(arena, LATTICES) if surveys else 0) + window_passes + 1)):
         return
     added = _surveyed(climb, rows, additions)[0] if surveys else _drawn(climb, rows, additions)
-    current, each = climb.current[rows], torch.arange(len(rows))[:, None]
+    current, each = climb.current[rows], row_numbers(rows)[:, None]
     strongest, count = climb.weakest_first(rows).flip(1), current.used.sum(1, keepdim=True).clamp(min=1)
-    removed_slots = strongest.gather(1, (-1 - torch.arange(removals)) % count)
-    tweaked_slots = strongest.gather(1, torch.arange(tweaks) % count)
+    removed_slots = strongest.gather(1, (-1 - torch.arange(removals, device=arena.device)) % count)
+    tweaked_slots = strongest.gather(1, torch.arange(tweaks, device=arena.device) % count)
     tweaked = _tweaked(climb, rows, current[each, tweaked_slots])
 
     old = current.positions.gather(1, torch.cat([removed_slots, tweaked_slots], 1))
-    erased = Edits.empty(len(rows), added.positions.shape[1]).followed_by(Edits(old, arena.colors_at(rows, old)))
-    painted = added.followed_by(Edits.empty(len(rows), removals)).followed_by(tweaked.edits)
+    erased = Edits.empty(len(rows), added.positions.shape[1], arena.device).followed_by(
+        Edits(old, arena.colors_at(rows, old))
+    )
+    painted = added.followed_by(Edits.empty(len(rows), removals, arena.device)).followed_by(tweaked.edits)
     gains = _gains(climb, rows, erased, painted).split([added.positions.shape[1], removals, tweaks], 1)
 
-    worth = climb.worth[rows].scatter(1, removed_slots, -gains[1]) * current.used
+    worth = climb.worth[rows].scatter_reduce(1, removed_slots, -gains[1], "amax", include_self=False) * current.used
     best_tweaks = torch.zeros_like(worth).scatter_reduce(1, tweaked_slots, gains[2], "amax")
     row, at = ((gains[2] > 0) & (gains[2] == best_tweaks.gather(1, tweaked_slots))).nonzero(as_tuple=True)
+    untied = last_per_row(row * climb.slots + tweaked_slots[row, at])
+    row, at = row[untied], at[untied]
     current[row, tweaked_slots[row, at]] = tweaked[row, at]
     _attempt(climb, rows, current, worth, _swap_in(climb, current, worth + best_tweaks, added, gains[0]))
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import Edits
+from robustbench_clo.core.edits import Edits, row_numbers
 
 from ..shared.lattices import Lattices, reach_of
 from .climb import Climb
@@ -20,7 +20,11 @@ def survey(climb: Climb, rows: Tensor, count: int) -> tuple[Edits, Tensor]:
     arena, proposals = climb.arena, climb.proposals
     reach = reach_of(arena)
     # A group that takes most of the budget would replace the current pixels, and not join them.
-    base = climb.current[rows].edits if climb.slots > 1.5 * proposals.usual_size else Edits.empty(len(rows))
+    base = (
+        climb.current[rows].edits
+        if climb.slots > 1.5 * proposals.usual_size
+        else Edits.empty(len(rows), 0, arena.device)
+    )
     distance = 2 * reach + max(0, math.sqrt(proposals.usual_size) - 2)
     through = proposals.places(rows, LATTICES) if climb.total_gain or arena.threat.region else None
     lattices = Lattices.draw(arena, len(rows), LATTICES, 1, distance, through)
@@ -40,5 +44,5 @@ def survey(climb: Climb, rows: Tensor, count: int) -> tuple[Edits, Tensor]:
         # Neighbours mostly repeat each other's effect.
         close = (y - y.gather(1, best)) ** 2 + (x - x.gather(1, best)) ** 2 <= 2 * reach**2
         promise = torch.where(close, promise - promise.abs() / 2, promise).scatter(1, best, -torch.inf)
-    chosen = torch.arange(len(rows))[:, None], torch.cat(picks, 1)
+    chosen = row_numbers(rows)[:, None], torch.cat(picks, 1)
     return arena.region.clipped(Edits(probes.positions[chosen], probes.colors[chosen])), gains[chosen]

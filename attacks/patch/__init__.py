@@ -37,6 +37,7 @@ class PatchSearch:
 
     version: ClassVar[int] = 4
     searches: ClassVar[bool] = True
+    on_device: ClassVar[bool] = True
     converges: ClassVar[bool] = True
     threats: ClassVar[tuple[str, ...]] = ("patch",)
 

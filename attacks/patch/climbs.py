@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED
+from robustbench_clo.core.edits import UNUSED, row_numbers
 from robustbench_clo.search.arena import Arena
 from robustbench_clo.search.best_edits import NOISE_DECAY, lowest_per_row
 
@@ -31,26 +31,26 @@ class Patches:
 class Climbs:
     def __init__(self, arena: Arena) -> None:
         self.arena, self.loss = arena, loss_for(arena)
-        everyone = torch.arange(len(arena.labels))
-        self.admitted = torch.zeros(len(everyone), dtype=torch.bool)
+        everyone = row_numbers(arena.labels)
+        self.admitted = torch.zeros_like(everyone, dtype=torch.bool)
         self.total_gain, self._noise = 0.0, arena.noise
 
         self.best, inherited = self._inherited()
         self.best_logits = self.loss.best_logits
         self.best_loss = self.loss(everyone, self.best_logits).masked_fill(~inherited, torch.inf)
-        self.borrowed = torch.eye(len(everyone), dtype=torch.bool)
+        self.borrowed = torch.eye(len(everyone), dtype=torch.bool, device=arena.device)
         """Entry [i, j] says whether image i has tried the best patch of image j since that last changed."""
 
         self.current, self.current_loss = self.best[everyone], self.best_loss.clone()
-        self.pace = torch.zeros(len(everyone))
+        self.pace = torch.zeros_like(self.best_loss)
         """Each climb's recent gain per pass."""
-        self.age = torch.zeros(len(everyone))
+        self.age = torch.zeros_like(self.best_loss)
         """The passes that each climb has used."""
 
         self.next_contents = self.current.contents.clone()
         """The iterate of the gradient steps, which may be worse than the current patch."""
         self.momentum = torch.zeros_like(self.next_contents)
-        self.step_size = torch.full((len(everyone),), STEP_SIZE)
+        self.step_size = torch.full_like(self.best_loss, STEP_SIZE)
 
     def _inherited(self) -> tuple[Patches, Tensor]:
         """The squares around the best edits of a smaller budget or an earlier stage, and which images have one."""
@@ -58,8 +58,8 @@ class Climbs:
         used = edits.positions != UNUSED
         places = torch.stack([edits.positions // patch.size[1], edits.positions % patch.size[1]], 1)
         low, high = places.masked_fill(~used[:, None], arena.pixels).amin(2), (places * used[:, None]).amax(2)
-        corners = self.within((low + high + 1 - patch.side) // 2)
-        painted = edits.paint(arena.images, torch.arange(len(edits)))
+        corners = patch.within((low + high + 1 - patch.side) // 2)
+        painted = edits.paint(arena.images, row_numbers(used))
         return Patches(corners, self.crop(painted, corners)), used.any(1)
 
     def rows(self, passes: int = 1) -> Tensor:
@@ -69,10 +69,6 @@ class Climbs:
     def ahead(self, rows: Tensor) -> Patches:
         """The patches that the gradient steps have reached."""
         return Patches(self.current.corners[rows], self.next_contents[rows])
-
-    def within(self, corners: Tensor) -> Tensor:
-        """The corners, clamped so that the patch lies inside the image."""
-        return corners.clamp(min=0).minimum(self.arena.patch.places - 1)
 
     def crop(self, images: Tensor, corners: Tensor) -> Tensor:
         side, positions = self.arena.patch.side, self.arena.patch.positions(corners)

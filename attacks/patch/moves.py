@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import CORNERS, Edits
+from robustbench_clo.core.edits import Edits, corner_colors, row_numbers
+from robustbench_clo.core.randomness import integers, uniform
 
 from .climbs import Climbs, Patches
 
@@ -69,18 +70,19 @@ def nudge(climbs: Climbs) -> None:
     """Move the patch a short way."""
     rows, arena = _parallel_rows(climbs), climbs.arena
     patches = climbs.current[rows]
-    turns, lengths = torch.rand(2, len(rows), generator=arena.generator)
+    turns, lengths = uniform(arena.generator, 2, len(rows))
     shifts = torch.view_as_real(torch.polar(max(2.5, min(arena.patch.size) / 8) ** lengths, 2 * torch.pi * turns))
-    climbs.attempt(rows, Patches(climbs.within(patches.corners + shifts.round().long()), patches.contents))
+    climbs.attempt(rows, Patches(arena.patch.within(patches.corners + shifts.round().long()), patches.contents))
 
 
 def reframe(climbs: Climbs) -> None:
     """Move the square by a pixel, and leave its content in place. The new edge repeats the old one."""
     rows, side = _parallel_rows(climbs), climbs.arena.patch.side
     patches = climbs.current[rows]
-    turns = 2 * torch.pi * torch.rand(len(rows), generator=climbs.arena.generator)
-    corners = climbs.within(patches.corners + torch.stack([turns.sin(), turns.cos()], 1).round().long())
-    y, x = (torch.arange(side) + (corners - patches.corners)[..., None]).clamp(0, side - 1).unbind(1)
+    turns = 2 * torch.pi * uniform(climbs.arena.generator, len(rows))
+    corners = climbs.arena.patch.within(patches.corners + torch.stack([turns.sin(), turns.cos()], 1).round().long())
+    moved = torch.arange(side, device=rows.device) + (corners - patches.corners)[..., None]
+    y, x = moved.clamp(0, side - 1).unbind(1)
     contents = patches.contents.take_along_dim(y[:, None, :, None], 2).take_along_dim(x[:, None, None], 3)
     climbs.attempt(rows, Patches(corners, contents))
 
@@ -107,7 +109,7 @@ def screen(climbs: Climbs) -> None:
     gains[:, 0] = torch.inf  # if none seems to gain, the estimates may be wrong about the best
     contents = patches.contents
     for rank in reversed(range(COMBINED)):  # where rectangles overlap, the best one wins
-        variant = variants.contents[SCREENED * torch.arange(len(rows)) + best[:, rank]]
+        variant = variants.contents[SCREENED * row_numbers(rows) + best[:, rank]]
         changed = (variant != patches.contents).any(1, keepdim=True) & (gains[:, rank] > 0).view(-1, 1, 1, 1)
         contents = torch.where(changed, variant, contents)
     climbs.attempt(rows, Patches(patches.corners, contents), passes + 1)
@@ -115,8 +117,8 @@ def screen(climbs: Climbs) -> None:
 
 def _recolored(climbs: Climbs, rows: Tensor) -> Patches:
     patches, (inside, starts) = climbs.current[rows], _rectangles(climbs, rows)
-    old = patches.contents[torch.arange(len(rows)), :, starts[:, 0], starts[:, 1]] > 0.5
-    colors = (old ^ CORNERS[torch.randint(1, 8, (len(rows),), generator=climbs.arena.generator)].bool()).float()
+    old = patches.contents[row_numbers(rows), :, starts[:, 0], starts[:, 1]] > 0.5
+    colors = (old ^ corner_colors(integers(climbs.arena.generator, len(rows), low=1, high=8)).bool()).float()
     return Patches(patches.corners, torch.where(inside, colors[..., None, None], patches.contents))
 
 
@@ -124,8 +126,8 @@ def tint(climbs: Climbs) -> None:
     """Shift a rectangle's colours at random, or fade them into the image, since a defense may pass only mild ones."""
     rows, generator = _parallel_rows(climbs), climbs.arena.generator
     patches, (inside, _) = climbs.current[rows], _rectangles(climbs, rows)
-    sizes, kinds, scales = torch.rand(3, len(rows), 1, 1, 1, generator=generator)
-    steps = 0.06 * 10**sizes * (2 * torch.rand(len(rows), 3, 1, 1, generator=generator) - 1)
+    sizes, kinds, scales = uniform(generator, 3, len(rows), 1, 1, 1)
+    steps = 0.06 * 10**sizes * (2 * uniform(generator, len(rows), 3, 1, 1) - 1)
     changes = patches.contents - climbs.clean_under(rows, patches.corners)
     steps = torch.where(kinds < 0.3, changes * (2 * scales - 1.2).clamp(min=-1), steps)
     climbs.attempt(rows, Patches(patches.corners, (patches.contents + steps * inside).clamp(0, 1)))
@@ -135,9 +137,9 @@ def _rectangles(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Random rectangles as masks [rows, 1, side, side], and their top left corners. Older climbs get smaller ones."""
     generator, side = climbs.arena.generator, climbs.arena.patch.side
     largest = (0.7 * side / (1 + climbs.age[rows, None] / 10).sqrt()).clamp(min=1)
-    lengths = (largest ** torch.rand(len(rows), 2, generator=generator).sqrt()).round()
-    starts = (torch.rand(len(rows), 2, generator=generator) * (side - lengths + 1)).long()
-    offsets = torch.arange(side) - starts[..., None]
+    lengths = (largest ** uniform(generator, len(rows), 2).sqrt()).round()
+    starts = (uniform(generator, len(rows), 2) * (side - lengths + 1)).long()
+    offsets = torch.arange(side, device=rows.device) - starts[..., None]
     down, across = ((offsets >= 0) & (offsets < lengths[..., None])).unbind(1)
     return (down[:, :, None] & across[:, None])[:, None], starts
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import Edits
+from robustbench_clo.core.edits import Edits, row_numbers
+from robustbench_clo.core.randomness import integers, uniform
 
 from ..shared.lattices import Lattices, reach_of
 from ..shared.palettes import Palette, draw_colors
@@ -31,7 +32,7 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
     if not slow.any() or slow.sum() < min(arena.batch_size / 2, len(rows) / 3):
         return
     rows = rows[slow]
-    climbs.step_size[rows] = STEP_SIZE * 4 ** (torch.rand(len(rows), generator=arena.generator) - 0.4)
+    climbs.step_size[rows] = STEP_SIZE * 4 ** (uniform(arena.generator, len(rows)) - 0.4)
     climbs.loss.choose_rivals(rows)
     climbs.begin(rows, borrowed := borrow(climbs, rows))
     climbs.attempt(rows, borrowed)
@@ -44,7 +45,7 @@ def restart(climbs: Climbs, surveys: bool, shortest: int) -> None:
 def borrow(climbs: Climbs, rows: Tensor) -> Patches:
     """For each row, the most promising untried patch of another image, or else noise in the middle of the image."""
     arena = climbs.arena
-    middle = (arena.patch.places - 1).repeat(len(rows), 1) // 2
+    middle = (arena.patch.places - 1).to(arena.device).repeat(len(rows), 1) // 2
     corners = arena.patch.random_corners(len(rows), arena.generator) if arena.threat.region else middle
     patches = Patches(corners, _noise(climbs, len(rows)))
     lenders, losses = _predicted_losses(climbs, rows)
@@ -64,7 +65,7 @@ def _predicted_losses(climbs: Climbs, rows: Tensor) -> tuple[Tensor, Tensor]:
     arena, clean = climbs.arena, climbs.loss.clean_logits
     lenders = climbs.best_loss.isfinite().nonzero()[:, 0]
     affordable = max(LENDERS, 2**21 // (len(rows) * clean.shape[1]))
-    lenders = lenders[torch.randperm(len(lenders), generator=arena.generator)[:affordable]]
+    lenders = lenders[torch.randperm(len(lenders), generator=arena.generator, device=arena.device)[:affordable]]
     logits = clean[rows, None] + (climbs.best_logits - clean)[lenders]
     losses = climbs.loss(rows.repeat_interleave(len(lenders)), logits.flatten(0, 1))
     return lenders, losses.view(len(rows), len(lenders))
@@ -75,14 +76,14 @@ def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
     generator = climbs.arena.generator
     lenders, losses = _predicted_losses(climbs, rows)
     ranked = lenders[losses.argsort(1)[:, :LENDERS]]
-    picks = torch.randint(ranked.shape[1], corners.shape[:2], generator=generator)
+    picks = integers(generator, *corners.shape[:2], high=ranked.shape[1])
     lent = climbs.best[ranked.gather(1, picks).flatten()]
     corners = corners.flatten(0, 1)
-    each, draws = rows.repeat_interleave(len(corners) // len(rows)), torch.rand(len(corners), generator=generator)
+    each, draws = rows.repeat_interleave(len(corners) // len(rows)), uniform(generator, len(corners))
     varied = draws < VARIED_SHARE * (climbs.arena.passes[each] / VARIED_AFTER).clamp(max=1)
     fresh = varied | (draws > 1 - FRESH_SHARE)
     # Strided layers see a pattern as another one if it shifts by an odd number of pixels.
-    corners = climbs.within(corners + (lent.corners - corners) % 2 * ~fresh[:, None])
+    corners = climbs.arena.patch.within(corners + (lent.corners - corners) % 2 * ~fresh[:, None])
     contents = torch.where(varied.view(-1, 1, 1, 1), _varied(climbs, each, corners), _noise(climbs, len(corners)))
     return Patches(corners, torch.where(fresh.view(-1, 1, 1, 1), contents, lent.contents))
 
@@ -90,10 +91,10 @@ def _fill(climbs: Climbs, rows: Tensor, corners: Tensor) -> Patches:
 def _varied(climbs: Climbs, rows: Tensor, corners: Tensor) -> Tensor:
     """Contents in any palette. Some change only a few pixels of the square, which the threat also allows."""
     generator, clean = climbs.arena.generator, climbs.clean_under(rows, corners)
-    palettes = torch.randint(len(Palette), (len(rows),), generator=generator)
+    palettes = integers(generator, len(rows), high=len(Palette))
     contents = draw_colors(clean.flatten(2).mT, palettes, 0.5, generator).mT.reshape(clean.shape)
-    density = 0.1 + 3 * torch.rand(len(rows), 1, 1, 1, generator=generator)
-    return torch.where(torch.rand(clean[:, :1].shape, generator=generator) < density, contents, clean)
+    density = 0.1 + 3 * uniform(generator, len(rows), 1, 1, 1)
+    return torch.where(uniform(generator, *clean[:, :1].shape) < density, contents, clean)
 
 
 def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
@@ -103,19 +104,19 @@ def _survey(climbs: Climbs, rows: Tensor) -> list[Patches]:
     probes = _fill(climbs, rows, lattices.corners)
     edits = patch.edits(probes.corners, probes.contents)
     edits = Edits(edits.positions.view(len(rows), -1, patch.count), edits.colors.reshape(len(rows), -1, patch.count, 3))
-    promises = lattices.gains(arena, rows, Edits.empty(len(rows)), edits, climbs.loss)
+    promises = lattices.gains(arena, rows, Edits.empty(len(rows), 0, arena.device), edits, climbs.loss)
     ranks = promises.argsort(1, descending=True)[:, :BEST_PROBES]
-    return [probes[torch.arange(len(rows)) * promises.shape[1] + rank] for rank in ranks.T]
+    return [probes[row_numbers(rows) * promises.shape[1] + rank] for rank in ranks.T]
 
 
 def _guesses(climbs: Climbs, rows: Tensor) -> list[Patches]:
     corners = climbs.arena.patch.random_corners(len(rows) * GUESSES, climbs.arena.generator)
     guesses = _fill(climbs, rows, corners.view(len(rows), GUESSES, 2))
-    return [guesses[column] for column in torch.arange(len(corners)).view(-1, GUESSES).T]
+    return [guesses[column] for column in row_numbers(corners).view(-1, GUESSES).T]
 
 
 def _noise(climbs: Climbs, count: int) -> Tensor:
     """Random contents in corner colours. Half of the patches use only black and white."""
     side, generator = climbs.arena.patch.side, climbs.arena.generator
-    draws = torch.rand(count, 3, side, side, generator=generator).round()
-    return torch.where(torch.rand(count, 1, 1, 1, generator=generator) < 0.5, draws[:, :1], draws)
+    draws = uniform(generator, count, 3, side, side).round()
+    return torch.where(uniform(generator, count, 1, 1, 1) < 0.5, draws[:, :1], draws)

@@ -15,6 +15,8 @@ It is multiplied by `DISCOUNT`, and counts `PRIOR_TRIALS` extra trials without a
 
 
 class Bandit:
+    """Its few numbers stay on the CPU, since Python reads them in every step. Arms are drawn on the device."""
+
     def __init__(self, priors: Tensor, generator: torch.Generator) -> None:
         """`priors` has a weight for each arm. The first arm must be the one that works on undefended models."""
         self._priors, self._generator = priors / priors.sum(), generator
@@ -30,10 +32,12 @@ class Bandit:
         return self._first.lerp(self._shares, self.exploration) if self._first_is_best else self._shares
 
     def draw(self, *shape: int) -> Tensor:
-        return torch.multinomial(self.shares, torch.Size(shape).numel(), True, generator=self._generator).view(shape)
+        shares = self.shares.to(self._generator.device)
+        return torch.multinomial(shares, torch.Size(shape).numel(), True, generator=self._generator).view(shape)
 
     def reward(self, arms: Tensor, rewards: Tensor) -> None:
         """Update the shares from the rewards of these arms. Rewards must not be negative, and may have any scale."""
+        arms, rewards = arms.cpu(), rewards.cpu()
         self._sums.index_add_(0, arms, rewards)
         self._counts += arms.bincount(minlength=len(self._counts))
         kept = (MAX_TRIALS / self._counts).clamp(max=1)

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits, row_numbers
+from robustbench_clo.core.randomness import uniform
 from robustbench_clo.search.arena import Arena
+from robustbench_clo.search.best_edits import last_per_row
 
 from .loss import SoftMargin
 
@@ -40,9 +42,9 @@ class BoundaryDistance(SoftMargin):
         super().__init__(arena)
         count, rows = len(arena.labels), arena.open()
         self._guides, self._classes = arena.images.clone(), arena.labels.clone()
-        self._steps = torch.full((count,), 0.05)
+        self._steps = arena.images.new_full((count,), 0.05)
         """How far a trial must lower the blend to count as better. One pass then suffices to reject a trial."""
-        blends = torch.full((count,), UNGUIDED)
+        blends = torch.full_like(self._steps, UNGUIDED)
         tries = min(MAX_GUIDES, 1 + int(GUIDES_SHARE * arena.queries / 2))
         for attempt in range(max(tries, int(SEARCH_SHARE * arena.queries))):
             if not len(seeking := rows[(blends[rows] == UNGUIDED) | (attempt < tries)]):
@@ -53,11 +55,11 @@ class BoundaryDistance(SoftMargin):
             kept = seeking[nearer]
             blends[kept], self._guides[kept], self._classes[kept] = found[nearer], guides[nearer], classes[nearer]
         _try_random_edits(arena, blends == UNGUIDED)
-        self.clean_logits = self._as_logits(torch.arange(count), blends)
+        self.clean_logits = self._as_logits(row_numbers(blends), blends)
         self.best_logits = self.clean_logits.clone()
         rows = arena.open()
         if len(rows := rows[(arena.best.positions[rows] != UNUSED).any(1)]):
-            self.best_logits[rows] = self.logits(rows, arena.best[rows], torch.full((len(rows),), torch.inf))
+            self.best_logits[rows] = self.logits(rows, arena.best[rows], blends.new_full((len(rows),), torch.inf))
 
     def against_all(self, rows: Tensor, logits: Tensor) -> Tensor:
         return -logits.gather(1, self._classes[rows, None])[:, 0]
@@ -66,30 +68,31 @@ class BoundaryDistance(SoftMargin):
         images = edits.canonical().paint(self._arena.images, rows)
         blends = self._lowest_blends(rows, images, self._guides[rows], to_beat)
         # The step adapts so that about one trial in ten is accepted.
-        self._steps[rows] = (self._steps[rows] * torch.where(blends < to_beat, 1.3, 0.97)).clamp(FINEST, 0.05)
+        steps, last = self._steps[rows] * torch.where(blends < to_beat, 1.3, 0.97), last_per_row(rows)
+        self._steps[rows[last]] = steps[last].clamp(FINEST, 0.05)
         return self._as_logits(rows, blends)
 
     def choose_rivals(self, rows: Tensor) -> None:
         """Do nothing, since the guide's class is the only rival."""
 
     def _as_logits(self, rows: Tensor, blends: Tensor) -> Tensor:
-        logits = torch.full((len(rows), self._arena.clean_logits.shape[1]), -2.0)
+        logits = blends.new_full((len(rows), self._arena.clean_logits.shape[1]), -2.0)
         return logits.scatter(1, self._classes[rows, None], -blends[:, None])
 
     def _draw_guides(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """A guide for each row, and its class: another image whose label would be a success, or else a mosaic."""
         arena, predicted = self._arena, self._arena.clean_logits.argmax(1)
         suitable = self._is_success(rows[:, None], predicted.expand(len(rows), -1))
-        merit, others = (suitable + torch.rand(suitable.shape, generator=arena.generator)).max(1)
-        is_mosaic = (merit < 1) | (torch.rand(len(rows), generator=arena.generator) < MOSAIC_SHARE)
+        merit, others = (suitable + uniform(arena.generator, *suitable.shape)).max(1)
+        is_mosaic = (merit < 1) | (uniform(arena.generator, len(rows)) < MOSAIC_SHARE)
         guides = torch.where(is_mosaic.view(-1, 1, 1, 1), self._mosaics(len(rows)), arena.images[others])
         return guides, predicted[others]
 
     def _mosaics(self, count: int) -> Tensor:
         """Grids of random colours with cells of any size, since fine noise nearly always gets the same label."""
         generator, size = self._arena.generator, self._arena.images.shape[2:]
-        cells = [round(side ** float(torch.rand((), generator=generator))) for side in size]
-        return F.interpolate(torch.rand(count, 3, *cells, generator=generator), size)
+        cells = [round(side ** float(uniform(generator))) for side in size]
+        return F.interpolate(uniform(generator, count, 3, *cells), size)
 
     def _is_success(self, rows: Tensor, labels: Tensor) -> Tensor:
         targets = self._arena.targets
@@ -103,7 +106,7 @@ class BoundaryDistance(SoftMargin):
         steps, unknown = self._steps[rows], to_beat.isinf()
         start = torch.where(unknown, 1, to_beat)
         succeeds_at, fails_at, jumps = start.clone(), torch.full_like(start, -1), torch.where(unknown, 0.5, steps)
-        active = torch.arange(len(rows))
+        active = row_numbers(rows)
         while len(active):
             lower = (succeeds_at - jumps)[active]
             blends = torch.where(fails_at[active] < 0, lower * (lower >= FINEST), (succeeds_at + fails_at)[active] / 2)
@@ -122,4 +125,4 @@ def _try_random_edits(arena: Arena, images: Tensor) -> None:
         positions = arena.region.draw((len(rows), count), generator)
         if arena.threat.kind == "patch":
             positions = arena.patch.positions(arena.patch.random_corners(len(rows), generator))
-        arena.logits(rows, Edits(positions, torch.rand(len(rows), count, 3, generator=generator).round()))
+        arena.logits(rows, Edits(positions, uniform(generator, len(rows), count, 3).round()))

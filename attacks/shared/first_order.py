@@ -29,7 +29,7 @@ def first_order_step(arena: Arena, passes: int) -> None:
 
         if not len(rows := arena.open(PASSES_PER_RIVAL)):
             return
-        clean, gradients = arena.gradients(rows, Edits.empty(len(rows)), margin)
+        clean, gradients = arena.gradients(rows, Edits.empty(len(rows), 0, arena.device), margin)
         colors = (gradients < 0).float()
         gains = (gradients * (arena.images[rows] - colors)).sum(1) * arena.region.mask
         positions = _best_positions(arena, gains)

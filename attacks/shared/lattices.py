@@ -8,6 +8,7 @@ from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.logits import Loss
+from robustbench_clo.core.randomness import uniform
 from robustbench_clo.search.arena import Arena
 
 MAX_PROBES_A_SIDE = 32
@@ -36,17 +37,20 @@ class Lattices:
 
         `through` gives each lattice a (y, x) that one of its probes must lie on.
         """
-        size = torch.tensor(arena.images.shape[2:])
+        size, device = torch.tensor(arena.images.shape[2:]), arena.device
         places = size - side + 1
         probes = (places / max(side, distance)).long().clamp(1, MAX_PROBES_A_SIDE)
         spacing = places / probes
         shifts = torch.arange(lattices)[:, None] * R2_SEQUENCE
-        offsets = (torch.rand(rows, 1, 2, generator=arena.generator) + shifts) % 1
+        offsets = (uniform(arena.generator, rows, 1, 2) + shifts.to(device)) % 1
         if through is not None:
-            offsets = (through + 0.5) / spacing % 1
-        starts = [(torch.arange(int(probes[axis])) + offsets[..., axis, None]) * spacing[axis] for axis in (0, 1)]
-        ys, xs = (starts[axis].long().minimum(places[axis] - 1) for axis in (0, 1))
-        return cls(ys, xs, spacing, side, size)
+            offsets = (through + 0.5) / spacing.to(device) % 1
+
+        def starts(axis: int) -> Tensor:
+            steps = torch.arange(int(probes[axis]), device=device) + offsets[..., axis, None]
+            return (steps * spacing[axis]).long().clamp(max=int(places[axis]) - 1)
+
+        return cls(starts(0), starts(1), spacing, side, size)
 
     @property
     def corners(self) -> Tensor:
@@ -69,11 +73,13 @@ class Lattices:
     def _covered(self, starts: Tensor, axis: int, cells: int) -> Tensor:
         """Weights along one axis, which are 1 for the tokens that hold a part of the probe."""
         first, last = ((starts[..., None] + offset) * cells // self.size[axis] for offset in (0, self.side - 1))
-        return ((torch.arange(cells) >= first) & (torch.arange(cells) <= last)).float()
+        tokens = torch.arange(cells, device=starts.device)
+        return ((tokens >= first) & (tokens <= last)).float()
 
     def _nearest(self, starts: Tensor, axis: int, cells: int) -> Tensor:
         """Flat-topped weights along one axis, which assign the cells of the arena's map to the nearest probe."""
-        distances = torch.arange(cells) * self.size[axis] / cells - (starts[..., None] + (self.side - 1) / 2)
+        pixels = torch.arange(cells, device=starts.device) * self.size[axis] / cells
+        distances = pixels - (starts[..., None] + (self.side - 1) / 2)
         return torch.exp(-((distances / (0.55 * self.spacing[axis])) ** 4))
 
 

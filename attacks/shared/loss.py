@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from robustbench_clo.core.edits import Edits
+from robustbench_clo.core.randomness import uniform
 from robustbench_clo.search.arena import Arena
 
 SOFTNESS = 0.05
@@ -43,7 +44,7 @@ class SoftMargin:
         if arena.targets is None:
             scores = arena.clean_logits[rows].scatter(1, arena.labels[rows, None], -torch.inf)
             nearest = scores.topk(min(NEAREST_RIVALS, scores.shape[1] - 1)).indices
-            draws = torch.rand(2, len(rows), 1, generator=arena.generator)
+            draws = uniform(arena.generator, 2, len(rows), 1)
             rivals = nearest.gather(1, (nearest.shape[1] * draws[0] ** 1.5).long())
             share = 0.5 * (arena.passes[rows, None] / SINGLE_RIVAL_AFTER - 1).clamp(0, 1)
             only = torch.full_like(scores, -torch.inf).scatter(1, rivals, 0)

@@ -5,6 +5,8 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from robustbench_clo.core.randomness import uniform
+
 
 class Palette(IntEnum):
     CORNER = 0
@@ -34,15 +36,16 @@ def draw_colors(clean: Tensor, palettes: Tensor, grey_share: float, generator: t
     """
     kind = palettes[..., None, None]
     per_pixel = (kind == Palette.CORNERS) | (kind == Palette.MIXED)
-    shared = torch.rand(*clean.shape[:-2], 1, 5, generator=generator)
-    draws = torch.where(per_pixel, torch.rand(clean.shape, generator=generator), shared[..., :3])
+    shared = uniform(generator, *clean.shape[:-2], 1, 5)
+    draws = torch.where(per_pixel, uniform(generator, *clean.shape), shared[..., :3])
     under = torch.where(per_pixel, clean, clean[..., :1, :])
     # A lone pixel gains most from the colour farthest from its own. A group also gains from contrast within it.
     randomness = torch.where(per_pixel | (kind >= Palette.MEDIUM), 1.2, 0.1)
     grey = under.mean(-1, keepdim=True) < 0.5 + randomness * (draws[..., :1] - 0.5)
     colored = under < 0.5 + randomness.clamp(min=0.8) * (draws - 0.5)
     corners = torch.where(shared[..., 3:4] < grey_share, grey, colored).float()
-    shift = torch.lerp(SHIFTS[kind, 0], SHIFTS[kind, 1], shared[..., 4:])
+    smallest, largest = SHIFTS.to(kind.device)[kind].unbind(-1)
+    shift = smallest.lerp(largest, shared[..., 4:])
     colors = (clean + shift * (2 * corners - 1)).clamp(0, 1)
     near_corners = corners + (0.5 - corners) * (0.1 + 0.35 * shared[..., 4:])
     colors = torch.where(kind == Palette.NEAR_CORNER, near_corners, colors)

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import torch
 
+from robustbench_clo.core.edits import row_numbers
 from robustbench_clo.search.arena import Arena
 
 GROWTH = 0.7
@@ -14,7 +15,7 @@ FEWEST_PASSES, SMALLEST_SHARE = 50, 1 / 8
 
 class Promise:
     def __init__(self, arena: Arena, fewest_passes: int = FEWEST_PASSES) -> None:
-        rows = torch.arange(len(arena.labels))
+        rows = row_numbers(arena.labels)
         self._arena, self._earliest = arena, max(fewest_passes, SMALLEST_SHARE * arena.queries)
         self._clean = arena.margins_of(rows, arena.clean_logits)
         self._margins = arena.best_margin.repeat(2, 1)

@@ -33,9 +33,9 @@ class Edits:
     colors: Tensor
 
     @classmethod
-    def empty(cls, count: int, slots: int = 0) -> Edits:
+    def empty(cls, count: int, slots: int = 0, device: torch.device | None = None) -> Edits:
         """Make `count` edits that change nothing."""
-        return cls(torch.full((count, slots), UNUSED), torch.zeros(count, slots, 3))
+        return cls(torch.full((count, slots), UNUSED, device=device), torch.zeros(count, slots, 3, device=device))
 
     @classmethod
     def between(cls, clean: Tensor, images: Tensor, slots: int) -> tuple[Tensor, Edits]:
@@ -62,6 +62,10 @@ class Edits:
             positions, colors = positions.gather(1, used_first), colors.take_along_dim(used_first[..., None], 1)
         self.positions[rows], self.colors[rows] = positions, colors
 
+    def to(self, device: torch.device | str) -> Edits:
+        """Return these edits on a device."""
+        return Edits(self.positions.to(device), self.colors.to(device))
+
     def followed_by(self, later: Edits) -> Edits:
         """Append to each edit the slots of the same row of `later`."""
         return Edits(torch.cat([self.positions, later.positions], 1), torch.cat([self.colors, later.colors], 1))
@@ -82,6 +86,16 @@ class Edits:
         where = edit * canvas.shape[1] * canvas.shape[2] + self.positions[edit, slot]
         canvas.view(-1, 3)[where.to(images.device)] = self.colors[edit, slot].to(images.device)
         return canvas.permute(0, 3, 1, 2)
+
+
+def corner_colors(indices: Tensor) -> Tensor:
+    """The colours [..., 3] of these `CORNERS`, on the indices' device."""
+    return CORNERS.to(indices.device)[indices]
+
+
+def row_numbers(values: Tensor) -> Tensor:
+    """0, 1, 2 and so on for each row of a tensor, on its device."""
+    return torch.arange(len(values), device=values.device)
 
 
 def to_bytes(values: Tensor) -> Tensor:

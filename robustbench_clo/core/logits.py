@@ -16,6 +16,11 @@ def margin(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -torch.inf).amax(1)
 
 
+def goal_margin(logits: Tensor, rows: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+    """How far the logits of these rows are from a wrong label, or from their target. Below zero it is reached."""
+    return margin(logits, labels[rows]) if targets is None else -margin(logits, targets[rows])
+
+
 def with_top_class(scores: Tensor, winners: Tensor) -> Tensor:
     """Raise each row's score for its class in `winners` above all the others.
 
@@ -51,3 +56,8 @@ def finite(logits: Tensor) -> Tensor:
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes the indices of some images and their logits, and returns one loss for each image."""
+
+
+def loss_of(loss: Loss, rows: Tensor) -> Callable[[Tensor], Tensor]:
+    """The loss of these rows as a function of their logits, which may lie on another device."""
+    return lambda logits: loss(rows, logits.to(rows.device))

@@ -1,4 +1,4 @@
-"""Seeds and inspects the global random generators, which random models and other libraries' attacks use."""
+"""Draws random numbers, and seeds and inspects the global generators, which random models and other libraries use."""
 
 import pickle
 import random
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 
 @contextmanager
@@ -24,6 +25,16 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    """Draw values in [0, 1) on the generator's device."""
+    return torch.rand(shape, generator=generator, device=generator.device)
+
+
+def integers(generator: torch.Generator, *shape: int, low: int = 0, high: int) -> Tensor:
+    """Draw integers from `low` to `high - 1` on the generator's device."""
+    return torch.randint(low, high, shape, generator=generator, device=generator.device)
 
 
 def fresh_seed() -> int:

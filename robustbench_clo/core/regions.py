@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.randomness import integers
 from robustbench_clo.core.types import Size
 
 
@@ -20,8 +21,8 @@ class Region:
     """[height, width], true where a pixel may change."""
 
     @classmethod
-    def whole(cls, size: Size | torch.Size) -> Region:
-        return cls(torch.ones(size, dtype=torch.bool))
+    def whole(cls, size: Size | torch.Size, device: torch.device | None = None) -> Region:
+        return cls(torch.ones(size, dtype=torch.bool, device=device))
 
     @classmethod
     def from_text(cls, text: str, size: Size) -> Region:
@@ -56,7 +57,7 @@ class Region:
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Uniformly random positions inside it."""
-        return self.positions[torch.randint(len(self.positions), shape, generator=generator)]
+        return self.positions[integers(generator, *shape, high=len(self.positions))]
 
     def coverage(self, side: int) -> Tensor:
         """For each top left corner of a square, the share of the square that lies inside the region."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.errors import CloBenchError
+from robustbench_clo.core.randomness import integers
 from robustbench_clo.core.regions import Region
 from robustbench_clo.core.types import Budgets
 
@@ -80,10 +81,14 @@ class Patch:
         """The number of vertical and of horizontal positions that the square can take."""
         return torch.tensor(self.size) - self.side + 1
 
+    def within(self, corners: Tensor) -> Tensor:
+        """Clamp top left corners [edits, 2], so that the squares lie inside the image."""
+        return corners.clamp(min=0).minimum(self.places.to(corners.device) - 1)
+
     def fits(self, positions: Tensor) -> Tensor:
         """Tell which rows of `Edits.positions` lie within one square."""
         if not positions.shape[1]:
-            return torch.ones(len(positions), dtype=torch.bool)
+            return positions.new_ones(len(positions), dtype=torch.bool)
         filled = torch.where(positions == UNUSED, positions.amax(1, keepdim=True), positions)
         low, high = torch.stack([filled // self.size[1], filled % self.size[1]]).aminmax(dim=2)
         return (high - low < self.side).all(0) & _inside(self.region, positions)
@@ -107,7 +112,7 @@ class Patch:
         if self.region:
             drawn = torch.multinomial(self._corner_weights.flatten(), count, True, generator=generator)
             return torch.stack(torch.unravel_index(drawn, self._corner_weights.shape), 1)
-        return torch.stack([torch.randint(int(places), (count,), generator=generator) for places in self.places], 1)
+        return torch.stack([integers(generator, count, high=int(places)) for places in self.places], 1)
 
     @cached_property
     def _corner_weights(self) -> Tensor:
@@ -117,7 +122,7 @@ class Patch:
 
     def positions(self, corners: Tensor) -> Tensor:
         """Return the positions [edits, side²] of the squares with these top left corners [edits, 2], as (y, x)."""
-        y, x = (corners[..., None] + torch.arange(self.side)).unbind(1)
+        y, x = (corners[..., None] + torch.arange(self.side, device=corners.device)).unbind(1)
         return (y[:, :, None] * self.size[1] + x[:, None]).flatten(1)
 
     def edits(self, corners: Tensor, contents: Tensor) -> Edits:
@@ -141,6 +146,13 @@ class Patch:
 
 
 Threat = Pixels | Patch
+
+
+def on_device(threat: Threat, device: torch.device) -> Threat:
+    """The threat for edits that lie on this device."""
+    if threat.region is None or threat.region.mask.device == device:
+        return threat
+    return replace(threat, region=Region(threat.region.mask.to(device)))
 
 
 def _inside(region: Region | None, positions: Tensor) -> Tensor | bool:

@@ -20,7 +20,7 @@ from robustbench_clo.records.record import Record
 from robustbench_clo.runtime.devices import exact_fp32
 from robustbench_clo.runtime.engine import Engine
 from robustbench_clo.search.arena import Arena
-from robustbench_clo.search.protocols import Attack, load_attack
+from robustbench_clo.search.protocols import Attack, Traits, load_attack
 from robustbench_clo.search.verifier import (
     TrialVote,
     UnmaskedVerifier,
@@ -81,19 +81,19 @@ class Sweep:
         def report_budget(share: float) -> None:
             report((len(by_budget) + share) / len(self.threats))
 
-        arena = None
+        arena, device = None, tuned.device if Traits.of(self.attack).on_device else "cpu"
         for threat in self.threats:
             # The seed does not depend on the model, so that two models face the same random edits.
             seed = seed_of(self.seed, batch.indices[0], threat.shape)
-            generator, previous = torch.Generator().manual_seed(seed), arena if self.adapts(task) else None
+            generator, previous = torch.Generator(device).manual_seed(seed), arena if self.adapts(task) else None
             patch = self.trained.get(threat)
             arena = Arena(search_verifier, tuned, threat, self.queries, generator, previous, report_budget, patch)
             if self.skip_certified and certified:
-                arena.counter.attacked &= ~certified[threat]
+                arena.counter.attacked &= ~certified[threat].to(device)
             with seeded(seed_of(seed), tuned.device), exact_fp32(tuned.device):  # also in backward passes
                 self._attack(arena)
             # The edits are verified again, so that an attack cannot affect the records by changing its arena.
-            scores = verifier.replay(torch.arange(len(batch.labels)), arena.best, threat)
+            scores = verifier.replay(torch.arange(len(batch.labels)), arena.best.to("cpu"), threat)
             now = time.perf_counter()
             inherited = [record.broken for record in by_budget[-1]] if previous else [False] * len(scores)
             same_scale = search_verifier is verifier
@@ -163,17 +163,17 @@ def _records(
     seconds: float,
 ) -> list[Record]:
     """Build one budget's records. `inherited` marks the images that a smaller budget has already broken."""
-    best, clean = arena.best, verifier.clean_logits
+    best, clean, counter = arena.best.to("cpu"), verifier.clean_logits, arena.counter
+    passes, found_at, margins = arena.passes.cpu(), counter.found_at.cpu(), arena.best_margin.cpu()
     positions, colors = best.positions.numpy(), to_bytes(best.colors).numpy()
     broken = (clean.argmax(1) == batch.labels) & (scores.argmax(1) != batch.labels)
-    shares = (arena.passes + 1) / (arena.passes + 1).sum()
-    late_gains = arena.counter.midway_margin - arena.best_margin
+    shares = (passes + 1) / (passes + 1).sum()
+    late_gains = counter.midway_margin.cpu() - margins
     # If only the final verification shows a success, it counts as found at the last pass.
-    is_known = (arena.counter.found_at > 0) | torch.tensor(inherited)
-    found_at = torch.where(is_known, arena.counter.found_at, arena.passes.clamp(min=1))
+    found_at = torch.where((found_at > 0) | torch.tensor(inherited), found_at, passes.clamp(min=1))
     if not same_scale:
         # The search saw logits, and the records may hold probabilities or votes.
-        scale = verifier.margins(torch.arange(len(scores)), scores) / arena.best_margin
+        scale = verifier.margins(torch.arange(len(scores)), scores) / margins
         late_gains *= scale.nan_to_num(0, 0, 0).abs()
     return [
         Record(
@@ -185,11 +185,11 @@ def _records(
             attacked_scores=scores[row].numpy(),
             positions=positions[row][positions[row] != UNUSED].tolist(),
             colors=colors[row][positions[row] != UNUSED].ravel().tolist(),
-            passes=int(arena.passes[row]),
+            passes=int(passes[row]),
             found_at=int(found_at[row]) if broken[row] else None,
             late_gain=max(0.0, float(late_gains[row])),
             seconds=seconds * float(shares[row]),
-            stage=arena.counter.found_in[row] if broken[row] else "",
+            stage=counter.found_in[row] if broken[row] else "",
             target=None if verifier.targets is None else int(verifier.targets[row]),
         )
         for row, index in enumerate(batch.indices)

@@ -82,7 +82,7 @@ class Engine:
 
     @torch.no_grad()
     def logits(self, images: Tensor, rows: Tensor | None = None, edits: Edits | None = None) -> Tensor:
-        """Return logits on the CPU for `images[rows]` under canonical edits, which are applied one batch at a time."""
+        """Return the logits of `images[rows]` under canonical edits, on the rows' device or else on the CPU."""
         rows = torch.arange(len(images)) if rows is None else rows
         edits = Edits.empty(len(rows)) if edits is None else edits
 
@@ -90,18 +90,18 @@ class Engine:
             parts = self.padded_batches(len(rows))
             return [self.averaged(edits[part].paint(images, rows[part]))[:count] for part, count in parts]
 
-        return torch.cat(within_memory(run, self)).cpu()
+        return torch.cat(within_memory(run, self)).to(rows.device)
 
     @torch.enable_grad()
     def gradients_of(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """Return one batch's logits and the gradients of their loss, on the CPU and averaged over EOT samples."""
+        """Return one batch's logits and the gradients of their loss, on the device and averaged over EOT samples."""
         leaf = images.detach().requires_grad_()
         logits, gradients = [], torch.zeros_like(leaf)
         for _ in range(self.eot_samples):  # one at a time, to bound memory
-            logits.append(self.forward(leaf.clone()).cpu())
+            logits.append(self.forward(leaf.clone()))
             with explained("The model's gradients cannot be computed"):
                 gradients += torch.autograd.grad(loss(logits[-1]).sum(), leaf)[0].nan_to_num(0, 0, 0)
-        return torch.stack(logits).detach().mean(0), gradients.cpu() / self.eot_samples
+        return torch.stack(logits).detach().mean(0), gradients / self.eot_samples
 
     def batches(self, count: int) -> list[slice]:
         return batches(count, self.batch_size)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from robustbench_clo.core.edits import row_numbers
 from robustbench_clo.search.best_edits import BestEdits
 from robustbench_clo.search.verifier import Outcome
 
@@ -16,7 +17,7 @@ class PassCounter:
         self._best, self.attacked, self._report = best, attacked, report
         self.queries = self._all_queries = queries
         self.stage_name = ""
-        self.passes = torch.zeros(len(attacked), dtype=torch.long)
+        self.passes = torch.zeros_like(attacked, dtype=torch.long)
         self._before_stage, self.found_at = self.passes.clone(), self.passes.clone()
         self._limits = torch.full_like(self.passes, queries)
         self.found_in = [""] * len(attacked)
@@ -43,7 +44,7 @@ class PassCounter:
         """Spend passes on as many entries of `rows` as their images can afford, and return those entries' indices."""
         ranked, order = rows.sort(stable=True)
         occurrence = torch.empty_like(rows)
-        occurrence[order] = torch.arange(1, len(rows) + 1) - torch.searchsorted(ranked, ranked)
+        occurrence[order] = row_numbers(rows) + 1 - torch.searchsorted(ranked, ranked)
         paid = (occurrence * cost <= self.remaining()[rows]).nonzero()[:, 0]
         first_half = (2 * (self._before_stage + self.passes) <= self._all_queries) & (self.passes < self._limits)
         self.midway_margin = torch.where(first_half, self._best.margins, self.midway_margin)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from robustbench_clo.core.edits import Edits
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.hooks import hooked, run_until
-from robustbench_clo.core.logits import Loss
+from robustbench_clo.core.logits import Loss, loss_of
 from robustbench_clo.core.randomness import fresh_seed, seeded
 from robustbench_clo.models.defense_hooks import caches_slices, rearranges
 from robustbench_clo.models.identity import fixed_images
@@ -51,9 +51,9 @@ class ProbeLayer:
     def effects(self, images: Tensor, rows: Tensor, edits: Sequence[Edits], loss: Loss) -> Tensor:
         """The maps of `Arena.probe` for one batch. The first edits are the base. A batch that fails is halved."""
         painted = (each.paint(images, rows) for each in edits)
-        effects = self._effects(next(painted), painted, partial(loss, rows))
+        effects = self._effects(next(painted), painted, loss_of(loss, rows))
         if effects is not None or len(rows) == 1:
-            return torch.zeros(1, len(edits) - 1, *self.map_size) if effects is None else effects
+            return (torch.zeros(1, len(edits) - 1, *self.map_size) if effects is None else effects).to(rows.device)
         halves = slice(len(rows) // 2), slice(len(rows) // 2, None)
         return torch.cat([self.effects(images, rows[half], [each[half] for each in edits], loss) for half in halves])
 
@@ -68,7 +68,7 @@ class ProbeLayer:
                 features, gradient = self._linearise(images, loss)
             maps = [_spatial_sum((self._features(each, seed) - features).float() * gradient) for each in variants]
             if maps[0].shape == (len(images), *self.map_size):
-                return torch.stack(maps, 1).nan_to_num(0, 0, 0).cpu()
+                return torch.stack(maps, 1).nan_to_num(0, 0, 0)
         return None
 
     @torch.enable_grad()
@@ -80,7 +80,7 @@ class ProbeLayer:
             leaves.append(output.detach().requires_grad_())
             return leaves[0].clone()  # the next layer may work in place
 
-        total = loss(self._run(images, make_leaf).cpu()).sum()
+        total = loss(self._run(images, make_leaf)).sum()
         with explained("The layer has no gradient"):
             return leaves[0].detach(), torch.autograd.grad(total, leaves)[0]
 
@@ -121,7 +121,7 @@ class TokenProbe(ProbeLayer):
             seed, last = fresh_seed(), list[Tensor]()
             with seeded(seed, self.engine.device), torch.enable_grad(), Recording() as recording:
                 logits = self._run(images.detach().requires_grad_().clone(), keep)
-                total = loss(logits.cpu()).sum()
+                total = loss(logits).sum()
             if not recording.attentions:
                 return None
             with explained("The attention has no gradient"):
@@ -133,7 +133,7 @@ class TokenProbe(ProbeLayer):
                 with Isolating(recording.attentions) as isolating:
                     change = self._features(variant, seed) - last[0].detach()
                 maps.append(_spatial_sum(((change.float() * gradient).sum(2) + isolating.effects)[..., None]))
-            return torch.stack(maps, 1).nan_to_num(0, 0, 0).cpu()
+            return torch.stack(maps, 1).nan_to_num(0, 0, 0)
         return None
 
 

@@ -93,6 +93,8 @@ class Traits:
     """The class that it aims at if the user names no target."""
     effort: str | None = None
     """The effort level, if the user named one. The attack's passes are then not reduced on the 20-photo sample."""
+    on_device: bool = False
+    """True if it works with tensors on the model's device. Otherwise the arena keeps them on the CPU."""
 
     @classmethod
     def of(cls, attack: Attack) -> Traits:

@@ -11,7 +11,7 @@ from torch import Tensor
 from robustbench_clo.core.edits import UNUSED, Edits, luma, to_unit
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.files import seed_of
-from robustbench_clo.core.logits import finite, margin, with_top_class
+from robustbench_clo.core.logits import finite, goal_margin, margin, with_top_class
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.core.threats import Pixels, Threat
 from robustbench_clo.models.adapting import is_grey
@@ -92,9 +92,7 @@ class Verifier:
 
     def margins(self, rows: Tensor, logits: Tensor) -> Tensor:
         """How far logits are from the attacker's goal; below zero it is reached."""
-        if self.targets is None:
-            return margin(logits, self.labels[rows])
-        return -margin(logits, self.targets[rows])
+        return goal_margin(logits, rows, self.labels, self.targets)
 
 
 class UnmaskedVerifier(Verifier):

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from robustbench_clo.core.edits import UNUSED, Edits
+from robustbench_clo.core.edits import UNUSED, Edits, row_numbers
 from robustbench_clo.core.errors import CloBenchError, explained
 from robustbench_clo.core.randomness import seeded
 from robustbench_clo.models.defense_hooks import branches
@@ -56,7 +56,7 @@ def _tried_cost(engine: Engine, size: torch.Size, side: int) -> float | None:
 def corners_around(changes: Edits, size: torch.Size, side: int) -> Tensor:
     """The top left corner [changes, 2] of a square inside the image that holds each change."""
     places, unused = _places(changes, size[1]), changes.positions == UNUSED
-    corners = places.masked_fill(unused, max(size)).amin(2).minimum(torch.tensor(size)[:, None] - side)
+    corners = places.masked_fill(unused, max(size)).amin(2).minimum(places.new_tensor(size)[:, None] - side)
     if ((places - corners[..., None] >= side) & ~unused).any():
         raise CloBenchError(f"An attack screened a change that does not fit a square of {side}×{side}.")
     return corners.T
@@ -81,9 +81,9 @@ class Windows:
 
     def _contents(self) -> Tensor:
         """A copy of what the base images show in the squares, as [images, squares, 3, side, side]."""
-        y, x = (self._corners[..., None] + torch.arange(self._side)).unbind(2)
-        images = torch.arange(len(self._images))[:, None, None, None]
-        return self._images.movedim(1, 3)[images, y[..., None], x[:, :, None]].movedim(4, 2).cpu()
+        y, x = (self._corners[..., None] + torch.arange(self._side, device=self._corners.device)).unbind(2)
+        images = row_numbers(self._corners)[:, None, None, None]
+        return self._images.movedim(1, 3)[images, y[..., None], x[:, :, None]].movedim(4, 2).to(y.device)
 
     @property
     def base_logits(self) -> Tensor:

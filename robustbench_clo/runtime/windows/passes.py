@@ -43,8 +43,8 @@ class WindowedPass:
         if not isinstance(output, Windowed):
             raise CloBenchError("The model's output does not follow from operations that windows can repeat.")
         if is_first:
-            self.base_logits = output.data.cpu()
-        return output.variants.values.reshape(*contents.shape[:2], -1).cpu()
+            self.base_logits = output.data.to(contents.device)
+        return output.variants.values.reshape(*contents.shape[:2], -1).to(contents.device)
 
     @property
     def cost(self) -> float:
