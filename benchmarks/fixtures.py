@@ -5,7 +5,12 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import datasets
+import numpy as np
+import timm
 import torch
+from PIL import Image
+from torchvision.datasets import ImageFolder
 
 import robustbench_clo as clo
 from robustbench_clo.core.files import key_of
@@ -31,6 +36,33 @@ def image_folder(root: Path, cifar: Path, count: int) -> Path:
         lines.append(f"{name}/{row}.png,{name}")
     (folder / "labels.csv").write_text("\n".join(lines))
     return folder
+
+
+@cache
+def arrays(root: Path, cifar: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The images of `image_folder` as one array, and their labels."""
+    pictures, labels = zip(*ImageFolder(image_folder(root, cifar, count)), strict=True)
+    return np.stack(pictures), np.array(labels)
+
+
+def npz_file(root: Path, cifar: Path, count: int) -> Path:
+    images, labels = arrays(root, cifar, count)
+    np.savez_compressed(file := root / f"images-{count}.npz", images=images, labels=labels)
+    return file
+
+
+def saved_dataset(root: Path, cifar: Path, count: int) -> Path:
+    images, labels = arrays(root, cifar, count)
+    dataset = datasets.Dataset.from_dict({"image": list(map(Image.fromarray, images)), "label": labels})
+    dataset.save_to_disk(folder := root / f"saved-{count}")
+    return folder
+
+
+def checkpoint(root: Path, name: str) -> Path:
+    """A timm model's weights, as a training script under `DataParallel` saves them."""
+    weights = timm.create_model(name, pretrained=True).state_dict()
+    torch.save({"epoch": 1, "state_dict": {f"module.{key}": each for key, each in weights.items()}}, root / "last.pt")
+    return root / "last.pt"
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Every attack, defense, measure, curriculum, loader and report, by API and command line, small and ten times that."""
+"""Every attack, defense, measure, curriculum, data form, model form and report, small and ten times that."""
 
 import os
 import re
@@ -15,11 +15,15 @@ from typing import Any
 import fixtures
 import loops
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import torch
 from common import Bench, Measurement, images_of, main, print_table, seconds
+from exports import exported
 from sklearn.neighbors import NearestNeighbors
+from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 import robustbench_clo as clo
 from robustbench_clo.hardness.images import image_features
@@ -52,6 +56,8 @@ class Case:
     """Seconds, for the size and what the API returned."""
     suffix: str = ""
     """Of --out."""
+    has_command: bool = True
+    """False if an option is a Python object."""
 
 
 def arguments(options: dict[str, Any]) -> list[str]:
@@ -87,8 +93,9 @@ def report(bench: Bench, title: str, cases: Iterator[Case]) -> None:
         forget_scores()
         api = seconds(lambda: found.append(getattr(clo, case.command)(**options, out=fresh(case.suffix))))
         forget_scores()
-        command = seconds(partial(run_command, case.command, options | {"out": fresh(case.suffix)}))
-        return {"api": round(api, 3), "command": round(command, 2), "baseline": round(case.baseline(size, *found), 3)}
+        run = partial(run_command, case.command, options | {"out": fresh(case.suffix)})
+        command = round(seconds(run), 2) if case.has_command else None
+        return {"api": round(api, 3), "command": command, "baseline": round(case.baseline(size, *found), 3)}
 
     rows = []
     for case in cases:
@@ -199,25 +206,63 @@ def curricula(bench: Bench) -> None:
     report(bench, "Curricula", (Case(name, "train", 20, options[name], "shuffling", shuffled) for name in names))
 
 
-def blind(bench: Bench, dataset: Path, **options: Any) -> dict[str, Any]:
+def blind(bench: Bench, dataset: Any, **options: Any) -> dict[str, Any]:
     """An evaluation that is mostly reading."""
     model = fixtures.quick_model(Path(SCRATCH.name), bench.cifar.dataset)
     return {"model": model, "dataset": dataset, "attack": "npixel-random", "budget": 1, "device": "cpu"} | options
 
 
 def loaders(bench: Bench) -> None:
-    folder = partial(fixtures.image_folder, Path(SCRATCH.name), bench.cifar.dataset)
-    options = {
-        "folder": lambda size: blind(bench, folder(size)),
-        "CSV": lambda size: blind(bench, folder(size) / "labels.csv"),
-        "parquet": lambda size: blind(bench, bench.cifar.dataset, limit=size),
+    root, cifar = Path(SCRATCH.name), bench.cifar.dataset
+    folder, arrays = partial(fixtures.image_folder, root, cifar), partial(fixtures.arrays, root, cifar)
+    files = {
+        "folder": folder,
+        "CSV": lambda size: folder(size) / "labels.csv",
+        "parquet": lambda size: cifar,
+        "npz": partial(fixtures.npz_file, root, cifar),
+        "save_to_disk": partial(fixtures.saved_dataset, root, cifar),
+    }
+    objects = {
+        "arrays": arrays,
+        "DataLoader": lambda size: DataLoader(ImageFolder(folder(size), ToTensor()), 64, shuffle=True),
+        "DataFrame": lambda size: pd.DataFrame(ImageFolder(folder(size)).samples, columns=["path", "label"]),
     }
 
     def torchvision(size: int, found: Any) -> float:
         return seconds(lambda: [label for _, label in ImageFolder(folder(size))])
 
-    cases = (Case(name, "evaluate", 500, options[name], "one pass of ImageFolder", torchvision) for name in options)
-    report(bench, "Loaders", cases)
+    def options(make: Callable[[int], Any], size: int) -> dict[str, Any]:
+        return blind(bench, make(size), limit=size)
+
+    def cases() -> Iterator[Case]:
+        for name, make in (files | objects).items():
+            baseline = "one pass of ImageFolder", torchvision
+            yield Case(name, "evaluate", 500, partial(options, make), *baseline, has_command=name in files)
+
+    report(bench, "Loaders", cases())
+
+
+def models(bench: Bench) -> None:
+    """One ResNet-18 in each form, and transformers' ResNet-50, against the timm model of the same architecture."""
+    root, trial = Path(SCRATCH.name), {"attack": "npixel", "budget": 4, "queries": 20}
+    forms: dict[str, Callable[[], dict[str, Any]]] = {
+        "checkpoint": lambda: {"model": "resnet18", "checkpoint": fixtures.checkpoint(root, "resnet18")},
+        "torchvision": lambda: {"model": "torchvision:resnet18", "checkpoint": fixtures.checkpoint(root, "resnet18")},
+        "onnx": cache(lambda: {"model": exported("resnet18", 224, "onnx", root)}),
+        "pt2": cache(lambda: {"model": exported("resnet18", 224, "pt2", root)}),
+        "transformers": lambda: {"model": "transformers:microsoft/resnet-50"},
+    }
+    timm = {name: timed("evaluate", partial(on_photos, bench, name, **trial)) for name in ("resnet18", "resnet50")}
+
+    def options(form: str, size: int) -> dict[str, Any]:
+        return on_photos(bench, limit=size, **trial, **forms[form]())
+
+    def cases() -> Iterator[Case]:
+        for form in forms:
+            name = "resnet50" if form == "transformers" else "resnet18"
+            yield Case(form, "evaluate", 2, partial(options, form), f"timm's {name}", timm[name])
+
+    report(bench, "Models", cases())
 
 
 def reports(bench: Bench) -> None:
@@ -246,4 +291,4 @@ def memory(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, attacks, defenses, measures, curricula, loaders, reports, memory)
+    main(__doc__, attacks, defenses, measures, curricula, loaders, models, reports, memory)

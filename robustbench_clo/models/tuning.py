@@ -7,6 +7,7 @@ import copy
 import logging
 import math
 import timeit
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,6 +16,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.utils.weak import WeakIdKeyDictionary
 
 from robustbench_clo.core.edits import CORNERS, Edits
 from robustbench_clo.core.hooks import hooked
@@ -193,22 +195,23 @@ def _fold_batch_norm(engine: Engine, image: Tensor) -> None:
 
     Pairs are found by watching one pass, which also works for models that cannot be traced.
     """
-    conv_outputs: dict[int, tuple[nn.Module, Tensor]] = {}
-    pairs: list[tuple[Any, Any]] = []
-    calls: list[nn.Module] = []
+    makers = WeakIdKeyDictionary()  # weak, since a defense may run the network dozens of times in a pass
+    pairs: Counter[tuple[Any, Any]] = Counter()
+    calls: Counter[nn.Module] = Counter()
 
     def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        calls.append(module)
+        calls[module] += 1
         if isinstance(module, nn.Conv2d):
-            conv_outputs[id(output)] = module, output  # holding the output keeps its id unique
-        elif id(inputs[0]) in conv_outputs:
-            pairs.append((conv_outputs[id(inputs[0])][0], module))
+            makers[output] = module
+        elif inputs[0] in makers:
+            pairs[makers[inputs[0]], module] += 1
 
     names = {module: name for name, module in engine.module.named_modules()}
-    foldable = ("Conv2d", "Conv2dSame", "BatchNorm2d", "BatchNormAct2d")
-    with hooked((module for module in names if type(module).__name__ in foldable), after=watch):
-        engine.logits(image)
-    for conv, norm in pairs:
-        if calls.count(conv) == calls.count(norm) == 1 and norm.track_running_stats:
+    convs = [module for module in names if type(module).__name__ in ("Conv2d", "Conv2dSame")]
+    if norms := [module for module in names if type(module).__name__ in ("BatchNorm2d", "BatchNormAct2d")]:
+        with hooked(convs + norms, after=watch):
+            engine.logits(image)
+    for (conv, norm), count in pairs.items():
+        if count == calls[conv] == calls[norm] and norm.track_running_stats:
             engine.module.set_submodule(names[conv], fuse_conv_bn_eval(conv, norm))
             engine.module.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))

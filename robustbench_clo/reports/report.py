@@ -22,6 +22,8 @@ lazy from robustbench_clo.plotting.curves import success_figure
 lazy from robustbench_clo.reports.api import Leaderboard
 
 TABLE_FORMATS = ".csv", ".md", ".tex"
+type MaybeLeaderboard = Leaderboard | None
+"""A dataclass evaluates its annotations, which would import the plotting libraries. An alias is left alone."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +31,7 @@ class Report:
     """The result of `evaluate`. A notebook shows it as a table of models by budgets."""
 
     models: list[ModelReport]
-    leaderboard: Leaderboard | None = None
+    leaderboard: MaybeLeaderboard = None
     """With `board`, that board with these results on it. `models` then has an entry for each threat."""
 
     @cached_property

@@ -150,10 +150,15 @@ def probe_layer_of(engine: Engine, size: torch.Size) -> ProbeLayer | None:
 
 def _find_probe_layer(engine: Engine, size: torch.Size) -> ProbeLayer | None:
     # The identity makes the image itself the last candidate. Probing there uses the plain input gradient.
-    eager = replace(engine, module=nn.Sequential(nn.Identity(), engine.module), compiled=None, cuda_graphs=None)
+    eager = replace(
+        engine, module=nn.Sequential(identity := nn.Identity(), engine.module), compiled=None, cuda_graphs=None
+    )
     # A resumed run gets here with other images, so this must not depend on them or advance the random generators.
     image = fixed_images(size)[:1].to(engine.device)
-    candidates = _candidates(eager, image)[: 1 if rearranges(engine.module) else None]
+    clean, maps = (None, {}) if rearranges(engine.module) else _maps(eager, image.clone())
+    if clean is None or len(maps) == 1:  # only the image is left, which needs no trial
+        return ProbeLayer(eager, identity, size, 0.0) if engine.gradients else None
+    candidates = _candidates(eager, image, clean, maps)
     local = (layer for layer in reversed(candidates) if layer.reach <= MAX_REACH * math.sqrt(min(size)))
     last = candidates[1:][-1:]
     tokens = [
@@ -165,10 +170,9 @@ def _find_probe_layer(engine: Engine, size: torch.Size) -> ProbeLayer | None:
         return next((layer for layer in chain(tokens, local) if layer.works_on(image)), None)
 
 
-def _candidates(engine: Engine, image: Tensor) -> list[ProbeLayer]:
-    """Every layer that runs once and outputs a feature map, with how far a small change has spread there."""
+def _candidates(engine: Engine, image: Tensor, clean: Tensor, before: dict[nn.Module, Tensor]) -> list[ProbeLayer]:
+    """Each layer of the clean image's `_maps`, with how far a small change has spread there."""
     spot = image.shape[2] * 4 // 9, image.shape[3] * 5 // 9
-    clean, before = _maps(engine, image.clone())
     largest_effect, after, side = 0.0, before, 1
     # A filter may remove a lone pixel, and then only a block shows how far changes spread.
     for block in (1, min(5, 2 * (min(image.shape[2:]) // 8) + 1)):
