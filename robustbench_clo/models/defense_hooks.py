@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from robustbench_clo.core.errors import explained
 from robustbench_clo.core.threats import Threat
 from robustbench_clo.models.defended import core_of
+from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.models.modes import copy_if_possible, in_eval_mode, is_hooked
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Restrict
@@ -28,9 +29,9 @@ class SearchScores(nn.Module):
         return self.model.search_scores(images)
 
     @property
-    def is_output(self) -> bool:
-        """Whether the defense offers its own output as the scores, so that checking one checks both."""
-        return bool(self.model.search_scores == self.model.forward)
+    def covers_output(self) -> bool:
+        """Whether the output is these scores or comes from the same slices' logits, so that one check serves both."""
+        return type(self.model) in (Sliced, EarlyVote) or bool(self.model.search_scores == self.model.forward)
 
 
 def for_search(classifier: nn.Module) -> nn.Module:

@@ -47,12 +47,11 @@ def examine(original: Engine, image: Tensor) -> AttackerView:
     """Run the checks on `image` [1, 3, height, width] and on synthetic images, and remedy what they find."""
     images = torch.cat([image.cpu(), fixed_images(image.shape[2:])]).to(original.device)
     with seeded(0, original.device):
-        engine, (scores, random) = original, _scores_and_randomness(original, images)
-        if (smooth := for_search(original.module)) is not original.module:
-            engine = replace(original, module=smooth)
-            if not (isinstance(smooth, SearchScores) and smooth.is_output):
-                scores, varies = _scores_and_randomness(engine, images)
-                random |= varies
+        smooth = for_search(original.module)
+        engine = original if smooth is original.module else replace(original, module=smooth)
+        scores, random = _scores_and_randomness(engine, images)
+        if engine is not original and not (isinstance(smooth, SearchScores) and smooth.covers_output):
+            random |= _scores_and_randomness(original, images)[1]
         engine, flags = (engine, []) if isinstance(smooth, SearchScores) else _restore_logits(engine, images, scores)
         if not gives_gradients(engine, images[:2]):
             engine, restored = _restore_gradients(engine, images[:2], read_logits=not flags)

@@ -150,9 +150,8 @@ def probe_layer_of(engine: Engine, size: torch.Size) -> ProbeLayer | None:
 
 def _find_probe_layer(engine: Engine, size: torch.Size) -> ProbeLayer | None:
     # The identity makes the image itself the last candidate. Probing there uses the plain input gradient.
-    eager = replace(
-        engine, module=nn.Sequential(identity := nn.Identity(), engine.module), compiled=None, cuda_graphs=None
-    )
+    identity = nn.Identity()
+    eager = replace(engine, module=nn.Sequential(identity, engine.module), compiled=None, cuda_graphs=None)
     # A resumed run gets here with other images, so this must not depend on them or advance the random generators.
     image = fixed_images(size)[:1].to(engine.device)
     clean, maps = (None, {}) if rearranges(engine.module) else _maps(eager, image.clone())

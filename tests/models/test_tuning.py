@@ -38,6 +38,13 @@ def test_folding_removes_batch_norm_and_keeps_the_logits(name):
     assert torch.equal(original.logits(images), before)
 
 
+def test_a_network_that_runs_several_times_in_a_pass_is_folded(cnn):
+    original = Engine(Wrapped(lambda inner, images: inner(images) + inner(images.flip(3)), cnn).eval(), CPU, 4)
+    fast = build_engine(original, Plan(batch_size=4, fold=True), images := noise(4) / 255)
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in fast.module.modules())
+    assert torch.allclose(fast.logits(images), original.logits(images), atol=1e-3)
+
+
 class SharedConvolution(nn.Module):
     """The convolution also feeds the shortcut, so folding would change the function."""
 
