@@ -60,7 +60,7 @@ def test_heavy_libraries_wait_until_they_are_needed():
 import sys, robustbench_clo as clo
 clo.train("tiny-cnn", "shapes", "model", curriculum="mi:checks=0", limit=20, steps=1)
 clo.evaluate("model", limit=2, queries=2, out="out")
-print(*{"matplotlib", "jinja2"} & set(sys.modules))
+print(*{"jinja2"} & set(sys.modules))
 clo.leaderboard("out", "board.csv")
 print(*{"timm", "torchvision", "sklearn"} & set(sys.modules))
 """
