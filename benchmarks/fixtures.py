@@ -70,10 +70,10 @@ def many_runs(root: Path, cifar: Path, count: int) -> Path:
     """One real evaluation, stored as that of many models, each of which withstands other images."""
     report = clo.evaluate(quick_model(root, cifar), cifar, "standard", queries=20, limit=100, out=root / "run")
     [manifest], records, store = report.manifests, list(report.records()), Store(root / f"runs-{count}")
-    signature = Store(root / "run").signature(str(manifest.identity["model"]))
+    signature = Store(root / "run").signature(manifest.identity.model)
     for number in range(count):
         model = store.model_key(key_of(number), torch.from_numpy(signature))
-        identity = manifest.identity | {"model": model}
+        identity = manifest.identity.model_copy(update={"model": model})
         unit = manifest.units[0].model_copy(update={"key": key_of(identity, manifest.units[0].images_digest)})
         spared = set(random.Random(number).sample(unit.indices, 50))
         store.write_records(unit.key, [_unbroken(each) if each.index in spared else each for each in records])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits, row_numbers
-from robustbench_clo.core.randomness import integers, uniform
+from robustbench_clo.core.randomness import integers, uniform, weighted
 from robustbench_clo.search.arena import Arena
 
 from ..shared.bandit import Bandit
@@ -90,7 +90,7 @@ class Proposals:
         generator, size = self._arena.generator, self._image_size
         if region := self._arena.threat.region:
             weights = self._sensitivity[rows][:, self._cells_of(region.positions)]
-            positions = region.positions[torch.multinomial(weights, count, True, generator=generator)]
+            positions = region.positions[weighted(generator, weights, count)]
             return torch.stack(torch.unravel_index(positions, region.mask.shape), 2)
         cells = torch.multinomial(self._sensitivity[rows], count, True, generator=generator)
         within = uniform(generator, len(rows), count, 2)

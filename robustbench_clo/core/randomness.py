@@ -37,6 +37,16 @@ def integers(generator: torch.Generator, *shape: int, low: int = 0, high: int) -
     return torch.randint(low, high, shape, generator=generator, device=generator.device)
 
 
+def weighted(generator: torch.Generator, weights: Tensor, count: int) -> Tensor:
+    """Draw `count` indices, with replacement, for each row of weights.
+
+    On a GPU `multinomial` sums a long row in no fixed order, so the CPU draws, with a seed from the generator.
+    """
+    if generator.device.type != "cpu":
+        generator = torch.Generator().manual_seed(int(integers(generator, high=2**62)))
+    return torch.multinomial(weights.cpu(), count, True, generator=generator).to(weights.device)
+
+
 def fresh_seed() -> int:
     """Draw a seed from torch's global generator."""
     return int(torch.randint(2**62, ()))

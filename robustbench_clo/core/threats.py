@@ -13,7 +13,7 @@ from torch import Tensor
 
 from robustbench_clo.core.edits import UNUSED, Edits
 from robustbench_clo.core.errors import CloBenchError
-from robustbench_clo.core.randomness import integers
+from robustbench_clo.core.randomness import integers, weighted
 from robustbench_clo.core.regions import Region
 from robustbench_clo.core.types import Budgets
 
@@ -110,7 +110,7 @@ class Patch:
             torch.Size([4, 2])
         """
         if self.region:
-            drawn = torch.multinomial(self._corner_weights.flatten(), count, True, generator=generator)
+            drawn = weighted(generator, self._corner_weights.flatten(), count)
             return torch.stack(torch.unravel_index(drawn, self._corner_weights.shape), 1)
         return torch.stack([integers(generator, count, high=int(places)) for places in self.places], 1)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
+from robustbench_clo.core.errors import CloBenchError
+
 UNREPEATABLE = "The images differ each time they are read. Remove random transforms."
 CACHE_PIXELS, MIN_PIXELS_CHARGED = 6 * 2**20, 32**2
 """The cache holds about 30 MB. A tiny image is charged a minimum, for the memory of its Python object."""
@@ -53,21 +55,31 @@ class ImageSet:
         return replace(self, size=len(rows), label=lambda row: self.label(rows[row]), read=read, chosen=())
 
     def cached(self) -> ImageSet:
-        """Return the same image set with a cache of the first images that it reads."""
+        """Return the same image set with a cache of the first images that it reads.
+
+        An image that may vary comes from the cache only once a second reading has agreed with the first.
+        """
         kept: dict[int, tuple[str, Image.Image]] = {}
+        unconfirmed: set[int] = set()
         room = CACHE_PIXELS
 
         def read(rows: Sequence[int]) -> Iterator[tuple[str, Image.Image]]:
             nonlocal room
-            known = dict(kept)
+            known = {row: kept[row] for row in rows if row in kept and row not in unconfirmed}
             fresh = self.read([row for row in rows if row not in known])
             for row in rows:
                 name, picture = known.get(row) or next(fresh)
+                if row in unconfirmed:
+                    if picture.tobytes() != kept[row][1].tobytes():
+                        raise CloBenchError(UNREPEATABLE)
+                    unconfirmed.remove(row)
                 if row not in kept and (room := room - max(MIN_PIXELS_CHARGED, picture.width * picture.height)) >= 0:
                     kept[row] = name, picture
+                    if self.may_vary:
+                        unconfirmed.add(row)
                 yield name, picture
 
-        return self if self.may_vary else replace(self, read=read)
+        return replace(self, read=read)
 
 
 def from_names(names: Sequence[str]) -> tuple[list[str], list[int]]:

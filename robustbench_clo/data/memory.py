@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from robustbench_clo.core.errors import CloBenchError, explained
@@ -15,6 +16,8 @@ from robustbench_clo.data.image_set import ImageSet
 from robustbench_clo.data.values import as_classes, as_index, is_name, reader
 
 COMPARED = 32
+EARLY_BYTES = 2**26
+"""A Dataset makes an image with each label. So many bytes of them are kept for their first reading."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,16 @@ def open_items(name: str, size: int, parts_at: Callable[[int], Sequence[Any]], n
             image, label, *rest = parts_at(row)
         return image, label, *rest
 
+    early: dict[int, Tensor] = {}
+
     @cache
     def label(row: int) -> int:
-        return naming.renumber(row, as_index(item(row)[1], row))
+        image, found, *_ = item(row)
+        if isinstance(image, Tensor) and (len(early) + 1) * image.nbytes <= EARLY_BYTES:
+            early[row] = image.detach().clone()  # the Dataset may write to it again
+        return naming.renumber(row, as_index(found, row))
 
-    read = reader(lambda row: item(row)[0], size)
+    read = reader(lambda row: early.pop(row) if row in early else item(row)[0], size)
     first = item(0) if size else (None, None)
     if len(first) > 2:
         _refuse_row_numbers({row: item(row) for row in (0, size // 2, size - 1)})

@@ -31,6 +31,8 @@ class SearchScores(nn.Module):
     @property
     def covers_output(self) -> bool:
         """Whether the output is these scores or comes from the same slices' logits, so that one check serves both."""
+        if any(isinstance(layer, SearchScores) for layer in self.model.modules()):
+            return False  # an inner defense's output has been replaced too
         return type(self.model) in (Sliced, EarlyVote) or bool(self.model.search_scores == self.model.forward)
 
 

@@ -219,3 +219,24 @@ def test_train_inspect_and_verify_take_the_forms():
         clo.inspect(dataset, "mi")
         clo.evaluate(linear(8, 3), dataset, "npixel-random", budget=1, out=name)
         assert not clo.verify(name, linear(8, 3), dataset)[0].problems
+
+
+class Counted(data.Dataset):
+    """Writes each image into one buffer. With `turns`, that row's image changes after its first reading."""
+
+    def __init__(self, turns=None):
+        self.reads, self.turns, self.buffer = [0] * 300, turns, torch.zeros(3, 4, 4)
+
+    def __len__(self):
+        return len(self.reads)
+
+    def __getitem__(self, row):
+        self.reads[row] += 1
+        return self.buffer.fill_(row % 200 + (row == self.turns and self.reads[row] > 1)).div_(255), row % 2
+
+
+def test_a_dataset_makes_each_image_twice_and_both_must_agree():
+    clo.evaluate(linear(4), dataset := Counted(), "npixel-random", budget=1, mean=0, std=1)
+    assert set(dataset.reads[20:]) == {2}
+    with pytest.raises(clo.CloBenchError, match="random transforms"):
+        clo.evaluate(linear(4), Counted(turns=290), "npixel-random", budget=1, mean=0, std=1)

@@ -71,10 +71,11 @@ def test_a_compiled_model_is_recorded_too(cnn, monkeypatch):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("region", [None, (torch.arange(144) > 30).view(12, 12)])
 @pytest.mark.parametrize("budget", [2, "3x3"])
-def test_a_gpu_repeats_its_records(budget, cnn, data):
+def test_a_gpu_repeats_its_records(budget, region, cnn, data):
     for out in ("first", "second"):
-        clo.evaluate(cnn, data, "standard", budget=budget, queries=100, device="cuda", out=out)
+        clo.evaluate(cnn, data, "standard", budget=budget, queries=100, region=region, device="cuda", out=out)
     assert stored_records(Path("first")) == stored_records(Path("second"))
     assert not clo.verify("first", cnn, data, device="cpu")[0].problems
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torchvision.transforms import v2
-from toys import CPU, DEVICES, Function, Scripted, Wrapped, broken, noise, sealed, small_cnn
+from toys import CPU, DEVICES, Function, Scripted, Wrapped, broken, defended, noise, sealed, small_cnn
 
 import robustbench_clo as clo
 from robustbench_clo.core.edits import Edits
@@ -224,3 +224,23 @@ def test_a_generator_of_its_own_is_noticed_inside_a_library_layer(cnn, data):
 
     model = torch.nn.Sequential(v2.Lambda(partial(noisy, torch.Generator().manual_seed(0))), cnn)
     assert clo.evaluate(model, data, budget=1, queries=2, limit=4).rows[0].flags == ("random",)
+
+
+class NoisyOutput(nn.Module):
+    """Only its output is random, and not the scores that it offers to a search."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, images):
+        return self.network(images + 0.1 * torch.randn_like(images))
+
+    def search_scores(self, images):
+        return self.network(images)
+
+
+@pytest.mark.parametrize("defense", ["volumizer:grid=2", "volumizer:grid=2,vote=runoff", "patchcleanser:patch=2x2"])
+def test_randomness_is_found_behind_two_layers_of_search_scores(defense, cnn):
+    model = defended(defense, NoisyOutput(cnn))
+    assert "random" in examine(Engine(model, CPU, 8), noise(1) / 255).flags

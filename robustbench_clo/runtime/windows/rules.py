@@ -23,8 +23,18 @@ type Rule = Callable[..., Variants | None]
 def variants_after(name: str, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Variants]:
     """The variants of each of the function's results."""
     rule = _rule_for(name)
+    if _treats_images_alone(name, rule, args, kwargs):
+        return [replace(args[0].variants, values=func(args[0].variants.values, *args[1:], **kwargs))]
     variants = rule(func, *args, **kwargs) if rule else None
     return [variants] if variants else _on_whole_maps(func, args, kwargs)
+
+
+def _treats_images_alone(name: str, rule: Rule | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the variants of a whole map can run as one batch, as in a gate or a head. That is faster than a vmap."""
+    if not args or not isinstance(args[0], Windowed) or args[0].variants.window or len(maps_in(args, kwargs)) > 1:
+        return False
+    is_layer = (name, args[0].ndim) in (("conv2d", 4), ("linear", 2))
+    return is_layer or (rule is _cellwise and len(tensors_in(args, kwargs)) == 1)
 
 
 def _on_whole_maps(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Variants]:
