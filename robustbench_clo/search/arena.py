@@ -10,7 +10,7 @@ from torch import Tensor
 from robustbench_clo.core.edits import Edits
 from robustbench_clo.core.errors import CloBenchError, NoGradients
 from robustbench_clo.core.logits import Loss
-from robustbench_clo.search.base_arena import BaseArena
+from robustbench_clo.search.base_arena import BaseArena, require_one_each
 from robustbench_clo.search.probing import TokenProbe, probe_layer_of
 from robustbench_clo.search.windows import MAX_CHANGES, Step, Windows, corners_around, window_cost
 
@@ -152,6 +152,7 @@ class Arena(BaseArena):
     def _windows(
         self, rows: Tensor, base: Edits, corners: Tensor, side: int, runs: int, reused: bool
     ) -> tuple[Edits, Windows]:
+        require_one_each(rows, base)
         passes = self.window_passes(side, runs)
         if not passes or len(self.counter.charge(rows, passes)) < len(rows):
             raise CloBenchError("An attack asked for windows that the model or the passes left do not allow.")

@@ -195,7 +195,7 @@ class BaseArena:
         Returns:
             The logits [rows, classes]. An edit for which no pass was left is not run, and gets NaN.
         """
-        logits = self.clean_logits.new_full((len(rows), self.clean_logits.shape[1]), torch.nan)
+        logits = self._unscored(rows, edits)
         paid = self.counter.charge(rows, 1)
         if len(paid):
             rows, edits = rows[paid], self._allowed(edits[paid])
@@ -219,7 +219,7 @@ class BaseArena:
         """
         if not self.has_gradients:
             raise NoGradients
-        logits = self.clean_logits.new_full((len(rows), self.clean_logits.shape[1]), torch.nan)
+        logits = self._unscored(rows, edits)
         gradients = self.images.new_zeros(len(rows), *self.images.shape[1:])
         paid = self.counter.charge(rows, 2)
         if len(paid):
@@ -263,6 +263,10 @@ class BaseArena:
             found.register_hook(charge_backward)
         return logits.index_copy(0, paid, found)
 
+    def _unscored(self, rows: Tensor, edits: Edits) -> Tensor:
+        require_one_each(rows, edits)
+        return self.clean_logits.new_full((len(rows), self.clean_logits.shape[1]), torch.nan)
+
     def _allowed(self, edits: Edits) -> Edits:
         return self.region.clipped(self._verifier.validated(edits))
 
@@ -271,3 +275,8 @@ class BaseArena:
         logits = self._best.update(rows, edits, logits)
         self.counter.note_broken((was_robust & (self._best.outcomes != Outcome.ROBUST)).nonzero()[:, 0])
         return logits
+
+
+def require_one_each(rows: Tensor, edits: Edits) -> None:
+    if len(rows) != len(edits):
+        raise CloBenchError(f"An attack gave {len(edits)} edits for {len(rows)} rows. Give one edit for each row.")

@@ -77,6 +77,8 @@ class Verifier:
         pixels = self.images.shape[2] * self.images.shape[3]
         if edits.positions.ndim != 2 or edits.colors.shape != (*edits.positions.shape, 3):
             raise CloBenchError("Edits need positions [edits, slots] and colors [edits, slots, 3].")
+        if edits.positions.is_floating_point():
+            raise CloBenchError("An edit's positions must be integers.")
         if ((edits.positions < UNUSED) | (edits.positions >= pixels)).any() or edits.colors.isnan().any():
             raise CloBenchError("An edit lies outside the image or has a NaN colour.")
         if self._is_grey:  # a file that a grey model reads has no colours to change

@@ -186,3 +186,13 @@ def test_a_stage_gives_each_image_what_it_has_left(cnn, data):
     arena.margins(torch.tensor([0] * 10 + [1] * 7), Edits.empty(17, 1))
     with arena.stage("later", 5):
         assert arena.remaining().tolist() == [0, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("rows", "positions", "message"),
+    [([2], [[0], [1]], "2 edits for 1 rows"), ([2, 3], [[0]], "1 edits for 2 rows"), ([2], [[0.5]], "integers")],
+)
+def test_edits_that_do_not_fit_their_rows_are_refused(rows, positions, message, cnn, data):
+    arena, edits = arena_for(cnn, *data), Edits(torch.tensor(positions), torch.ones(len(positions), 1, 3))
+    with pytest.raises(clo.CloBenchError, match=message):
+        arena.margins(torch.tensor(rows), edits)
