@@ -10,6 +10,8 @@ from robustbench_clo.core.errors import CloBenchError
 UNREPEATABLE = "The images differ each time they are read. Remove random transforms."
 CACHE_PIXELS, MIN_PIXELS_CHARGED = 6 * 2**20, 32**2
 """The cache holds about 30 MB. A tiny image is charged a minimum, for the memory of its Python object."""
+CONFIRMED_FIRST, CONFIRMED_EVERY = 128, 16
+"""The images that are read twice. They are spread out, since only a part of a joined Dataset may be random."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class ImageSet:
     def cached(self) -> ImageSet:
         """Return the same image set with a cache of the first images that it reads.
 
-        An image that may vary comes from the cache only once a second reading has agreed with the first.
+        If the images may vary, a sample of them is read a second time, and must then be the same.
         """
         kept: dict[int, tuple[str, Image.Image]] = {}
         unconfirmed: set[int] = set()
@@ -75,7 +77,7 @@ class ImageSet:
                     unconfirmed.remove(row)
                 if row not in kept and (room := room - max(MIN_PIXELS_CHARGED, picture.width * picture.height)) >= 0:
                     kept[row] = name, picture
-                    if self.may_vary:
+                    if self.may_vary and (len(kept) <= CONFIRMED_FIRST or len(kept) % CONFIRMED_EVERY == 0):
                         unconfirmed.add(row)
                 yield name, picture
 

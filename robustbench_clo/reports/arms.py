@@ -24,6 +24,8 @@ def seed_of(name: str) -> str:
 
 def mean_row(rows: Sequence[Row]) -> Row:
     """The first row, with the seeds' mean of each share and of each end of its interval."""
+    if len(rows) == 1:
+        return rows[0]
     means: dict[str, Any] = {"converged": all(row.converged for row in rows)}
     for share in AVERAGED:
         values, intervals = ([getattr(row, name) for row in rows] for name in (share, f"{share}_ci"))

@@ -53,6 +53,16 @@ def share_cell(row: Row, share: str, is_converged: bool = True, sign: str = "≤
     return percentage(getattr(row, share), getattr(row, f"{share}_ci"), sign * (not is_converged))
 
 
+def accuracy_cells(line: Line) -> dict[str, Cell]:
+    row, best = mean_row([each.result.row for each in line]), mean_row([each.known.row for each in line])
+    return {
+        "clean": share_cell(row, "clean_acc"),
+        "attacked": share_cell(row, "attack_acc", best.converged),
+        "best known": share_cell(best, "attack_acc", best.converged),
+        "certified": share_cell(best, "certified_acc"),
+    }
+
+
 def cells_of(line: Line) -> dict[str, Cell]:
     first = line[0]
     row, best = mean_row([each.result.row for each in line]), mean_row([each.known.row for each in line])
@@ -70,11 +80,7 @@ def cells_of(line: Line) -> dict[str, Cell]:
     accuracies = [100 * each.known.row.attack_acc for each in line]
     spread = f"({min(accuracies):.1f}–{max(accuracies):.1f})"
     latency = min(filter(None, (each.latency_ms for each in line)), default=None)
-    cells |= {
-        "clean": share_cell(row, "clean_acc"),
-        "attacked": share_cell(row, "attack_acc", best.converged),
-        "best known": share_cell(best, "attack_acc", best.converged),
-        "certified": share_cell(best, "certified_acc"),
+    cells |= accuracy_cells(line) | {
         "δ": share_cell(row, "delta", best.converged, "≥"),
         "β": share_cell(row, "beta", best.converged),
         "seeds": Cell(str(len(line)), len(line), spread) if len(line) > 1 else Cell(""),

@@ -222,9 +222,9 @@ def test_train_inspect_and_verify_take_the_forms():
 
 
 class Counted(data.Dataset):
-    """Writes each image into one buffer. With `turns`, that row's image changes after its first reading."""
+    """Writes each image into one buffer. With `turns`, those rows' images change after their first reading."""
 
-    def __init__(self, turns=None):
+    def __init__(self, turns=()):
         self.reads, self.turns, self.buffer = [0] * 300, turns, torch.zeros(3, 4, 4)
 
     def __len__(self):
@@ -232,11 +232,11 @@ class Counted(data.Dataset):
 
     def __getitem__(self, row):
         self.reads[row] += 1
-        return self.buffer.fill_(row % 200 + (row == self.turns and self.reads[row] > 1)).div_(255), row % 2
+        return self.buffer.fill_(row % 200 + (row in self.turns and self.reads[row] > 1)).div_(255), row % 2
 
 
-def test_a_dataset_makes_each_image_twice_and_both_must_agree():
+def test_a_dataset_makes_most_images_once_and_a_random_part_is_still_found():
     clo.evaluate(linear(4), dataset := Counted(), "npixel-random", budget=1, mean=0, std=1)
-    assert set(dataset.reads[20:]) == {2}
+    assert dataset.reads.count(1) > 150
     with pytest.raises(clo.CloBenchError, match="random transforms"):
-        clo.evaluate(linear(4), Counted(turns=290), "npixel-random", budget=1, mean=0, std=1)
+        clo.evaluate(linear(4), Counted(turns=range(270, 300)), "npixel-random", budget=1, mean=0, std=1)

@@ -23,22 +23,22 @@ type Rule = Callable[..., Variants | None]
 def variants_after(name: str, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Variants]:
     """The variants of each of the function's results."""
     rule = _rule_for(name)
-    if _treats_images_alone(name, rule, args, kwargs):
-        return [replace(args[0].variants, values=func(args[0].variants.values, *args[1:], **kwargs))]
     variants = rule(func, *args, **kwargs) if rule else None
-    return [variants] if variants else _on_whole_maps(func, args, kwargs)
+    return [variants] if variants else _on_whole_maps(name, func, args, kwargs)
 
 
-def _treats_images_alone(name: str, rule: Rule | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _treats_images_alone(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the variants of a whole map can run as one batch, as in a gate or a head. That is faster than a vmap."""
     if not args or not isinstance(args[0], Windowed) or args[0].variants.window or len(maps_in(args, kwargs)) > 1:
         return False
     is_layer = (name, args[0].ndim) in (("conv2d", 4), ("linear", 2))
-    return is_layer or (rule is _cellwise and len(tensors_in(args, kwargs)) == 1)
+    return is_layer or (_rule_for(name) is _cellwise and len(tensors_in(args, kwargs)) == 1)
 
 
-def _on_whole_maps(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Variants]:
+def _on_whole_maps(name: str, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Variants]:
     """Without a rule, the operation runs on all of each variant's values, and nothing is saved from there on."""
+    if _treats_images_alone(name, args, kwargs):
+        return [replace(args[0].variants, values=func(args[0].variants.values, *args[1:], **kwargs))]
     maps = maps_in(args, kwargs)
     values = [each.whole().unflatten(0, (-1, len(each))) for each in maps]
     with warnings.catch_warnings(action="ignore"):  # vmap warns of each operation that it runs in a loop
