@@ -12,6 +12,7 @@ from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.plugins.options import ONLY_IF_GIVEN
 from robustbench_clo.slicing import partitions
+from robustbench_clo.slicing.candidates import Scaling
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.rules import RuleName
 
@@ -33,8 +34,8 @@ class Volumizer:
     """How many slices of each image a training step sees. Slices are alike, so more images teach more."""
     vote: Annotated[RuleName | None, ONLY_IF_GIVEN] = None
     """The voting rule. With one, the output marks only the winner. Without, it counts the votes for a plurality."""
-    nearest: Annotated[bool, ONLY_IF_GIVEN] = False
-    """Whether `resize` repeats pixels. Otherwise it interpolates bilinearly."""
+    scaling: Annotated[Scaling, ONLY_IF_GIVEN] = "bilinear"
+    """How `resize` scales a slice. With `both` it runs twice, once as a mirror image, and its logits are averaged."""
 
     version: ClassVar[int] = 1
 
@@ -43,8 +44,8 @@ class Volumizer:
             raise CloBenchError("The volumizer takes one of grid, tiles and bands.")
         if self.stride != 1 and not self.bands:
             raise CloBenchError("The volumizer's stride is for bands.")
-        if self.nearest and not self.resize:
-            raise CloBenchError("The volumizer's option nearest says how to resize. Give resize too.")
+        if self.scaling != "bilinear" and not self.resize:
+            raise CloBenchError("The volumizer's option scaling says how to resize. Give resize too.")
 
     def partition(self, size: Size) -> Partition:
         if self.tiles:
@@ -59,7 +60,7 @@ class Volumizer:
 
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
         partition, network_size = self.partition(size), self.input_size(size)
-        network = on_slices(classifier, partition, self.resize, nearest=self.nearest)
+        network = on_slices(classifier, partition, self.resize, scaling=self.scaling)
         if self.vote is None:
             return Sliced(partition, network, True, network_size=network_size, sample=self.sample)
         return EarlyVote(partition, network, self.vote, network_size, self.sample)

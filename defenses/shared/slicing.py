@@ -3,6 +3,7 @@
 import copy
 from typing import Annotated, Any
 
+import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from robustbench_clo.data.framing import MAX_SIDE
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.volumetric import to_3d
 from robustbench_clo.models.wrappers import Upscale, resizing
+from robustbench_clo.slicing.candidates import Scaling
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.prosis import Prosis
 
@@ -51,8 +53,20 @@ class NearestUpscale(Upscale):
         return F.interpolate(images, self.size, mode="nearest")
 
 
+class TwoViews(Upscale):
+    """Scales each slice bilinearly, and its mirror image by repeating pixels. A network errs differently on the two."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([super().forward(images), F.interpolate(images, self.size, mode="nearest").flip(3)])
+
+
+class MeanOfTwoViews(nn.Module):
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits.unflatten(0, (2, -1)).mean(0)  # type: ignore[no-untyped-call, no-any-return]
+
+
 def on_slices(
-    classifier: nn.Module, partition: Partition, resize: Resize | Sides, depth: int = 1, nearest: bool = False
+    classifier: nn.Module, partition: Partition, resize: Resize | Sides, depth: int = 1, scaling: Scaling = "bilinear"
 ) -> nn.Module:
     """The classifier's 3D counterpart, behind the scaling of the slices."""
     size = input_size(partition, resize)
@@ -62,7 +76,11 @@ def on_slices(
         if not resize or not _transformers_in(classifier, size):
             raise
         network = to_3d(_with_input_size(classifier, size), size, len(partition), depth)
-    return nn.Sequential(NearestUpscale(size), network) if nearest else resizing(network, size if resize else None)
+    if scaling == "both":
+        return nn.Sequential(TwoViews(size), network, MeanOfTwoViews())
+    if scaling == "nearest":
+        return nn.Sequential(NearestUpscale(size), network)
+    return resizing(network, size if resize else None)
 
 
 def _transformers_in(classifier: nn.Module, size: Size) -> list[Any]:

@@ -32,10 +32,10 @@ from robustbench_clo.models.wrappers import Restrict
 from robustbench_clo.plugins.chains import Chain, listed, locate_defenses
 from robustbench_clo.records.setup import Setup
 from robustbench_clo.runtime.workers import current_workers
-from robustbench_clo.slicing.candidates import AUTOMATIC, Cut, cuts_for, patchcleanser_for
+from robustbench_clo.slicing.candidates import AUTOMATIC, Cut, Scaling, cuts_for, patchcleanser_for
 from robustbench_clo.slicing.rules import RULES, RuleName
 
-VERSION = 1
+VERSION = 2
 """Raise it when the choice changes, so that cached choices are not reused."""
 SPARE = 1, 1.3, 1.75
 """A network that never saw slices loses accuracy fast as they shrink, so few more than the necessary are tried."""
@@ -82,11 +82,12 @@ class Choice:
         return patchcleanser_for(self.threats, self.task.framing.network_pixels) if self.masking else []
 
     @property
-    def _scalings(self) -> list[tuple[Size, bool]]:
-        """The sizes to scale slices to, each with whether pixels are repeated. A smaller size costs half as much."""
+    def _scalings(self) -> list[tuple[Size, Scaling]]:
+        """The sizes to scale slices to, each with its method. A smaller size costs half as much."""
         own = self.task.framing.upscale or self.task.framing.size
         height, width = (REDUCED_STEP * round(side * REDUCED_SHARE / REDUCED_STEP) for side in own)
-        return [(own, False), (own, True), *[((height, width), False)] * (min(own) >= REDUCED_FROM)]
+        at_own: list[tuple[Size, Scaling]] = [(own, "bilinear"), (own, "nearest"), (own, "both")]
+        return [*at_own, ((height, width), "bilinear")] if min(own) >= REDUCED_FROM else at_own
 
     def _first(self) -> str | None:
         specs = [*self._masked, *(cut.spec(self._scalings[0][0], "plurality") for cut in self._cuts)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from robustbench_clo.core.threats import Patch, Threat
 from robustbench_clo.core.types import Size
@@ -10,6 +11,8 @@ from robustbench_clo.slicing import partitions
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.reach import reach
 from robustbench_clo.slicing.rules import RuleName
+
+Scaling = Literal["bilinear", "nearest", "both"]
 
 AUTOMATIC = "volumizer"
 """The spec that leaves the partition to be chosen. In stored results it stands for `volumizer:grid=4`."""
@@ -28,9 +31,10 @@ class Cut:
     """The volumizer's option for this partition, such as `grid=3x4`."""
     partition: Partition
 
-    def spec(self, resize: Size | None, rule: RuleName, nearest: bool = False) -> str:
+    def spec(self, resize: Size | None, rule: RuleName, scaling: Scaling = "bilinear") -> str:
         is_scaled = resize and resize != self.partition.slice_size
-        scaled = f",resize={_sides(resize)}{',nearest=true' * nearest}" if resize and is_scaled else ""
+        method = f",scaling={scaling}" * (scaling != "bilinear")
+        scaled = f",resize={_sides(resize)}{method}" if resize and is_scaled else ""
         return f"volumizer:{self.option}{scaled},vote={rule}"
 
 

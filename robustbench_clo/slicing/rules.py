@@ -1,4 +1,4 @@
-"""The voting rules, plurality and run-off, each with its certificate. docs/certifying.md has the arguments.
+"""The voting rules, each with its certificate. docs/certifying.md has the arguments.
 
 Logits are [n, slices, classes]. A slice that has not run has logits of zero, so it is `UNSURE` and counts for the
 attacker. Running it can only help a proof, so no verdict depends on where the count stops.
@@ -16,7 +16,7 @@ from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, ma
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.reach import reach, worst_loss
 
-RuleName = Literal["plurality", "runoff"]
+RuleName = Literal["plurality", "runoff", "knockout"]
 
 
 class Rule(Protocol):
@@ -67,10 +67,48 @@ class RunOff:
     def possible(
         self, logits: Tensor, pending: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]
     ) -> Tensor:
-        best = torch.where(pending[..., None], F.one_hot(labels, logits.shape[2])[:, None].float(), logits)
+        best = _at_best(logits, pending, labels)
         reaches_final = _reaches_final(votes_of(best), labels, logits.shape[2], partition, threats)
         # Pending slices could also vote for the strongest rival, and so keep another out of the final.
         return reaches_final & _wins_final(best, labels, pending.sum(1), partition, threats)
+
+
+class Knockout:
+    """The classes meet in pairs until one is left. In each match, a slice takes the class with its higher logit."""
+
+    def winners(self, logits: Tensor) -> Tensor:
+        slices, classes = logits.shape[1:]
+        left = torch.zeros_like(logits[:, :1]).float() + torch.arange(classes, device=logits.device)
+        while (count := logits.shape[2]) > 1:
+            low, high, unmatched = slice(0, count - 1, 2), slice(1, count, 2), slice(count - count % 2, count)
+            high_wins = 2 * (logits[..., high] > logits[..., low]).float().sum(1, keepdim=True) > slices
+            logits, left = (
+                torch.cat([torch.where(high_wins, each[..., high], each[..., low]), each[..., unmatched]], 2)
+                for each in (logits, left)
+            )
+        return left[:, 0, 0].long()
+
+    def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
+        return _beats(logits, labels, partition, threats).all(1)
+
+    def possible(
+        self, logits: Tensor, pending: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]
+    ) -> Tensor:
+        return self.proven(_at_best(logits, pending, labels), labels, partition, threats)
+
+
+def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
+    """The logits if every pending slice were to put the label first."""
+    return torch.where(pending[..., None], F.one_hot(labels, logits.shape[2])[:, None].float(), logits)
+
+
+def _beats(logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
+    """Where the label wins a match against a class under every edit, or is that class, as [n, classes, threats]."""
+    classes = torch.arange(logits.shape[2])
+    ahead = logits.take_along_dim(labels[:, None, None], 2) - logits
+    prefers = (ahead > ROUNDING * logits.abs().amax(2, keepdim=True)).mT.float()
+    lead = (2 * prefers - 1).sum(2) - (classes < labels[:, None]).float()
+    return (lead[..., None] >= worst_loss(2 * prefers, partition, threats)) | (classes == labels[:, None])[..., None]
 
 
 def _reaches_final(
@@ -92,15 +130,11 @@ def _wins_final(
 ) -> Tensor:
     """Where each rival loses the final under every edit, or stays behind the strongest rival and so out of it."""
     classes = torch.arange(logits.shape[2])
-    ahead = logits.take_along_dim(labels[:, None, None], 2) - logits
-    prefers = (ahead > ROUNDING * logits.abs().amax(2, keepdim=True)).mT.float()
-    lead = (2 * prefers - 1).sum(2) - (classes < labels[:, None]).float()
-    loses = lead[..., None] >= worst_loss(2 * prefers, partition, threats)
     # The fraction settles ties, in favour of the lower class.
     standings = tally(votes_of(logits), len(classes)).double() - classes.double() / len(classes)
     strongest = standings.scatter(1, labels[:, None], -torch.inf).amax(1, keepdim=True)
     stays_out = (strongest - standings + extra_lead[:, None])[..., None] > 2 * reach(partition, threats)
-    return (loses | stays_out | (classes == labels[:, None])[..., None]).all(1)
+    return (_beats(logits, labels, partition, threats) | stays_out).all(1)
 
 
-RULES: dict[RuleName, Rule] = {"plurality": Plurality(), "runoff": RunOff()}
+RULES: dict[RuleName, Rule] = {"plurality": Plurality(), "runoff": RunOff(), "knockout": Knockout()}

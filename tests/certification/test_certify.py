@@ -188,7 +188,13 @@ def test_the_command():
 
 
 @pytest.mark.parametrize(
-    "defense", ["volumizer:2x3,resize=12,nearest=true,vote=runoff", "band-smoothing:3", "patchcleanser:2x2,masks=3"]
+    "defense",
+    [
+        "volumizer:2x3,resize=12,scaling=nearest,vote=runoff",
+        "volumizer:2,resize=12,scaling=both,vote=knockout",
+        "band-smoothing:3",
+        "patchcleanser:2x2,masks=3",
+    ],
 )
 def test_an_export_gives_the_same_scores(defense):
     network, images = small_cnn(), noise(60) / 255

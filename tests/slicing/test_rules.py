@@ -27,6 +27,17 @@ def run_off(rankings):
     return low if 2 * sum(ranking.index(low) < ranking.index(high) for ranking in rankings) >= len(rankings) else high
 
 
+def knockout(rankings):
+    def match(low, high=None):
+        votes = 0 if high is None else sum(ranking.index(high) < ranking.index(low) for ranking in rankings)
+        return high if 2 * votes > len(rankings) else low
+
+    left = sorted(rankings[0])
+    while len(left) > 1:
+        left = [match(*pair) for pair in itertools.batched(left, 2, strict=False)]
+    return left[0]
+
+
 def logits_of(rankings):
     return -torch.tensor(rankings).argsort(-1).float()
 
@@ -46,10 +57,17 @@ def test_the_run_off_winner(rankings):
     assert RULES["runoff"].winners(logits_of(rankings)[None]).item() == run_off(rankings)
 
 
+@settings(max_examples=60)
+@given(st.integers(2, 7).flatmap(lambda count: st.lists(st.permutations(range(count)), min_size=1, max_size=8)))
+def test_the_knockout_winner(rankings):
+    assert RULES["knockout"].winners(logits_of(rankings)[None]).item() == knockout(rankings)
+
+
+@pytest.mark.parametrize("name", ["runoff", "knockout"])
 @pytest.mark.parametrize("classes", [2, 3, 4])
-def test_no_ballots_overturn_a_run_off_certificate(classes):
-    """The winners come from the rule itself, which the test above compares with a count by hand."""
-    ballots, rule = logits_of(list(itertools.permutations(range(classes)))), RULES["runoff"]
+def test_no_ballots_overturn_a_certificate(name, classes):
+    """The winners come from the rule itself, which the tests above compare with a count by hand."""
+    ballots, rule = logits_of(list(itertools.permutations(range(classes)))), RULES[name]
     stands, proven = [], []
     for partition, threat in itertools.product(CUTS, THREATS):
         touched = reachable(partition, threat)
@@ -74,7 +92,13 @@ def test_a_run_off_certifies_what_a_plurality_cannot():
     """Class 2 leads by two votes, and the slices that vote for class 1 prefer it to class 0, and vice versa."""
     logits = logits_of([[2, 0, 1]] * 5 + [[0, 2, 1]] * 3 + [[1, 2, 0]])[None]
     found = [rule.proven(logits, torch.tensor([2]), CUTS[1], [Pixels(1)]).item() for rule in RULES.values()]
-    assert found == [False, True]
+    assert found == [False, True, True]
+
+
+def test_a_knockout_certifies_a_class_that_most_slices_put_second():
+    logits = logits_of([[0, 3, 1, 2], [1, 3, 2, 0], [2, 3, 0, 1]] * 3)[None]
+    found = [rule.proven(logits, torch.tensor([3]), CUTS[1], [Pixels(1)]).item() for rule in RULES.values()]
+    assert found == [False, False, True]
 
 
 def counted(logits, partition, ran):
@@ -109,8 +133,10 @@ def test_a_unanimous_vote_stops_at_half_the_slices_plus_the_budget(name, label, 
     assert sum(ran) == needed
 
 
-@pytest.mark.parametrize("spec", ["volumizer:3,vote=runoff", "volumizer:bands=2,vote=runoff"])
-def test_no_pixel_breaks_a_run_off_certificate(spec):
+@pytest.mark.parametrize(
+    "spec", ["volumizer:3,vote=runoff", "volumizer:bands=2,vote=runoff", "volumizer:3,vote=knockout"]
+)
+def test_no_pixel_breaks_a_certificate(spec):
     images = faintly_coloured()
     model = defended(spec, Function(obeys), (6, 6))
     labels, stands = model(images).argmax(1), torch.ones(60, dtype=torch.bool)
