@@ -17,8 +17,8 @@ from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.slicing.rules import RULES
 
-VIT_S, VIT_TINY = (f"vit_{size}_patch16_224.augreg_in21k_ft_in1k" for size in ("small", "tiny"))
-RESNET_18 = "resnet18.a1_in1k"
+VIT_S, ATTO = "vit_small_patch16_224.augreg_in21k_ft_in1k", "convnext_atto.d2_in1k"
+FINE_TUNING = {"learning_rate": 3e-4}
 FROM_SCRATCH = {"batch_size": 256, "learning_rate": 0.2, "weight_decay": 5e-4}
 SEARCHED, NARROWEST = 200, 20
 
@@ -35,14 +35,15 @@ class Recipe:
 
 
 RECIPES = [
-    Recipe("nips500-pixels", VIT_S, "nips500", "2,4"),
+    Recipe("nips500-2-pixels", VIT_S, "nips500", "2"),
+    Recipe("nips500-4-pixels", VIT_S, "nips500", "4", certify={"limit": 250}),
     Recipe("nips500-patch", VIT_S, "nips500", "32x32", certify={"limit": 100}),
-    Recipe("flowers-pixels", RESNET_18, "flowers", "16", {"steps": 2000, "batch_size": 64}),
-    Recipe("flowers-patch", RESNET_18, "flowers", "32x32", {"steps": 1000, "batch_size": 32}),
-    Recipe("cifar10-1-pixel", RESNET_18, "cifar10", "1", {"steps": 4000, "batch_size": 64}),
+    Recipe("flowers-pixels", ATTO, "flowers", "16", {"steps": 1200, "batch_size": 32, **FINE_TUNING}),
+    Recipe("flowers-patch", ATTO, "flowers", "32x32", {"steps": 300, "batch_size": 16, **FINE_TUNING}),
+    Recipe("cifar10-1-pixel", ATTO, "cifar10", "1", {"steps": 1500, "batch_size": 32, "size": 64, **FINE_TUNING}),
     Recipe("cifar10-16-pixels", "slice-cnn", "cifar10", "16", {"steps": 40_000, **FROM_SCRATCH}),
     Recipe("cifar10-patch-scratch", "slice-cnn", "cifar10", "5x5", {"steps": 16_000, **FROM_SCRATCH}),
-    Recipe("cifar10-patch-pretrained", VIT_TINY, "cifar10", "5x5", {"steps": 3000, "batch_size": 64}, {"limit": 1000}),
+    Recipe("cifar10-patch-pretrained", ATTO, "cifar10", "5x5", {"steps": 3000, "batch_size": 64}, {"limit": 1000}),
 ]
 
 

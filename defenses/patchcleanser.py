@@ -11,23 +11,18 @@ from typing import Annotated, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from robustbench_clo.core.logits import as_logits, finite, margin, with_top_class
 from robustbench_clo.core.threats import Patch, Threat
 from robustbench_clo.core.types import Size
-from robustbench_clo.models.defended import network_pixels
-from robustbench_clo.models.modes import takes_channels_last
 from robustbench_clo.models.sliced import log_mean_probability
-from robustbench_clo.runtime.devices import batch_size_for
-from robustbench_clo.slicing.certificates import UNSURE, is_batch_independent, tally, votes_of
+from robustbench_clo.slicing.certificates import UNSURE, tally, votes_of
 from robustbench_clo.slicing.reuse import once
 
+from .shared.masking import Masking
 from .shared.squares import patch_side
 
 GREY = 0.5
-TRIAL_MASKS = 4
-"""The test that masked copies are independent runs on about this many copies of each of two images."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +47,14 @@ def covering(length: int, side: int, count: int) -> Tensor:
     return (offsets >= 0) & (offsets < width)
 
 
-class DoubleMasking(nn.Module):
-    masks: Tensor
-
+class DoubleMasking(Masking):
     def __init__(self, network: nn.Module, size: Size, side: int, count: int) -> None:
-        super().__init__()
-        self.network, self.size, self.side, self.count = network, size, side, count
-        self._pixels = network_pixels(network, size)
-        self._layout = torch.channels_last if takes_channels_last(network, size) else torch.contiguous_format
         down, across = (covering(length, side, count) for length in size)
-        self.register_buffer("masks", (down[:, None, :, None] & across[:, None]).view(-1, 1, *size), persistent=False)
+        super().__init__(network, size, (down[:, None, :, None] & across[:, None]).view(-1, 1, *size))
+        self.side, self.count = side, count
+
+    def hide(self, images: Tensor, masks: Tensor) -> Tensor:
+        return images.clone().masked_fill_(masks, GREY)
 
     def forward(self, images: Tensor) -> Tensor:
         return once(self._scores, images)
@@ -93,18 +86,9 @@ class DoubleMasking(nn.Module):
             return self.forward(images)[:, None]
         return self._masked(images, *torch.randint(len(self.masks), (2, len(images))))[:, None]
 
-    def join(self, parts: Tensor) -> Tensor:
-        return parts[:, 0]
-
     def among(self, restrict: nn.Module) -> nn.Module:
         network = nn.Sequential(self.network, restrict)
         return DoubleMasking(network, self.size, self.side, self.count).to(self.masks.device)
-
-    @torch.no_grad()
-    def uncertified(self, images: Tensor) -> str | None:
-        masks = self.masks[:: max(1, len(self.masks) // TRIAL_MASKS)]
-        copies = [torch.where(masks, GREY, image).contiguous() for image in images[:2]]
-        return None if is_batch_independent(self._run, copies) else "its masked copies influence each other"
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
@@ -113,19 +97,8 @@ class DoubleMasking(nn.Module):
         return once(self._agreed, images) == labels
 
     def _scores(self, images: Tensor) -> Tensor:
-        logits = once(self._first_round, images)
+        logits = once(self.under_each_mask, images)
         return with_top_class(log_mean_probability(as_logits(logits)), self._decide(images, logits))
-
-    def _first_round(self, images: Tensor) -> Tensor:
-        """The logits [n, masks, classes] under each single mask. Gradient checkpointing keeps one batch in memory."""
-        entries = torch.cartesian_prod(torch.arange(len(images)), torch.arange(len(self.masks)))
-        pieces = [
-            checkpoint(self._masked_rows, images, *piece.T, use_reentrant=False)
-            if images.requires_grad
-            else self._masked_rows(images, *piece.T)
-            for piece in entries.split(self._batch_size)
-        ]
-        return torch.cat(pieces).view(len(images), len(self.masks), -1)
 
     @torch.no_grad()
     def _decide(self, images: Tensor, logits: Tensor) -> Tensor:
@@ -150,7 +123,7 @@ class DoubleMasking(nn.Module):
 
     def _agreed(self, images: Tensor) -> Tensor:
         """Each image's label under every pair of masks, or `UNSURE` if they differ."""
-        logits = finite(once(self._first_round, images)).cpu()
+        logits = finite(once(self.under_each_mask, images)).cpu()
         votes = votes_of(logits)
         rows = (votes == votes[:, :1]).all(1).nonzero()[:, 0]
         # The masks that hurt most alone go first, so that an image which fails does so early.
@@ -168,12 +141,12 @@ class DoubleMasking(nn.Module):
         An entry is not tested further once it has failed. With `without_ties`, a near tie between classes fails too.
         """
         keeps_label, done = torch.ones(len(rows), dtype=torch.bool), 0
-        least = self._batch_size // 16
+        least = self.batch_size // 16
         while done < firsts.shape[1] and len(left := keeps_label.nonzero()[:, 0]):
             # Most entries that fail do so at once, so the rounds start small.
-            entries_run = min(max(least, done * len(left)), self._batch_size)
+            entries_run = min(max(least, done * len(left)), self.batch_size)
             until = min(firsts.shape[1], done + max(1, entries_run // len(left)))
-            for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self._batch_size):
+            for piece in torch.cartesian_prod(left, torch.arange(done, until)).split(self.batch_size):
                 entries, at = piece.T
                 logits = self._masked(images[rows[entries]], firsts[entries, at], seconds[entries, at]).cpu()
                 votes = votes_of(logits) if without_ties else logits.argmax(1)
@@ -181,19 +154,8 @@ class DoubleMasking(nn.Module):
             done = until
         return keeps_label
 
-    def _masked_rows(self, images: Tensor, rows: Tensor, masks: Tensor) -> Tensor:
-        return self._masked(images[rows], masks, masks)
-
     def _masked(self, images: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
-        return self._run(images.clone().masked_fill_(self.masks[firsts] | self.masks[seconds], GREY))
-
-    def _run(self, images: Tensor) -> Tensor:
-        pieces = (piece.clone(memory_format=self._layout) for piece in images.split(self._batch_size))
-        return torch.cat([self.network(piece).float() for piece in pieces])
-
-    @property
-    def _batch_size(self) -> int:
-        return batch_size_for(self.masks.device, self._pixels)
+        return self.run(self.hide(images, self.masks[firsts] | self.masks[seconds]))
 
     def extra_repr(self) -> str:
         return f"side={self.side}, masks={len(self.masks)}"

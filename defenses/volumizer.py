@@ -13,6 +13,7 @@ from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.plugins.options import ONLY_IF_GIVEN
 from robustbench_clo.slicing import partitions
 from robustbench_clo.slicing.candidates import Scaling
+from robustbench_clo.slicing.masked_grids import masked_grids
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.rules import RuleName
 
@@ -36,6 +37,8 @@ class Volumizer:
     """The voting rule. With one, the output marks only the winner. Without, it counts the votes for a plurality."""
     scaling: Annotated[Scaling, ONLY_IF_GIVEN] = "bilinear"
     """How `resize` scales a slice. With `both` it runs twice, once as a mirror image, and its logits are averaged."""
+    masks: Annotated[int | None, Field(ge=2, le=16), ONLY_IF_GIVEN] = None
+    """How many masks each grid is classified under. It votes only if they agree, which halves a pixel's effect."""
 
     version: ClassVar[int] = 1
 
@@ -44,6 +47,8 @@ class Volumizer:
             raise CloBenchError("The volumizer takes one of grid, tiles and bands.")
         if self.stride != 1 and not self.bands:
             raise CloBenchError("The volumizer's stride is for bands.")
+        if self.masks and (self.tiles or self.bands or self.vote not in (None, "knockout")):
+            raise CloBenchError("The volumizer's masks are for grids with vote=knockout.")
         if self.scaling != "bilinear" and not self.resize:
             raise CloBenchError("The volumizer's option scaling says how to resize. Give resize too.")
 
@@ -53,7 +58,8 @@ class Volumizer:
         if self.bands:
             return partitions.bands(size, self.bands, self.stride)
         steps = str(self.grid or DEFAULT_GRID).lower().replace("×", "x").split("x")
-        return partitions.grids(size, (int(steps[0]), int(steps[-1])))
+        grid = int(steps[0]), int(steps[-1])
+        return masked_grids(size, grid, self.masks) if self.masks else partitions.grids(size, grid)
 
     def input_size(self, size: Size) -> Size:
         return input_size(self.partition(size), self.resize)
@@ -61,6 +67,6 @@ class Volumizer:
     def wrap(self, classifier: nn.Module, size: Size) -> nn.Module:
         partition, network_size = self.partition(size), self.input_size(size)
         network = on_slices(classifier, partition, self.resize, scaling=self.scaling)
-        if self.vote is None:
+        if self.vote is None and not self.masks:
             return Sliced(partition, network, True, network_size=network_size, sample=self.sample)
-        return EarlyVote(partition, network, self.vote, network_size, self.sample)
+        return EarlyVote(partition, network, self.vote or "knockout", network_size, self.sample)

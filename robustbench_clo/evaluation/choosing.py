@@ -32,7 +32,7 @@ from robustbench_clo.models.wrappers import Restrict
 from robustbench_clo.plugins.chains import Chain, listed, locate_defenses
 from robustbench_clo.records.setup import Setup
 from robustbench_clo.runtime.workers import current_workers
-from robustbench_clo.slicing.candidates import AUTOMATIC, Cut, Scaling, cuts_for, patchcleanser_for
+from robustbench_clo.slicing.candidates import AUTOMATIC, Cut, Scaling, cuts_for, masking_for
 from robustbench_clo.slicing.rules import RULES, RuleName
 
 VERSION = 2
@@ -56,7 +56,7 @@ class Choice:
         task: The model without a defense, and the images that it is scored on.
         threats: The threats, from the weakest to the strongest.
         inner: The defenses between the chosen one and the network.
-        masking: Whether PatchCleanser may be chosen in place of the volumizer.
+        masking: Whether a masking defense may be chosen in place of the volumizer.
     """
 
     task: Task
@@ -79,7 +79,7 @@ class Choice:
 
     @property
     def _masked(self) -> list[str]:
-        return patchcleanser_for(self.threats, self.task.framing.network_pixels) if self.masking else []
+        return masking_for(self.threats, self.task.framing.network_pixels) if self.masking else []
 
     @property
     def _scalings(self) -> list[tuple[Size, Scaling]]:
@@ -96,7 +96,7 @@ class Choice:
     def _raced(self, spare: SpareImages, progress: Progress) -> str | None:
         task = self.task
         every = product(self._cuts, self._scalings, RULES)
-        specs = [cut.spec(size, rule, nearest) for cut, (size, nearest), rule in every] + self._masked
+        specs = [cut.spec(size, rule, scaling) for cut, (size, scaling), rule in every] + self._masked
         model = weights_digest(task.undefended), digest_of(task.original.logits(fixed_images(task.framing.size)))
         images, inner = (digest_of(spare.images), digest_of(spare.labels)), Chain.load(self.inner).identity
         key = key_of("choice", VERSION, model, inner, images, specs, list(map(str, self.threats)), list(task.classes))
@@ -112,15 +112,15 @@ class Choice:
         return [*specs, None][int(cached(key, compute))]
 
     def _entries(self, spare: SpareImages) -> Iterator[tuple[nn.Module, dict[RuleName, str]]]:
-        """Each partition at the best scaling, and PatchCleanser, with their specs under each voting rule."""
+        """Each partition at the best scaling, and the masking defense, with their specs under each voting rule."""
         cuts, losses = self._cuts, {}
-        for size, nearest in self._scalings if cuts else ():
-            if (sliced := self._classifier(cuts[len(cuts) // 2].spec(size, "plurality", nearest))) is not None:
-                losses[size, nearest] = _slice_loss(sliced, spare)
-        size, nearest = min(losses, key=losses.__getitem__, default=self._scalings[0])
+        for size, scaling in self._scalings if cuts else ():
+            if (sliced := self._classifier(cuts[len(cuts) // 2].spec(size, "plurality", scaling))) is not None:
+                losses[size, scaling] = _slice_loss(sliced, spare)
+        size, scaling = min(losses, key=losses.__getitem__, default=self._scalings[0])
         for cut in cuts:
-            if (sliced := self._classifier(cut.spec(size, "plurality", nearest))) is not None:
-                yield sliced, {rule: cut.spec(size, rule, nearest) for rule in RULES}
+            if (sliced := self._classifier(cut.spec(size, "plurality", scaling))) is not None:
+                yield sliced, {rule: cut.spec(size, rule, scaling) for rule in RULES}
         for spec in self._masked:
             if (classifier := self._classifier(spec)) is not None:
                 yield classifier, dict.fromkeys(RULES, spec)

@@ -13,7 +13,7 @@ from robustbench_clo.models.defense_hooks import certify_each
 from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.runtime.devices import exact_fp32
 from robustbench_clo.slicing.reuse import reusing_passes
-from robustbench_clo.slicing.rules import RULES, RuleName
+from robustbench_clo.slicing.rules import RULES, RuleName, rule_for
 
 ROUNDS, LARGEST_ROUND = 8, 64
 BEHIND = 1.5
@@ -32,7 +32,7 @@ def certified_shares(
         images, labels = to_unit(images).to(device).contiguous(), labels.to(device)
         if isinstance(certifier, EarlyVote):
             count = certifier.count(images)
-            proofs = [count.certified(rule, labels, threats) for rule in RULES.values()]
+            proofs = [count.certified(rule_for(name, certifier.partition), labels, threats) for name in RULES]
         else:
             proofs = [certify_each(certifier, images, labels, threats)] * len(RULES)
     return torch.stack(proofs).float().mean(2)

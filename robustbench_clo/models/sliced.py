@@ -17,7 +17,7 @@ from robustbench_clo.slicing.counting import VoteCount, unless_nan
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.prosis import Prosis
 from robustbench_clo.slicing.reuse import once
-from robustbench_clo.slicing.rules import RULES, Rule, RuleName
+from robustbench_clo.slicing.rules import RULES, Rule, RuleName, rule_for
 
 TRIAL_PIXELS, TRIAL_SLICES = 2**16, 4
 """The test that slices are independent runs on about this many pixels, and on at least these slices of two images."""
@@ -69,14 +69,16 @@ class Sliced(nn.Module):
 
     @property
     def rule(self) -> Rule:
-        return RULES[self.rule_name]
+        """The voting rule. In training it gets a sample of the slices, which do not form whole masked grids."""
+        return RULES[self.rule_name] if self.training else rule_for(self.rule_name, self.partition)
 
     def parts(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         """The logits [n, slices, classes] of each slice, or of the `chosen` ones [n, slices]."""
         if self.ranking:
             chosen = self.ranking.rank(images)
         elif self.training and self.sample:
-            chosen = torch.rand(len(images), len(self.partition), device=images.device).argsort(1)[:, : self.sample]
+            draws = torch.rand(len(images), len(self.partition), device=images.device)
+            chosen = draws.topk(min(self.sample, len(self.partition)), largest=False).indices
         logits = self._run(self._cut(images, chosen))
         return logits.view(len(images), -1, logits.shape[1])
 

@@ -8,6 +8,7 @@ from typing import Literal
 from robustbench_clo.core.threats import Patch, Threat
 from robustbench_clo.core.types import Size
 from robustbench_clo.slicing import partitions
+from robustbench_clo.slicing.coverings import USUAL
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.reach import reach
 from robustbench_clo.slicing.rules import RuleName
@@ -23,6 +24,8 @@ BANDS_ACROSS = 4, 6, 10
 LARGEST_GRID_FOR_PATCHES = 16
 MASKS, MASKED_PIXELS = (6, 5, 4, 3), 2**23
 """PatchCleanser gets the most masks along each axis whose pairs have no more than this many pixels in all."""
+GRID_MASKS, GRID_PIXELS = (16, 8, 4), 2**21
+"""Masked grids get the most masks that keep the network's inputs for one image within this many pixels."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,22 @@ def cuts_for(threats: Sequence[Threat], size: Size, spare: Sequence[float]) -> l
     return _sufficient([_grid(size, each) for each in steps], threats)
 
 
-def patchcleanser_for(threats: Sequence[Threat], network_pixels: int) -> list[str]:
-    """PatchCleanser for the largest patch, or nothing if the threats are pixels."""
+def masking_for(threats: Sequence[Threat], network_pixels: int) -> list[str]:
+    """The masking defense for the largest threat. For many pixels there is none, since votes of slices do better."""
     if not isinstance(largest := threats[-1], Patch):
-        return []
+        return [f"covering:pixels={largest.count}"] if largest.count in USUAL else []
     masks = next((each for each in MASKS if math.comb(each**2 + 1, 2) * network_pixels <= MASKED_PIXELS), MASKS[-1])
     return [f"patchcleanser:patch={largest.shape},masks={masks}"]
+
+
+def masked_grids_for(cut: Cut, threats: Sequence[Threat], resize: Size | None) -> list[str]:
+    """The same grids under masks, against more pixels than a covering takes, unless that costs too much."""
+    if isinstance(threats[-1], Patch) or threats[-1].count in USUAL:
+        return []
+    grids, pixels = len(cut.partition), math.prod(resize or cut.partition.slice_size)
+    most = min(partitions.MAX_SLICES, GRID_PIXELS // pixels) // grids
+    most = min(most, math.prod(cut.partition.slice_size))
+    return [f"{cut.spec(resize, 'knockout')},masks={masks}" for masks in GRID_MASKS if masks <= most][:1]
 
 
 def _sufficient(cuts: Sequence[Cut], threats: Sequence[Threat]) -> list[Cut]:

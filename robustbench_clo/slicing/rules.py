@@ -5,6 +5,7 @@ attacker. Running it can only help a proof, so no verdict depends on where the c
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from robustbench_clo.core.threats import Threat
 from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, marked, tally, votes_of
+from robustbench_clo.slicing.masked_grids import MaskedGrids
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.reach import reach, worst_loss
 
@@ -77,16 +79,19 @@ class Knockout:
     """The classes meet in pairs until one is left. In each match, a slice takes the class with its higher logit."""
 
     def winners(self, logits: Tensor) -> Tensor:
-        slices, classes = logits.shape[1:]
-        left = torch.zeros_like(logits[:, :1]).float() + torch.arange(classes, device=logits.device)
+        left = torch.zeros_like(logits[:, :1]).float() + torch.arange(logits.shape[2], device=logits.device)
         while (count := logits.shape[2]) > 1:
             low, high, unmatched = slice(0, count - 1, 2), slice(1, count, 2), slice(count - count % 2, count)
-            high_wins = 2 * (logits[..., high] > logits[..., low]).float().sum(1, keepdim=True) > slices
+            high_wins = self._ballots(logits[..., high] > logits[..., low]).sum(1, keepdim=True) > 0
             logits, left = (
                 torch.cat([torch.where(high_wins, each[..., high], each[..., low]), each[..., unmatched]], 2)
                 for each in (logits, left)
             )
         return left[:, 0, 0].long()
+
+    def _ballots(self, prefers: Tensor) -> Tensor:
+        """1 for a vote for the class that `prefers` [n, slices, matches] is about, and -1 for a vote against it."""
+        return 2 * prefers.float() - 1
 
     def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
         return _beats(logits, labels, partition, threats).all(1)
@@ -97,6 +102,31 @@ class Knockout:
         return self.proven(_at_best(logits, pending, labels), labels, partition, threats)
 
 
+@dataclass(frozen=True)
+class MaskedKnockout(Knockout):
+    """A knockout among masked grids. A grid abstains from a match unless it takes one side under all its masks."""
+
+    masks: int
+
+    def _ballots(self, prefers: Tensor) -> Tensor:
+        by_grid = prefers.float().unflatten(1, (-1, self.masks))
+        return by_grid.amin(2) + by_grid.amax(2) - 1  # type: ignore[no-any-return]
+
+    def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
+        """A pixel lies in one grid, and one mask hides it, so it lowers a lead by at most 1."""
+        leads = (
+            self._ballots(_prefers(logits, labels)).sum(1) - (torch.arange(logits.shape[2]) < labels[:, None]).float()
+        )
+        least = leads.scatter(1, labels[:, None], torch.inf).amin(1, keepdim=True)
+        return least >= torch.tensor([threat.count for threat in threats])
+
+
+def _prefers(logits: Tensor, labels: Tensor) -> Tensor:
+    """Where a slice puts the label above a class by more than rounding could undo, as [n, slices, classes]."""
+    ahead = logits.take_along_dim(labels[:, None, None], 2) - logits
+    return ahead > ROUNDING * logits.abs().amax(2, keepdim=True)
+
+
 def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
     """The logits if every pending slice were to put the label first."""
     return torch.where(pending[..., None], F.one_hot(labels, logits.shape[2])[:, None].float(), logits)
@@ -104,9 +134,7 @@ def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
 
 def _beats(logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
     """Where the label wins a match against a class under every edit, or is that class, as [n, classes, threats]."""
-    classes = torch.arange(logits.shape[2])
-    ahead = logits.take_along_dim(labels[:, None, None], 2) - logits
-    prefers = (ahead > ROUNDING * logits.abs().amax(2, keepdim=True)).mT.float()
+    classes, prefers = torch.arange(logits.shape[2]), _prefers(logits, labels).mT.float()
     lead = (2 * prefers - 1).sum(2) - (classes < labels[:, None]).float()
     return (lead[..., None] >= worst_loss(2 * prefers, partition, threats)) | (classes == labels[:, None])[..., None]
 
@@ -138,3 +166,8 @@ def _wins_final(
 
 
 RULES: dict[RuleName, Rule] = {"plurality": Plurality(), "runoff": RunOff(), "knockout": Knockout()}
+
+
+def rule_for(name: RuleName, partition: Partition) -> Rule:
+    """The rule of this name. Masked grids have only one, since a pixel reaches many of their slices."""
+    return MaskedKnockout(partition.masks) if isinstance(partition, MaskedGrids) else RULES[name]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.files import cached, key_of, seed_of
 from robustbench_clo.core.randomness import seeded
-from robustbench_clo.core.threats import Threat, threats_of
+from robustbench_clo.core.threats import Patch, Threat, threats_of
 from robustbench_clo.core.types import Size
 from robustbench_clo.evaluation.racing import LARGEST_ROUND, best_of, certified_shares
 from robustbench_clo.evaluation.spare_images import wanted_images
@@ -19,7 +19,7 @@ from robustbench_clo.models.defended import core_of
 from robustbench_clo.models.folder import is_model_folder, read_config
 from robustbench_clo.plugins.chains import Chain, listed
 from robustbench_clo.runtime.workers import Workers, as_workers, current_workers
-from robustbench_clo.slicing.candidates import Cut, cuts_for, patchcleanser_for
+from robustbench_clo.slicing.candidates import Cut, cuts_for, masked_grids_for, masking_for
 from robustbench_clo.slicing.rules import RULES, RuleName
 from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.loop import Trainer
@@ -29,9 +29,9 @@ from robustbench_clo.training.precision import choose_dtype
 from robustbench_clo.training.pretrained_start import PretrainedStart
 from robustbench_clo.training.settings import check_choices, choose_settings
 
-VERSION = 1
+VERSION = 2
 """Raise it when the choice changes, so that cached choices are not reused."""
-SPARE = 1.3, 2, 3
+SPARE = 1.3, 1.9, 3
 """Training makes up for much of what smaller slices lose, so more are tried than for a network as it is."""
 PILOT_SHARE, PILOT_STEPS = 0.05, 30
 """A pilot run has this share of the run's steps, and at least this many if the run does."""
@@ -88,11 +88,15 @@ class BudgetChoice:
         # Slices are scaled after the cut, so --size must not scale small images before it.
         cut_size = None if plain.framing.upscale else given
         for cut in cuts_for(threats, size, SPARE):
-            yield Candidate({rule: cut.spec(self._slice_input(cut, plain), rule) for rule in RULES}, cut_size)
-        if plain.pretrained and not self.options.defense:
-            is_free = plain.framing.upscale and not given and isinstance(plain, NewNetwork)
+            resize = self._slice_input(cut, plain)
+            yield Candidate({rule: cut.spec(resize, rule) for rule in RULES}, cut_size)
+            for spec in masked_grids_for(cut, threats, resize):
+                yield Candidate(dict.fromkeys(RULES, spec), cut_size)
+        # PatchCleanser's large masks need more training than a pilot of a new network has.
+        if (plain.pretrained or not isinstance(threats[0], Patch)) and not self.options.defense:
+            is_free = plain.pretrained and plain.framing.upscale and not given and isinstance(plain, NewNetwork)
             side = max(_scaled(size, plain.size)) if is_free else given
-            for spec in patchcleanser_for(threats, side**2 if side else math.prod(plain.size)):
+            for spec in masking_for(threats, side**2 if side else math.prod(plain.size)):
                 yield Candidate(dict.fromkeys(RULES, spec), side)
 
     def _slice_input(self, cut: Cut, plain: Start) -> Size | None:

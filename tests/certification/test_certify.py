@@ -193,6 +193,8 @@ def test_the_command():
         "volumizer:2x3,resize=12,scaling=nearest,vote=runoff",
         "volumizer:2,resize=12,scaling=both,vote=knockout",
         "band-smoothing:3",
+        "volumizer:2,masks=3",
+        "covering:2,parts=2",
         "patchcleanser:2x2,masks=3",
     ],
 )

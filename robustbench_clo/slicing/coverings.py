@@ -1,0 +1,68 @@
+"""Covering designs: sets of masks such that any 2N pixels lie under one of them. docs/certifying.md has the proof.
+
+The pixels are dealt into groups, and the groups into equal parts. The groups of a part are the points of an affine
+space over the integers modulo a prime. A mask hides one hyperplane of one part, and all other parts.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, product
+
+import torch
+from torch import Tensor
+
+from robustbench_clo.core.types import Size
+
+USUAL = {1: (1, 5), 2: (1, 2), 3: (2, 2), 4: (2, 2), 5: (3, 2)}
+"""For each number of pixels, the parts and the order that leave the most of an image with 28 to 60 masks."""
+MOST_MASKS, MOST_GUESSES = 256, 2**16
+"""A label is found by trying every guess at the groups that an edit lies in."""
+
+
+@dataclass(frozen=True)
+class Covering:
+    """The design for edits of up to `pixels` pixels. A mask leaves (1 - 1 / order) / parts of an image."""
+
+    pixels: int
+    parts: int
+    order: int
+
+    @property
+    def dimension(self) -> int:
+        """Some part holds at most this many of any 2N groups, and so many points always lie in a hyperplane."""
+        return max(1, 2 * self.pixels // self.parts)
+
+    @property
+    def groups(self) -> int:
+        return int(self.parts * self.order**self.dimension)
+
+    @property
+    def masks(self) -> int:
+        return self.order * (self.groups - self.parts) // (self.order - 1)
+
+    @property
+    def is_affordable(self) -> bool:
+        return self.masks <= MOST_MASKS and math.comb(self.groups, self.pixels) <= MOST_GUESSES
+
+    @cached_property
+    def shown(self) -> Tensor:
+        """Which groups each mask leaves, as [masks, groups]."""
+        points = torch.tensor([*product(range(self.order), repeat=self.dimension)])
+        normals = torch.stack([each for each in points[1:] if each[each > 0][0] == 1])
+        off_plane = (normals @ points.T % self.order)[:, None] != torch.arange(self.order)[:, None]
+        return torch.block_diag(*[off_plane.flatten(0, 1)] * self.parts)  # type: ignore[no-untyped-call, no-any-return]
+
+    def hiding(self) -> Tensor:
+        """For each choice of N groups, which masks hide them all, as [guesses, masks]."""
+        guesses = torch.tensor([*combinations(range(self.groups), self.pixels)])
+        return ~self.shown.T[guesses].any(1)
+
+    def layout(self, size: Size) -> Tensor:
+        """Each pixel's group. Any layout is sound, and this one keeps the gaps that a mask leaves narrow."""
+        y, x = torch.meshgrid(*map(torch.arange, size), indexing="ij")
+        group, diagonal = (y + x) % self.parts, (y + x) // self.parts
+        for digit in range(self.dimension):
+            coordinate = diagonal - x if digit % 2 else diagonal
+            group = group * self.order + coordinate // self.order ** (digit // 2) % self.order
+        return group

@@ -1,0 +1,85 @@
+"""Masked grids against a count by hand, and against every edit of small images."""
+
+import itertools
+
+import pytest
+import torch
+from test_rules import counted, elections
+from toys import Function, defended, faintly_coloured, noise
+
+import robustbench_clo as clo
+from robustbench_clo.core.threats import Patch, Pixels
+from robustbench_clo.slicing.masked_grids import masked_grids
+from robustbench_clo.slicing.rules import MaskedKnockout
+
+
+def brightest(slices):
+    return slices.amax((2, 3))
+
+
+@pytest.mark.parametrize(("size", "steps", "masks"), [((8, 8), (2, 2), 16), ((7, 11), (2, 3), 4), ((9, 5), (4, 2), 3)])
+def test_a_pixel_reaches_one_grid_and_not_under_all_its_masks(size, steps, masks):
+    partition, pixels = masked_grids(size, steps, masks), size[0] * size[1]
+    one_pixel = torch.eye(pixels).view(pixels, 1, *size)
+    slices = partition.cut(one_pixel)
+    reached = slices.flatten(2).any(2).view(pixels, -1, masks)
+    assert reached.any(2).sum(1).eq(1).all()
+    assert not reached.all(2).any()
+    chosen = torch.randint(len(partition), (pixels, 5), generator=torch.Generator().manual_seed(0))
+    assert torch.allclose(partition.cut(one_pixel, chosen), slices[torch.arange(pixels)[:, None], chosen])
+
+
+def test_the_winner_equals_a_count_by_hand():
+    logits = elections(200, 12, 4)[0].round()  # with ties
+
+    def match(grids, low, high):
+        for_high = sum(all(each[high] > each[low] for each in grid) for grid in grids)
+        return high if for_high > sum(all(each[high] <= each[low] for each in grid) for grid in grids) else low
+
+    expected = [match(each, match(each, 0, 1), match(each, 2, 3)) for each in logits.view(-1, 4, 3, 4).tolist()]
+    assert MaskedKnockout(3).winners(logits).tolist() == expected
+
+
+@pytest.mark.parametrize(("side", "grid", "pixels"), [(6, "2", 1), (5, "1x2", 1), (4, "1x3", 2), (4, "2", 2)])
+def test_no_edit_of_a_small_image_breaks_a_certificate(side, grid, pixels):
+    images = faintly_coloured()[..., :side, :side].contiguous()
+    model = defended(f"volumizer:{grid},masks=4", Function(brightest), (side, side))
+    labels, stands = model(images).argmax(1), torch.ones(60, dtype=torch.bool)
+    for places in itertools.combinations(range(side**2), pixels):
+        for color in itertools.permutations([0.8, 0.9, 1.0]):
+            edited = images.flatten(2).clone()
+            edited[..., places] = torch.tensor(color)[:, None]
+            stands &= model.join(model.parts(edited.view_as(images))).argmax(1) == labels
+    proven = model.certify(images, labels, Pixels(pixels))
+    assert not (proven & ~stands).any()
+    assert 5 < proven.sum() <= stands.sum() < 60
+
+
+def test_a_unanimous_vote_withstands_twice_the_pixels():
+    images, labels = torch.eye(3)[2].view(1, 3, 1, 1).expand(1, 3, 12, 12), torch.tensor([2])
+    threats = [*map(Pixels, (4, 5, 8, 9)), Patch(2, (12, 12), ""), Patch(3, (12, 12), "")]
+    plain, masked = (defended(f"volumizer:3,{each}", Function(brightest)) for each in ("vote=knockout", "masks=4"))
+    assert plain.certify_each(images, labels, threats)[0].tolist() == [True, False, False, False, True, False]
+    assert masked.certify_each(images, labels, threats)[0].tolist() == [True, True, True, False, True, False]
+
+
+def test_stopping_early_changes_no_verdict():
+    partition, rule, threats = masked_grids((12, 12), (3, 3), 3), MaskedKnockout(3), [Pixels(1), Pixels(3)]
+    logits, labels = elections(400, len(partition), 5)
+    count = counted(logits, partition, ran := [])
+    assert torch.equal(count.winners(rule).argmax(1), rule.winners(logits))
+    assert torch.equal(count.certified(rule, labels, threats), rule.proven(logits, labels, partition, threats))
+    assert sum(ran) < logits.shape[:2].numel()
+
+
+def test_standard_breaks_no_certificate_and_most_other_images():
+    images, defense = (255 * faintly_coloured()[:20]).byte(), "volumizer:2,masks=4"
+    labels = defended(defense, Function(brightest), (6, 6))(images / 255).argmax(1)
+    row = clo.evaluate(Function(brightest), (images, labels), "standard", defense=defense, budget=2, queries=60).rows[0]
+    assert 0 < row.certified_acc <= row.attack_acc < (1 + row.certified_acc) / 2
+
+
+@pytest.mark.parametrize("options", ["bands=2,masks=4", "grid=2,masks=4,vote=runoff", "grid=12,masks=8"])
+def test_masks_are_refused_where_they_prove_nothing_or_are_too_many(options):
+    with pytest.raises(clo.CloBenchError, match=r"masks are for grids|1,152 slices"):
+        defended(f"volumizer:{options}", Function(brightest))(noise(1) / 255)
