@@ -18,6 +18,7 @@ from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.slicing.rules import RULES
 
 VIT_S, ATTO = "vit_small_patch16_224.augreg_in21k_ft_in1k", "convnext_atto.d2_in1k"
+BANDS = "volumizer:bands=3,masks=7,patch=5x5"
 FINE_TUNING = {"learning_rate": 3e-4}
 FROM_SCRATCH = {"batch_size": 256, "learning_rate": 0.2, "weight_decay": 5e-4}
 SEARCHED, NARROWEST = 200, 20
@@ -42,7 +43,7 @@ RECIPES = [
     Recipe("flowers-patch", ATTO, "flowers", "32x32", {"steps": 300, "batch_size": 16, **FINE_TUNING}),
     Recipe("cifar10-1-pixel", ATTO, "cifar10", "1", {"steps": 1500, "batch_size": 32, "size": 64, **FINE_TUNING}),
     Recipe("cifar10-16-pixels", "slice-cnn", "cifar10", "16", {"steps": 40_000, **FROM_SCRATCH}),
-    Recipe("cifar10-patch-scratch", "slice-cnn", "cifar10", "5x5", {"steps": 16_000, **FROM_SCRATCH}),
+    Recipe("cifar10-patch-scratch", "slice-cnn", "cifar10", "5x5", {"defense": BANDS, "steps": 22_000, **FROM_SCRATCH}),
     Recipe("cifar10-patch-pretrained", ATTO, "cifar10", "5x5", {"steps": 3000, "batch_size": 64}, {"limit": 1000}),
 ]
 
@@ -54,7 +55,8 @@ def options(parser: argparse.ArgumentParser) -> None:
 
 def trained(bench: Bench, recipe: Recipe) -> Measurement:
     data, folder = bench.args.data / recipe.dataset, bench.args.out / recipe.name
-    config = clo.train(recipe.model, data, folder, budget=recipe.budget, device=bench.args.device, **recipe.train)
+    choice = {"validation": 0.001} if "defense" in recipe.train else {"budget": recipe.budget}
+    config = clo.train(recipe.model, data, folder, device=bench.args.device, **choice, **recipe.train)
     return {"defense": config.defense, "pretrained": config.settings["pretrained"], "seconds": config.seconds}
 
 

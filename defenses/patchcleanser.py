@@ -4,7 +4,6 @@ Masks are mid grey. The scores are the logarithms of the first round's mean prob
 which the two rounds decide on comes out on top.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
@@ -17,12 +16,12 @@ from robustbench_clo.core.threats import Patch, Threat
 from robustbench_clo.core.types import Size
 from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.slicing.certificates import UNSURE, tally, votes_of
+from robustbench_clo.slicing.coverings import intervals
+from robustbench_clo.slicing.interpolation import GREY
 from robustbench_clo.slicing.reuse import once
 
 from .shared.masking import Masking
 from .shared.squares import patch_side
-
-GREY = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,18 +37,9 @@ class PatchCleanser:
         return DoubleMasking(classifier, size, patch_side("patchcleanser", self.patch, size), self.masks)
 
 
-def covering(length: int, side: int, count: int) -> Tensor:
-    """At most `count` masks [masks, length] along one axis, such that any `side` adjacent pixels lie within one."""
-    stride = math.ceil((length - side + 1) / count)
-    width = side + stride - 1
-    starts = torch.arange(0, length - side + 1, stride).clamp(max=length - width)
-    offsets = torch.arange(length) - starts[:, None]
-    return (offsets >= 0) & (offsets < width)
-
-
 class DoubleMasking(Masking):
     def __init__(self, network: nn.Module, size: Size, side: int, count: int) -> None:
-        down, across = (covering(length, side, count) for length in size)
+        down, across = (intervals(length, side, count) for length in size)
         super().__init__(network, size, (down[:, None, :, None] & across[:, None]).view(-1, 1, *size))
         self.side, self.count = side, count
 

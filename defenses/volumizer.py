@@ -13,11 +13,12 @@ from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.plugins.options import ONLY_IF_GIVEN
 from robustbench_clo.slicing import partitions
 from robustbench_clo.slicing.candidates import Scaling
-from robustbench_clo.slicing.masked_grids import masked_grids
+from robustbench_clo.slicing.masked import masked_bands, masked_grids
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.rules import RuleName
 
 from .shared.slicing import Resize, Sides, input_size, on_slices
+from .shared.squares import patch_side
 
 Count = Annotated[int, Field(ge=1)]
 DEFAULT_GRID = "4"
@@ -38,7 +39,9 @@ class Volumizer:
     scaling: Annotated[Scaling, ONLY_IF_GIVEN] = "bilinear"
     """How `resize` scales a slice. With `both` it runs twice, once as a mirror image, and its logits are averaged."""
     masks: Annotated[int | None, Field(ge=2, le=16), ONLY_IF_GIVEN] = None
-    """How many masks each grid is classified under. It votes only if they agree, which halves a pixel's effect."""
+    """How many masks each slice is classified under. It votes only if they agree, which halves an edit's effect."""
+    patch: Annotated[str | None, ONLY_IF_GIVEN] = None
+    """The largest patch that the masks of bands hide, written as a budget such as 5x5 or 2%."""
 
     version: ClassVar[int] = 1
 
@@ -47,8 +50,10 @@ class Volumizer:
             raise CloBenchError("The volumizer takes one of grid, tiles and bands.")
         if self.stride != 1 and not self.bands:
             raise CloBenchError("The volumizer's stride is for bands.")
-        if self.masks and (self.tiles or self.bands or self.vote not in (None, "knockout")):
-            raise CloBenchError("The volumizer's masks are for grids with vote=knockout.")
+        if self.masks and (self.tiles or self.vote not in (None, "knockout")):
+            raise CloBenchError("The volumizer's masks are for grids or bands, with vote=knockout.")
+        if self.patch and not (self.masks and self.bands):
+            raise CloBenchError("The volumizer's patch is for bands with masks.")
         if self.scaling != "bilinear" and not self.resize:
             raise CloBenchError("The volumizer's option scaling says how to resize. Give resize too.")
 
@@ -56,10 +61,11 @@ class Volumizer:
         if self.tiles:
             return partitions.tiles(size, self.tiles)
         if self.bands:
-            return partitions.bands(size, self.bands, self.stride)
+            bands = partitions.bands(size, self.bands, self.stride)
+            return masked_bands(bands, self.masks, patch_side("volumizer", self.patch, size)) if self.masks else bands
         steps = str(self.grid or DEFAULT_GRID).lower().replace("×", "x").split("x")
-        grid = int(steps[0]), int(steps[-1])
-        return masked_grids(size, grid, self.masks) if self.masks else partitions.grids(size, grid)
+        grids = partitions.grids(size, (int(steps[0]), int(steps[-1])))
+        return masked_grids(grids, self.masks) if self.masks else grids
 
     def input_size(self, size: Size) -> Size:
         return input_size(self.partition(size), self.resize)

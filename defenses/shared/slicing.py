@@ -62,7 +62,7 @@ class TwoViews(Upscale):
 
 class MeanOfTwoViews(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
-        return logits.unflatten(0, (2, -1)).mean(0)  # type: ignore[no-untyped-call, no-any-return]
+        return logits.unflatten(0, (2, -1)).mean(0)  # type: ignore[no-any-return]
 
 
 def on_slices(

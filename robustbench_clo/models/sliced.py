@@ -69,7 +69,7 @@ class Sliced(nn.Module):
 
     @property
     def rule(self) -> Rule:
-        """The voting rule. In training it gets a sample of the slices, which do not form whole masked grids."""
+        """The voting rule. In training it gets a sample of the slices, and so not all masks of one."""
         return RULES[self.rule_name] if self.training else rule_for(self.rule_name, self.partition)
 
     def parts(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:

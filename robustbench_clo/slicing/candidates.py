@@ -24,8 +24,8 @@ BANDS_ACROSS = 4, 6, 10
 LARGEST_GRID_FOR_PATCHES = 16
 MASKS, MASKED_PIXELS = (6, 5, 4, 3), 2**23
 """PatchCleanser gets the most masks along each axis whose pairs have no more than this many pixels in all."""
-GRID_MASKS, GRID_PIXELS = (16, 8, 4), 2**21
-"""Masked grids get the most masks that keep the network's inputs for one image within this many pixels."""
+GRID_MASKS, BAND_MASKS, SLICED_PIXELS = (16, 8, 4), 7, 2**21
+"""Slices get masks only while the network's inputs for one image stay within this many pixels."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,16 @@ def masking_for(threats: Sequence[Threat], network_pixels: int) -> list[str]:
     return [f"patchcleanser:patch={largest.shape},masks={masks}"]
 
 
-def masked_grids_for(cut: Cut, threats: Sequence[Threat], resize: Size | None) -> list[str]:
-    """The same grids under masks, against more pixels than a covering takes, unless that costs too much."""
-    if isinstance(threats[-1], Patch) or threats[-1].count in USUAL:
-        return []
-    grids, pixels = len(cut.partition), math.prod(resize or cut.partition.slice_size)
-    most = min(partitions.MAX_SLICES, GRID_PIXELS // pixels) // grids
-    most = min(most, math.prod(cut.partition.slice_size))
-    return [f"{cut.spec(resize, 'knockout')},masks={masks}" for masks in GRID_MASKS if masks <= most][:1]
+def under_masks(cut: Cut, threats: Sequence[Threat], resize: Size | None) -> list[str]:
+    """The same cut with masked slices, unless that costs too much or a covering takes the budget."""
+    largest, spec, size = threats[-1], cut.spec(resize, "knockout"), cut.partition.slice_size
+    most = min(partitions.MAX_SLICES, SLICED_PIXELS // math.prod(resize or size)) // len(cut.partition)
+    if isinstance(largest, Patch):
+        return [f"{spec},masks={BAND_MASKS},patch={largest.shape}"] * (
+            cut.option.startswith("bands") and most >= BAND_MASKS
+        )
+    counts = [] if largest.count in USUAL else [each for each in GRID_MASKS if each <= min(most, math.prod(size))]
+    return [f"{spec},masks={count}" for count in counts[:1]]
 
 
 def _sufficient(cuts: Sequence[Cut], threats: Sequence[Threat]) -> list[Cut]:

@@ -1,8 +1,4 @@
-"""Covering designs: sets of masks such that any 2N pixels lie under one of them. docs/certifying.md has the proof.
-
-The pixels are dealt into groups, and the groups into equal parts. The groups of a part are the points of an affine
-space over the integers modulo a prime. A mask hides one hyperplane of one part, and all other parts.
-"""
+"""Sets of masks of which one hides any edit. docs/certifying.md has the proofs."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +18,11 @@ MOST_MASKS, MOST_GUESSES = 256, 2**16
 
 @dataclass(frozen=True)
 class Covering:
-    """The design for edits of up to `pixels` pixels. A mask leaves (1 - 1 / order) / parts of an image."""
+    """A covering design, in which any 2N pixels lie under one mask.
+
+    The pixels are dealt into groups, and the groups into equal parts. The groups of a part are the points of an affine
+    space over the integers modulo the prime `order`. A mask hides one hyperplane of one part, and all other parts.
+    """
 
     pixels: int
     parts: int
@@ -51,7 +51,7 @@ class Covering:
         points = torch.tensor([*product(range(self.order), repeat=self.dimension)])
         normals = torch.stack([each for each in points[1:] if each[each > 0][0] == 1])
         off_plane = (normals @ points.T % self.order)[:, None] != torch.arange(self.order)[:, None]
-        return torch.block_diag(*[off_plane.flatten(0, 1)] * self.parts)  # type: ignore[no-untyped-call, no-any-return]
+        return torch.block_diag(*[off_plane.flatten(0, 1)] * self.parts)  # type: ignore[no-any-return]
 
     def hiding(self) -> Tensor:
         """For each choice of N groups, which masks hide them all, as [guesses, masks]."""
@@ -66,3 +66,12 @@ class Covering:
             coordinate = diagonal - x if digit % 2 else diagonal
             group = group * self.order + coordinate // self.order ** (digit // 2) % self.order
         return group
+
+
+def intervals(length: int, side: int, count: int) -> Tensor:
+    """At most `count` masks [masks, length] along one axis, such that any `side` adjacent pixels lie within one."""
+    stride = math.ceil((length - side + 1) / count)
+    width = side + stride - 1
+    starts = torch.arange(0, length - side + 1, stride).clamp(max=length - width)
+    offsets = torch.arange(length) - starts[:, None]
+    return (offsets >= 0) & (offsets < width)

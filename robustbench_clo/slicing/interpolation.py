@@ -1,12 +1,17 @@
-"""Fills in scattered missing pixels from the known ones around them."""
+"""Fills in the pixels that a mask hides."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+GREY = 0.5
 SPREAD, RADIUS = 0.8, 5
 STEPS, RATE, MOMENTUM = 8, 0.6 / 16, 0.6
 BIHARMONIC = [[0, 0, 1, 0, 0], [0, 2, -8, 2, 0], [1, -8, 20, -8, 1], [0, 2, -8, 2, 0], [0, 0, 1, 0, 0]]
+
+
+def greyed(images: Tensor, known: Tensor) -> Tensor:
+    return torch.where(known, images, GREY)
 
 
 def averaged(images: Tensor, known: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from robustbench_clo.core.threats import Threat
 from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, marked, tally, votes_of
-from robustbench_clo.slicing.masked_grids import MaskedGrids
+from robustbench_clo.slicing.masked import Masked
 from robustbench_clo.slicing.partitions import Partition
 from robustbench_clo.slicing.reach import reach, worst_loss
 
@@ -104,21 +104,20 @@ class Knockout:
 
 @dataclass(frozen=True)
 class MaskedKnockout(Knockout):
-    """A knockout among masked grids. A grid abstains from a match unless it takes one side under all its masks."""
+    """A knockout among masked slices. A slice abstains from a match unless it takes one side under all its masks."""
 
-    masks: int
+    partition: Masked
 
     def _ballots(self, prefers: Tensor) -> Tensor:
-        by_grid = prefers.float().unflatten(1, (-1, self.masks))
-        return by_grid.amin(2) + by_grid.amax(2) - 1  # type: ignore[no-any-return]
+        by_slice = prefers.float().unflatten(1, (-1, len(self.partition.shown)))
+        return by_slice.amin(2) + by_slice.amax(2) - 1  # type: ignore[no-any-return]
 
     def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
-        """A pixel lies in one grid, and one mask hides it, so it lowers a lead by at most 1."""
         leads = (
             self._ballots(_prefers(logits, labels)).sum(1) - (torch.arange(logits.shape[2]) < labels[:, None]).float()
         )
         least = leads.scatter(1, labels[:, None], torch.inf).amin(1, keepdim=True)
-        return least >= torch.tensor([threat.count for threat in threats])
+        return least >= self.partition.worst_loss(threats)
 
 
 def _prefers(logits: Tensor, labels: Tensor) -> Tensor:
@@ -169,5 +168,5 @@ RULES: dict[RuleName, Rule] = {"plurality": Plurality(), "runoff": RunOff(), "kn
 
 
 def rule_for(name: RuleName, partition: Partition) -> Rule:
-    """The rule of this name. Masked grids have only one, since a pixel reaches many of their slices."""
-    return MaskedKnockout(partition.masks) if isinstance(partition, MaskedGrids) else RULES[name]
+    """The rule of this name. A masked partition has a rule of its own."""
+    return MaskedKnockout(partition) if isinstance(partition, Masked) else RULES[name]

@@ -19,7 +19,7 @@ from robustbench_clo.models.defended import core_of
 from robustbench_clo.models.folder import is_model_folder, read_config
 from robustbench_clo.plugins.chains import Chain, listed
 from robustbench_clo.runtime.workers import Workers, as_workers, current_workers
-from robustbench_clo.slicing.candidates import Cut, cuts_for, masked_grids_for, masking_for
+from robustbench_clo.slicing.candidates import Cut, cuts_for, masking_for, under_masks
 from robustbench_clo.slicing.rules import RULES, RuleName
 from robustbench_clo.training.data import Labelled
 from robustbench_clo.training.loop import Trainer
@@ -90,7 +90,7 @@ class BudgetChoice:
         for cut in cuts_for(threats, size, SPARE):
             resize = self._slice_input(cut, plain)
             yield Candidate({rule: cut.spec(resize, rule) for rule in RULES}, cut_size)
-            for spec in masked_grids_for(cut, threats, resize):
+            for spec in under_masks(cut, threats, resize):
                 yield Candidate(dict.fromkeys(RULES, spec), cut_size)
         # PatchCleanser's large masks need more training than a pilot of a new network has.
         if (plain.pretrained or not isinstance(threats[0], Patch)) and not self.options.defense:

@@ -194,6 +194,7 @@ def test_the_command():
         "volumizer:2,resize=12,scaling=both,vote=knockout",
         "band-smoothing:3",
         "volumizer:2,masks=3",
+        "volumizer:bands=2,masks=2,patch=2x2",
         "covering:2,parts=2",
         "patchcleanser:2x2,masks=3",
     ],

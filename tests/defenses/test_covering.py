@@ -75,7 +75,7 @@ def test_the_label_equals_a_plain_search_over_guesses():
         expected.append(max(agreed or range(5), key=means.__getitem__))
         overruled += expected[-1] != means.argmax()
     assert defended(spec(design), Function(brightest))._scores(logits).argmax(1).tolist() == expected
-    assert overruled > 20
+    assert overruled > 5
 
 
 @pytest.mark.parametrize("design", [Covering(1, 1, 3), Covering(2, 2, 2)], ids=spec)

@@ -13,7 +13,7 @@ from toys import DEVICES, Function, defended, noise, small_cnn
 
 import robustbench_clo as clo
 from robustbench_clo.core.threats import Patch, Pixels
-from robustbench_clo.defenses.patchcleanser import covering
+from robustbench_clo.slicing.coverings import intervals
 
 
 def filtered(spec, images):
@@ -58,7 +58,7 @@ def test_a_filter_leaves_a_flat_image_alone_and_gives_finite_gradients(spec):
 @given(st.integers(4, 230), st.integers(1, 115), st.integers(2, 12))
 def test_the_masks_cover_every_position(length, side, count):
     side = min(side, length)
-    masks = covering(length, side, count)
+    masks = intervals(length, side, count)
     assert len(masks) <= count
     assert set(masks.sum(1).tolist()) == {side + math.ceil((length - side + 1) / count) - 1}
     assert masks.unfold(1, side, 1).all(2).any(0).all()

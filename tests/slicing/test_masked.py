@@ -1,4 +1,4 @@
-"""Masked grids against a count by hand, and against every edit of small images."""
+"""Masked slices against a count by hand, and against every edit of small images."""
 
 import itertools
 
@@ -9,7 +9,8 @@ from toys import Function, defended, faintly_coloured, noise
 
 import robustbench_clo as clo
 from robustbench_clo.core.threats import Patch, Pixels
-from robustbench_clo.slicing.masked_grids import masked_grids
+from robustbench_clo.slicing.masked import masked_grids
+from robustbench_clo.slicing.partitions import grids
 from robustbench_clo.slicing.rules import MaskedKnockout
 
 
@@ -19,7 +20,7 @@ def brightest(slices):
 
 @pytest.mark.parametrize(("size", "steps", "masks"), [((8, 8), (2, 2), 16), ((7, 11), (2, 3), 4), ((9, 5), (4, 2), 3)])
 def test_a_pixel_reaches_one_grid_and_not_under_all_its_masks(size, steps, masks):
-    partition, pixels = masked_grids(size, steps, masks), size[0] * size[1]
+    partition, pixels = masked_grids(grids(size, steps), masks), size[0] * size[1]
     one_pixel = torch.eye(pixels).view(pixels, 1, *size)
     slices = partition.cut(one_pixel)
     reached = slices.flatten(2).any(2).view(pixels, -1, masks)
@@ -32,12 +33,12 @@ def test_a_pixel_reaches_one_grid_and_not_under_all_its_masks(size, steps, masks
 def test_the_winner_equals_a_count_by_hand():
     logits = elections(200, 12, 4)[0].round()  # with ties
 
-    def match(grids, low, high):
-        for_high = sum(all(each[high] > each[low] for each in grid) for grid in grids)
-        return high if for_high > sum(all(each[high] <= each[low] for each in grid) for grid in grids) else low
+    def match(slices, low, high):
+        for_high = sum(all(each[high] > each[low] for each in grid) for grid in slices)
+        return high if for_high > sum(all(each[high] <= each[low] for each in grid) for grid in slices) else low
 
     expected = [match(each, match(each, 0, 1), match(each, 2, 3)) for each in logits.view(-1, 4, 3, 4).tolist()]
-    assert MaskedKnockout(3).winners(logits).tolist() == expected
+    assert MaskedKnockout(masked_grids(grids((12, 12), (2, 2)), 3)).winners(logits).tolist() == expected
 
 
 @pytest.mark.parametrize(("side", "grid", "pixels"), [(6, "2", 1), (5, "1x2", 1), (4, "1x3", 2), (4, "2", 2)])
@@ -55,6 +56,23 @@ def test_no_edit_of_a_small_image_breaks_a_certificate(side, grid, pixels):
     assert 5 < proven.sum() <= stands.sum() < 60
 
 
+@pytest.mark.parametrize("side", [1, 2, 3])
+def test_no_patch_on_a_small_image_breaks_a_certificate_of_bands(side):
+    """The masks hide a patch of 2×2, and the largest patch can turn a band's vote around."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(60, 3, 8, 12, generator=generator) / 5 + 0.5
+    images[torch.arange(60), torch.arange(60) % 3] += torch.linspace(0, 0.06, 60)[:, None, None]
+    model = defended("volumizer:bands=2,masks=3,patch=2x2", Function(brightest), (8, 12))
+    labels, stands = model(images).argmax(1), torch.ones(60, dtype=torch.bool)
+    for y, x, color in itertools.product(range(9 - side), range(13 - side), itertools.permutations([0.8, 0.9, 1.0])):
+        edited = images.clone()
+        edited[:, :, y : y + side, x : x + side] = torch.tensor(color)[:, None, None]
+        stands &= model.join(model.parts(edited)).argmax(1) == labels
+    proven = model.certify(images, labels, Patch(side, (8, 12), ""))
+    assert not (proven & ~stands).any()
+    assert 20 < 0.7 * stands.sum() < proven.sum() < 60
+
+
 def test_a_unanimous_vote_withstands_twice_the_pixels():
     images, labels = torch.eye(3)[2].view(1, 3, 1, 1).expand(1, 3, 12, 12), torch.tensor([2])
     threats = [*map(Pixels, (4, 5, 8, 9)), Patch(2, (12, 12), ""), Patch(3, (12, 12), "")]
@@ -64,7 +82,8 @@ def test_a_unanimous_vote_withstands_twice_the_pixels():
 
 
 def test_stopping_early_changes_no_verdict():
-    partition, rule, threats = masked_grids((12, 12), (3, 3), 3), MaskedKnockout(3), [Pixels(1), Pixels(3)]
+    partition, threats = masked_grids(grids((12, 12), (3, 3)), 3), [Pixels(1), Pixels(3)]
+    rule = MaskedKnockout(partition)
     logits, labels = elections(400, len(partition), 5)
     count = counted(logits, partition, ran := [])
     assert torch.equal(count.winners(rule).argmax(1), rule.winners(logits))
@@ -79,7 +98,9 @@ def test_standard_breaks_no_certificate_and_most_other_images():
     assert 0 < row.certified_acc <= row.attack_acc < (1 + row.certified_acc) / 2
 
 
-@pytest.mark.parametrize("options", ["bands=2,masks=4", "grid=2,masks=4,vote=runoff", "grid=12,masks=8"])
+@pytest.mark.parametrize(
+    "options", ["tiles=2,masks=4", "grid=2,masks=4,patch=2x2", "grid=2,masks=4,vote=runoff", "grid=12,masks=8"]
+)
 def test_masks_are_refused_where_they_prove_nothing_or_are_too_many(options):
-    with pytest.raises(clo.CloBenchError, match=r"masks are for grids|1,152 slices"):
+    with pytest.raises(clo.CloBenchError, match=r"masks are for grids|patch is for bands|1,152 slices"):
         defended(f"volumizer:{options}", Function(brightest))(noise(1) / 255)
