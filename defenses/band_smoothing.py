@@ -18,8 +18,7 @@ from robustbench_clo.models.defended import network_size
 from robustbench_clo.models.sliced import Sliced
 from robustbench_clo.models.wrappers import Described
 from robustbench_clo.slicing import partitions
-
-GREY = 0.5
+from robustbench_clo.slicing.interpolation import GREY
 
 
 @dataclass(frozen=True)

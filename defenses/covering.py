@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.logits import as_logits, finite, with_top_class
-from robustbench_clo.core.threats import Patch, Threat
+from robustbench_clo.core.threats import Threat
 from robustbench_clo.core.types import Size
 from robustbench_clo.models.sliced import log_mean_probability
 from robustbench_clo.slicing.certificates import votes_of
@@ -28,7 +28,7 @@ class CoveringMasks:
     pixels: Annotated[int, Field(ge=1, le=max(USUAL))] = 1
     """The most changed pixels that it certifies."""
     parts: Annotated[int, Field(ge=1, le=2 * max(USUAL))] | None = None
-    """A mask hides all of the image's interleaved parts but one. More parts need fewer masks."""
+    """A mask hides all of the image's interleaved parts but one."""
     order: Annotated[int, Field(ge=2, le=7)] | None = None
     """A prime. A mask hides one in this many pixels of the part that is left."""
 
@@ -37,11 +37,10 @@ class CoveringMasks:
     def __post_init__(self) -> None:
         if self.order in (4, 6):
             raise CloBenchError(f"The covering's order must be 2, 3, 5 or 7, not {self.order}.")
-        if not self.design.is_affordable:
+        if not (design := self.design).is_affordable:
             raise CloBenchError(
-                f"This covering needs {self.design.masks:,} masks on {self.design.groups:,} groups of pixels. "
-                f"The limits are {MOST_MASKS} masks and {MOST_GUESSES:,} choices of {self.pixels} groups. "
-                "Raise parts or lower order."
+                f"This covering needs {design.masks:,} masks and {design.guesses:,} guesses at the changed pixels. "
+                f"The limits are {MOST_MASKS} and {MOST_GUESSES:,}. Leave out parts and order, or lower order."
             )
 
     @property
@@ -58,7 +57,7 @@ class CoveredClassifier(Masking):
 
     def __init__(self, network: nn.Module, size: Size, design: Covering) -> None:
         super().__init__(network, size, ~design.shown[:, None, design.layout(size)])
-        self.design = design
+        self.design, self.largest_budget = design, f"{design.pixels} pixel{'s' * (design.pixels > 1)}"
         self.register_buffer("hiding", design.hiding().T.float(), persistent=False)
 
     def hide(self, images: Tensor, masks: Tensor) -> Tensor:
@@ -80,14 +79,15 @@ class CoveredClassifier(Masking):
         """Training sees each image under one mask."""
         if not self.training:
             return self.forward(images)[:, None]
-        return self.run(self.hide(images, self.masks[torch.randint(len(self.masks), (len(images),))]))[:, None]
+        drawn = torch.randint(len(self.masks), (len(images),), device=self.masks.device)
+        return self.run(self.hide(images, self.masks[drawn]))[:, None]
 
     def among(self, restrict: nn.Module) -> nn.Module:
         return CoveredClassifier(nn.Sequential(self.network, restrict), self.size, self.design).to(self.masks.device)
 
     @torch.no_grad()
     def certify(self, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
-        if (threat.side**2 if isinstance(threat, Patch) else threat.count) > self.design.pixels:
+        if threat.count > self.design.pixels:
             return torch.zeros_like(labels, dtype=torch.bool)
         return (votes_of(finite(once(self.under_each_mask, images))) == labels[:, None]).all(1)
 

@@ -43,6 +43,10 @@ class DoubleMasking(Masking):
         super().__init__(network, size, (down[:, None, :, None] & across[:, None]).view(-1, 1, *size))
         self.side, self.count = side, count
 
+    @property
+    def largest_budget(self) -> str:
+        return f"a patch of {self.side}×{self.side}, or one pixel"
+
     def hide(self, images: Tensor, masks: Tensor) -> Tensor:
         return images.clone().masked_fill_(masks, GREY)
 

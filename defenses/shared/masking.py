@@ -6,12 +6,14 @@ from torch.utils.checkpoint import checkpoint
 
 from robustbench_clo.core.types import Size
 from robustbench_clo.models.defended import network_pixels
+from robustbench_clo.models.identity import fixed_images
 from robustbench_clo.models.modes import takes_channels_last
+from robustbench_clo.models.sliced import TRIAL_PIXELS
 from robustbench_clo.runtime.devices import batch_size_for
 from robustbench_clo.slicing.certificates import is_batch_independent
 
 TRIAL_MASKS = 4
-"""The test that masked copies are independent runs on about this many copies of each of two images."""
+"""The test that masked copies are independent runs on about this many copies of each image."""
 
 
 class Masking(nn.Module):
@@ -35,7 +37,9 @@ class Masking(nn.Module):
     @torch.no_grad()
     def uncertified(self, images: Tensor) -> str | None:
         masks = self.masks[:: max(1, len(self.masks) // TRIAL_MASKS)]
-        copies = [self.hide(image.expand(len(masks), -1, -1, -1), masks).contiguous() for image in images[:2]]
+        affordable = max(2, TRIAL_PIXELS // (len(masks) * self._pixels))
+        images = torch.cat([fixed_images(self.size)[::2].to(images), images[:affordable]])
+        copies = [self.hide(image.expand(len(masks), -1, -1, -1), masks).contiguous() for image in images]
         return None if is_batch_independent(self.run, copies) else "its masked copies influence each other"
 
     def under_each_mask(self, images: Tensor) -> Tensor:

@@ -51,6 +51,9 @@ def certify(options: CertifyOptions) -> CertifiedReport:
     shared = {name: value for name, value in vars(options).items() if name not in ("choose_on", "figure", "budget")}
     run = EvaluateOptions(**shared, budget=budgets, attack=NO_ATTACK.instance, tuned=False)
     defenses, notes = listed(options.defense), list[str]()
+    if defenses[:1] == ["covering"] and budgets[0].isdigit():
+        defenses = [f"covering:pixels={max(map(int, budgets))}", *defenses[1:]]
+        run = replace(run, defense=defenses)
     Chain.load(defenses)  # a misspelt one fails before the choice
     if place := place_of_automatic(defenses):
         raise CloBenchError("A defense before the volumizer voids its certificate. Name the volumizer first.")

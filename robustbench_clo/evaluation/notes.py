@@ -53,6 +53,8 @@ def notes_on(task: Task, rows: Sequence[Row]) -> list[str]:
         )
     if task.uncertified:
         notes.append(f"The model has no certificate: {task.uncertified}.")
+    if (limit := getattr(task.certifier, "largest_budget", None)) and any(row.certified_acc == 0 for row in rows):
+        notes.append(f"With these options, the defense certifies no more than {limit}.")
     if task.trained_on:
         notes.append(f"The model was trained on {task.trained_on:,} of these images, which flatters it.")
     if task.image_set.is_demo:

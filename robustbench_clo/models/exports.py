@@ -57,6 +57,9 @@ def _read_onnx(file: Path) -> Export:
     from onnxscript.optimizer import optimize
 
     model = optimize(onnx.load(file))  # onnx2pytorch misreads weights that reach their layer through another node
+    for node in model.graph.node:  # onnx2pytorch refuses this attribute even at its default
+        for each in [each for each in node.attribute if each.name == "training_mode" and not each.i]:
+            node.attribute.remove(each)
     weights = {each.name for each in model.graph.initializer}
     declared = _only([each.type.tensor_type for each in model.graph.input if each.name not in weights])
     names, network = [each.name for each in model.graph.output], ConvertModel(model).eval()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from robustbench_clo.core.errors import CloBenchError
 from robustbench_clo.core.logits import as_logits, with_top_class
 from robustbench_clo.core.threats import Threat
 from robustbench_clo.core.types import Size
@@ -129,6 +130,8 @@ class Sliced(nn.Module):
 
     def certify_each(self, images: Tensor, labels: Tensor, threats: Sequence[Threat]) -> Tensor:
         """The certificates [n, threats] for several threats, which share most of the arithmetic."""
+        if self.training:
+            raise CloBenchError("A model in training mode has no certificate. Call its eval() first.")
         return self.count(images).certified(self.rule, labels, threats)
 
     def _cached_parts(self, images: Tensor) -> Tensor:
@@ -138,7 +141,7 @@ class Sliced(nn.Module):
         if slice_cache is None or not self.independent or (differentiable and wanted is None):
             return self.count(images).complete()
         slices = self._cut(images)
-        needs_grad = None if wanted is None else self.partition.cut(wanted).flatten(2).any(2).flatten()
+        needs_grad = None if wanted is None else self.partition.holding(wanted).flatten()
         if needs_grad is None:
             logits = slice_cache.logits(self._run, slices)
         elif needs_grad.all() or not needs_grad.any():

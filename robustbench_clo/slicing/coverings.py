@@ -42,8 +42,12 @@ class Covering:
         return self.order * (self.groups - self.parts) // (self.order - 1)
 
     @property
+    def guesses(self) -> int:
+        return math.comb(self.groups, self.pixels)
+
+    @property
     def is_affordable(self) -> bool:
-        return self.masks <= MOST_MASKS and math.comb(self.groups, self.pixels) <= MOST_GUESSES
+        return self.masks <= MOST_MASKS and self.guesses <= MOST_GUESSES
 
     @cached_property
     def shown(self) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 GREY = 0.5
 SPREAD, RADIUS = 0.8, 5
 STEPS, RATE, MOMENTUM = 8, 0.6 / 16, 0.6
-BIHARMONIC = [[0, 0, 1, 0, 0], [0, 2, -8, 2, 0], [1, -8, 20, -8, 1], [0, 2, -8, 2, 0], [0, 0, 1, 0, 0]]
 
 
 def greyed(images: Tensor, known: Tensor) -> Tensor:
@@ -17,7 +16,8 @@ def greyed(images: Tensor, known: Tensor) -> Tensor:
 def averaged(images: Tensor, known: Tensor) -> Tensor:
     """Each missing pixel gets the weighted mean of the known ones near it. Its own value has no effect."""
     images = torch.where(known, images, 0)
-    means = _blurred(images) / _blurred(known.to(images.dtype)).clamp(min=1e-20)
+    sums, weights = _blurred(images).float(), _blurred(known.to(images.dtype)).float()
+    means = sums / weights.clamp(min=1e-20)  # in float16, this bound would be zero
     return torch.where(known, images, means.to(images.dtype))
 
 
@@ -25,7 +25,7 @@ def interpolated(images: Tensor, known: Tensor) -> Tensor:
     """As `averaged`, and then a few gradient steps towards the biharmonic interpolation, which is sharper."""
     filled = averaged(images, known)
     rates, velocity = RATE * (~known).to(images.dtype), torch.zeros_like(filled)
-    stencil = images.new_tensor(BIHARMONIC).expand(images.shape[1], 1, -1, -1)
+    stencil = _biharmonic(images).expand(images.shape[1], 1, -1, -1)
     for _ in range(STEPS):
         velocity = MOMENTUM * velocity - rates * F.conv2d(
             F.pad(filled, [2] * 4, "replicate"), stencil, groups=len(stencil)
@@ -41,3 +41,10 @@ def _blurred(images: Tensor) -> Tensor:
         return torch.where(distances <= RADIUS, (-((distances / SPREAD) ** 2) / 2).exp(), 0).to(images.dtype)
 
     return matrix(images.shape[-2]) @ images @ matrix(images.shape[-1])
+
+
+def _biharmonic(images: Tensor) -> Tensor:
+    """The 5×5 stencil. It is computed on the device, since a CUDA graph cannot record a copy from the CPU."""
+    steps = torch.arange(-2, 3, device=images.device)
+    squares = steps[:, None] ** 2 + steps**2
+    return (20 * (squares == 0) - 8 * (squares == 1) + 2 * (squares == 2) + 1 * (squares == 4)).to(images.dtype)

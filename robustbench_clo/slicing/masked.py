@@ -28,10 +28,13 @@ class Masked(Partition):
         return super().__len__() * len(self.shown)
 
     def cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
-        shown = self.shown.to(images.device)
+        shown = self.on(images.device, "shown")
         if chosen is None:
             return self.fill(super().cut(images)[:, :, None], shown).flatten(1, 2)
         return self.fill(super().cut(images, chosen // len(shown)), shown[chosen % len(shown)])
+
+    def holding(self, marks: Tensor) -> Tensor:
+        return (super().cut(marks)[:, :, None] * self.on(marks.device, "shown")).flatten(3).any(3).flatten(1)
 
     def worst_loss(self, threats: Sequence[Threat]) -> Tensor:
         """How far each threat can lower a lead: by 1 in a slice where a mask hides the edit, and else by up to 2."""

@@ -26,11 +26,13 @@ class Partition:
     rows: Tensor
     """The image's rows in each group, as [groups, slice height]. `columns` holds its columns in the same way."""
     columns: Tensor
-    _copies: dict[torch.device, Tensor] = field(default_factory=dict, init=False)
+    _copies: dict[tuple[torch.device, str], Tensor] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if len(self) > MAX_SLICES:
-            raise CloBenchError(f"{self} are {len(self):,} slices, and the limit is {MAX_SLICES:,}. Cut fewer.")
+            raise CloBenchError(
+                f"{self} are {len(self):,} slices, and the limit is {MAX_SLICES:,}. Cut fewer, or give fewer masks."
+            )
 
     def __len__(self) -> int:
         return len(self.rows) * len(self.columns)
@@ -47,17 +49,17 @@ class Partition:
         """The position `y * width + x` in the image of each slice's pixels, as [slices, height, width]."""
         return (self.rows[:, None, :, None] * self.size[1] + self.columns[:, None]).flatten(0, 1)
 
-    def positions_on(self, device: torch.device) -> Tensor:
-        """Return `positions` on a device. The copy is kept, since a CUDA graph cannot record a copy from the CPU."""
-        if device not in self._copies:
-            self._copies[device] = self.positions.to(device)
-        return self._copies[device]
+    def on(self, device: torch.device, name: str = "positions") -> Tensor:
+        """Return one of its tensors on a device. The copy is kept, since a CUDA graph cannot record a copy."""
+        if (device, name) not in self._copies:
+            self._copies[device, name] = getattr(self, name).to(device)
+        return self._copies[device, name]
 
     def cut(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         """Cut images into [n, slices, channels, height, width]. `chosen` [n, slices] picks each image's slices."""
         if images.ndim != 4 or tuple(images.shape[2:]) != self.size:
             raise CloBenchError(f"Images of shape {tuple(images.shape)} do not fit a model that cuts {self}.")
-        pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.positions_on(images.device)
+        pixels, positions = images.permute(0, 2, 3, 1).flatten(1, 2), self.on(images.device)
         if chosen is None:
             picked = pixels.index_select(1, positions.flatten())
         else:
@@ -65,9 +67,13 @@ class Partition:
         # `len(images)` would fix the batch size of an export.
         return picked.view(images.shape[0], -1, *self.slice_size, images.shape[1]).permute(0, 1, 4, 2, 3)
 
+    def holding(self, marks: Tensor) -> Tensor:
+        """Which slices [n, slices] depend on a pixel that is not zero in `marks`, which is shaped like the images."""
+        return self.cut(marks).flatten(2).any(2)
+
     def paste(self, slices: Tensor) -> Tensor:
         """Put all the slices of each image together again, as the inverse of `cut`."""
-        positions = self.positions_on(slices.device).flatten()
+        positions = self.on(slices.device).flatten()
         first = positions.new_empty(self.size[0] * self.size[1])
         entries = torch.arange(len(positions), device=slices.device)
         first.scatter_reduce_(0, positions, entries, "amin", include_self=False)

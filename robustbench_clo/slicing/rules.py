@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robustbench_clo.core.logits import as_logits
 from robustbench_clo.core.threats import Threat
 from robustbench_clo.slicing.certificates import ROUNDING, UNSURE, certified, marked, tally, votes_of
 from robustbench_clo.slicing.masked import Masked
@@ -113,17 +114,21 @@ class MaskedKnockout(Knockout):
         return by_slice.amin(2) + by_slice.amax(2) - 1  # type: ignore[no-any-return]
 
     def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
-        leads = (
-            self._ballots(_prefers(logits, labels)).sum(1) - (torch.arange(logits.shape[2]) < labels[:, None]).float()
-        )
+        leads = self._ballots(_prefers(logits, labels)).sum(1) - _wins_ties(logits, labels)
         least = leads.scatter(1, labels[:, None], torch.inf).amin(1, keepdim=True)
         return least >= self.partition.worst_loss(threats)
 
 
 def _prefers(logits: Tensor, labels: Tensor) -> Tensor:
     """Where a slice puts the label above a class by more than rounding could undo, as [n, slices, classes]."""
+    logits = as_logits(logits)  # or all small probabilities would count as ties
     ahead = logits.take_along_dim(labels[:, None, None], 2) - logits
     return ahead > ROUNDING * logits.abs().amax(2, keepdim=True)
+
+
+def _wins_ties(logits: Tensor, labels: Tensor) -> Tensor:
+    """1 for each class that wins a tie with the label, as [n, classes]."""
+    return (torch.arange(logits.shape[2]) < labels[:, None]).float()
 
 
 def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
@@ -134,7 +139,7 @@ def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
 def _beats(logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
     """Where the label wins a match against a class under every edit, or is that class, as [n, classes, threats]."""
     classes, prefers = torch.arange(logits.shape[2]), _prefers(logits, labels).mT.float()
-    lead = (2 * prefers - 1).sum(2) - (classes < labels[:, None]).float()
+    lead = (2 * prefers - 1).sum(2) - _wins_ties(logits, labels)
     return (lead[..., None] >= worst_loss(2 * prefers, partition, threats)) | (classes == labels[:, None])[..., None]
 
 

@@ -205,3 +205,11 @@ def test_an_export_gives_the_same_scores(defense):
     program, expected = torch.export.load("model.pt2").module(), defended(defense, network)(images)
     assert torch.allclose(program(images), expected, atol=1e-5)
     assert torch.allclose(program(images[:1]), expected[:1], atol=1e-5)
+
+
+def test_an_onnx_export_with_batch_norm_loads_again():
+    network = torch.nn.Sequential(torch.nn.BatchNorm2d(3), small_cnn()).eval()
+    network[0].running_mean += 0.3
+    clo.export(network, "model.onnx", size=12)
+    images = noise(4) / 255
+    assert torch.allclose(clo.load_model("model.onnx", mean=0, std=1)(images), network(images), atol=1e-4)

@@ -118,3 +118,28 @@ def test_the_classes_are_restricted_before_the_masks_vote():
 def test_impossible_designs_are_refused(options, message):
     with pytest.raises(clo.CloBenchError, match=message):
         defended(f"covering:{options}", Function(brightest))
+
+
+def test_certify_fits_the_masks_to_the_budget_and_evaluate_names_their_limit():
+    report = clo.certify(Function(brightest), tinted(), defense="covering", budget="1,2")
+    assert (report.defense, report.rows[1].certified_acc) == ("covering:pixels=2", 1)
+    report = clo.evaluate(Function(brightest), tinted(), defense="covering", budget=2, queries=1)
+    assert any("no more than 1 pixel." in note for note in report.notes)
+
+
+def test_a_network_that_mixes_only_later_images_gets_no_certificate():
+    images, labels = tinted()
+    images[3:] += 120
+
+    def leaky(images):
+        return brightest(images) + images.mean() * (images.amin((1, 2, 3)) > 0.4)[:, None]
+
+    with pytest.raises(clo.CloBenchError, match="influence each other"):
+        clo.certify(Function(leaky), (images, labels), defense="covering")
+
+
+def test_the_fill_is_finite_in_float16():
+    design = Covering(5, 3, 2)
+    known = design.shown[:, None, design.layout((32, 32))]
+    with torch.autocast("cpu", torch.float16):
+        assert interpolated(noise(len(known), 32) / 255, known).isfinite().all()

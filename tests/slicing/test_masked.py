@@ -104,3 +104,30 @@ def test_standard_breaks_no_certificate_and_most_other_images():
 def test_masks_are_refused_where_they_prove_nothing_or_are_too_many(options):
     with pytest.raises(clo.CloBenchError, match=r"masks are for grids|patch is for bands|1,152 slices"):
         defended(f"volumizer:{options}", Function(brightest))(noise(1) / 255)
+
+
+@pytest.mark.parametrize("threat", [Pixels(1), Patch(2, (6, 12), "")], ids=str)
+def test_strided_bands_keep_a_certified_label_when_every_changed_slice_turns(threat):
+    model = defended("volumizer:bands=3,stride=2,masks=3,patch=2x2", Function(brightest), (6, 12))
+    (logits, labels), side = elections(300, len(model.partition), 3), getattr(threat, "side", 1)
+    proven = model.rule.proven(logits, labels, model.partition, [threat])[:, 0]
+    assert 30 < proven.sum() < 270
+    for y, x, shift in itertools.product(range(7 - side), range(13 - side), (1, 2)):
+        marks = torch.zeros(1, 1, 6, 12)
+        marks[..., y : y + side, x : x + side] = 1
+        changed = (model.partition.cut(marks) != model.partition.cut(0 * marks)).flatten(2).any(2)
+        assert torch.equal(model.partition.holding(marks), changed)
+        against = (torch.eye(3)[(labels + shift) % 3] - torch.eye(3)[labels])[:, None]
+        assert torch.equal(model.rule.winners(torch.where(changed[..., None], against, logits))[proven], labels[proven])
+
+
+def test_probabilities_are_certified_as_their_logits_are():
+    model, threats = defended("volumizer:3,masks=4", Function(brightest)), [Pixels(1), Pixels(3)]
+    logits, labels = elections(200, len(model.partition), 5)
+    found = [model.rule.proven(each, labels, model.partition, threats) for each in (logits, (9 * logits).softmax(2))]
+    assert 50 < found[0].sum() == found[1].sum()
+
+
+def test_a_model_in_training_mode_is_refused():
+    with pytest.raises(clo.CloBenchError, match="training mode"):
+        defended("volumizer:3", Function(brightest)).train().certify(noise(1) / 255, torch.tensor([0]), Pixels(1))
