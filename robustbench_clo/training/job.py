@@ -107,7 +107,8 @@ class Job:
                 config = config.model_copy(update=logged)
                 config.stored_images = count_stored_images(model, training.images) if workers.leads else 0
                 model.trained_on |= splits.fingerprints
-            if workers.leads:
+            # A test would run every slice or mask, and `certify`, which comes next, would run them again.
+            if workers.leads and self.options.budget is None:
                 self._test(classifier, splits.test, config)
         workers.wait()
         if workers.leads:

@@ -157,6 +157,7 @@ def test_training_for_a_budget_to_an_export():
     data = {"train": tinted(90, side=8), "test": tinted(12, seed=1, side=8)}
     options = {"budget": 2, "steps": 10, "batch_size": 16}
     config = clo.train("mlp", data, "model", **options)
+    assert config.test_accuracy is None
     assert clo.train("mlp", data, "model", **options).seconds == config.seconds
     assert clo.certify("model", data, budget=2).rows[0].certified_acc > 0.8
     run("export", "--model", "model", "--out", "model.onnx")
