@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from common import Bench, Measurement
 
 import robustbench_clo as clo
@@ -21,7 +22,7 @@ VIT_S, ATTO = "vit_small_patch16_224.augreg_in21k_ft_in1k", "convnext_atto.d2_in
 BANDS = "volumizer:bands=3,masks=7,patch=5x5"
 FINE_TUNING = {"learning_rate": 3e-4}
 FROM_SCRATCH = {"batch_size": 256, "learning_rate": 0.2, "weight_decay": 5e-4}
-SEARCHED, NARROWEST = 200, 20
+SEARCHED = 200
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def report_of(bench: Bench, recipe: Recipe) -> CertifiedReport:
         choose_on=choose_on,
         out=args.out / "records",
         device=args.device,
-        progress=lambda stage, share: print(f"{recipe.name}: {stage} {share:.0%}", flush=True),
+        progress=lambda stage, share: print(f"{recipe.name}: {stage} {share:.0%}", end="\r", flush=True),
         **recipe.certify,
     )
 
@@ -84,7 +85,9 @@ def certified(bench: Bench, recipe: Recipe) -> Measurement:
     return {"curve": rows, "cpu_seconds": time.process_time() - started}
 
 
-def attack_narrowest(bench: Bench, model: Any, defense: str | None, data: Path, row: CertifiedRow) -> Measurement:
+def attack_narrowest(
+    bench: Bench, model: Any, defense: str | None, data: Path, row: CertifiedRow, images: int
+) -> Measurement:
     """Run `standard` on the images whose certificate ends soonest above the row's budget. A success raises an error."""
     given = {"defense": defense, "device": bench.args.device, "out": bench.args.out / "narrowest"}
     larger = [f"{radius}x{radius}" if row.side else radius for radius in range(row.radius, row.radius + 4)]
@@ -92,7 +95,9 @@ def attack_narrowest(bench: Bench, model: Any, defense: str | None, data: Path, 
     proven = [record for record in records if record.certified]
     labels = {record.index: record.label for record in proven if record.budget == str(larger[0])}
     widths = Counter(record.index for record in proven)
-    rows = sorted(sorted(labels, key=widths.__getitem__)[:NARROWEST])
+    # Masks certify one budget only, so their narrowest images are those on which the mean probability is closest.
+    margins = {record.index: float(np.diff(np.sort(record.clean_scores.ravel())[-2:])[0]) for record in proven}
+    rows = sorted(sorted(labels, key=lambda row: (widths[row], margins[row]))[:images])
     # Class folders number the classes otherwise than the model, and a list of pairs takes the model's numbers.
     narrowest = [(picture, labels[at]) for at, (_, picture) in zip(rows, open_image_set(data).read(rows), strict=True)]
     (found,) = clo.evaluate(model, narrowest, "standard:quick", budget=larger[0], **given).rows
@@ -102,7 +107,7 @@ def attack_narrowest(bench: Bench, model: Any, defense: str | None, data: Path, 
 def attacked(bench: Bench, recipe: Recipe) -> Measurement:
     report = report_of(bench, recipe)
     model, defense = (bench.args.out / recipe.name, None) if recipe.train else (recipe.model, report.defense)
-    return attack_narrowest(bench, model, defense, bench.args.data / recipe.dataset, report.rows[-1])
+    return attack_narrowest(bench, model, defense, bench.args.data / recipe.dataset, report.rows[-1], 5)
 
 
 def under_rule(bench: Bench, rule: str) -> Measurement:
@@ -119,7 +124,7 @@ def under_rule(bench: Bench, rule: str) -> Measurement:
         "clean_acc": last.clean_acc,
         "certified_acc": {row.budget: row.certified_acc for row in report.rows},
         "median_radius": last.median_radius,
-        "narrowest": attack_narrowest(bench, model, None, data, last),
+        "narrowest": attack_narrowest(bench, model, None, data, last, 20),
     }
 
 
@@ -133,7 +138,8 @@ def main() -> None:
         if "certify" in bench.args.only:
             for row in bench.logged(f"certify/{recipe.name}", partial(certified, bench, recipe))["curve"]:
                 print(recipe.name, *(row[name] for name in ("defense", "budget", "n", "clean_acc", "certified_acc")))
-        if "attack" in bench.args.only:
+        # One pass of a defended photo takes seconds, and so an attack takes hours.
+        if "attack" in bench.args.only and recipe.dataset == "cifar10":
             print(recipe.name, bench.logged(f"attack/{recipe.name}", partial(attacked, bench, recipe)))
 
 

@@ -155,7 +155,9 @@ def defenses(bench: Bench) -> None:
         trial = {"attack": "patch", "budget": "1%", "queries": 4}
         bare = {model: timed("evaluate", partial(on_photos, bench, model, **trial)) for model in MODELS}
         plain = timed("train", partial(on_cifar, bench))
-        for name, model in zip(clo.available("defenses"), cycle(MODELS), strict=False):
+        # The newest goes last, so that the others keep their models and stay comparable with earlier logs.
+        names = sorted(clo.available("defenses"), key=lambda name: name == "covering")
+        for name, model in zip(names, cycle(MODELS), strict=False):
             if Chain.load(name).needs_training:
                 options = partial(on_cifar, bench, defense="denoiser:steps=100" if name == "denoiser" else name)
                 yield Case(f"{name}, tiny-cnn", "train", 10, options, "no defense", plain)

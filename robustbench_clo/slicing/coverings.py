@@ -11,7 +11,10 @@ from torch import Tensor
 from robustbench_clo.core.types import Size
 
 USUAL = {1: (1, 5), 2: (1, 2), 3: (2, 2), 4: (2, 2), 5: (3, 2)}
-"""For each number of pixels, the parts and the order that leave the most of an image with 28 to 60 masks."""
+"""For each number of pixels, the parts and the order that leave the most of an image with 28 to 60 masks.
+
+Stored models and results depend on them, so they must not change.
+"""
 MOST_MASKS, MOST_GUESSES = 256, 2**16
 """A label is found by trying every guess at the groups that an edit lies in."""
 
