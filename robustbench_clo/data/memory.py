@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -66,16 +65,25 @@ def open_items(name: str, size: int, parts_at: Callable[[int], Sequence[Any]], n
             image, label, *rest = parts_at(row)
         return image, label, *rest
 
-    early: dict[int, Tensor] = {}
+    early, labels = dict[int, Tensor](), dict[int, int]()
 
-    @cache
     def label(row: int) -> int:
-        image, found, *_ = item(row)
-        if isinstance(image, Tensor) and (len(early) + 1) * image.nbytes <= EARLY_BYTES:
-            early[row] = image.detach().clone()  # the Dataset may write to it again
-        return naming.renumber(row, as_index(found, row))
+        if row not in labels:
+            image, found, *_ = item(row)
+            if isinstance(image, Tensor) and (len(early) + 1) * image.nbytes <= EARLY_BYTES:
+                early[row] = image.detach().clone()  # the Dataset may write to it again
+            labels[row] = as_index(found, row)
+        return naming.renumber(row, labels[row])
 
-    read = reader(lambda row: early.pop(row) if row in early else item(row)[0], size)
+    def image_at(row: int) -> Any:
+        if row in early:
+            return early.pop(row)
+        image, found, *_ = item(row)
+        if isinstance(found, int) and found >= 0:  # any other label is checked only if it is asked for
+            labels.setdefault(row, int(found))
+        return image
+
+    read = reader(image_at, size)
     first = item(0) if size else (None, None)
     if len(first) > 2:
         _refuse_row_numbers({row: item(row) for row in (0, size // 2, size - 1)})

@@ -16,6 +16,7 @@ from toys import linear, picture
 
 import robustbench_clo as clo
 from robustbench_clo.data import streams
+from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.data.images import as_png
 
 LAST = IMAGES.permute(0, 2, 3, 1).numpy()
@@ -233,6 +234,13 @@ class Counted(data.Dataset):
     def __getitem__(self, row):
         self.reads[row] += 1
         return self.buffer.fill_(row % 200 + (row in self.turns and self.reads[row] > 1)).div_(255), row % 2
+
+
+def test_a_label_that_came_with_its_image_is_not_made_again():
+    image_set = open_image_set(dataset := Counted())
+    assert len(list(image_set.read(range(300)))) == 300
+    assert [image_set.label(row) for row in range(300)] == [0, 1] * 150
+    assert set(dataset.reads[20:]) == {1}
 
 
 def test_a_dataset_makes_most_images_once_and_a_random_part_is_still_found():
