@@ -13,7 +13,7 @@ import numpy as np
 from common import Bench, Measurement
 
 import robustbench_clo as clo
-from robustbench_clo.certification.report import CertifiedReport, CertifiedRow
+from robustbench_clo.certification.report import CertifiedReport
 from robustbench_clo.data.catalog import open_image_set
 from robustbench_clo.models.early_vote import EarlyVote
 from robustbench_clo.slicing.rules import RULES
@@ -85,13 +85,12 @@ def certified(bench: Bench, recipe: Recipe) -> Measurement:
     return {"curve": rows, "cpu_seconds": time.process_time() - started}
 
 
-def attack_narrowest(
-    bench: Bench, model: Any, defense: str | None, data: Path, row: CertifiedRow, images: int
-) -> Measurement:
-    """Run `standard` on the images whose certificate ends soonest above the row's budget. A success raises an error."""
-    given = {"defense": defense, "device": bench.args.device, "out": bench.args.out / "narrowest"}
-    larger = [f"{radius}x{radius}" if row.side else radius for radius in range(row.radius, row.radius + 4)]
-    records = clo.certify(model, data, budget=larger, limit=min(row.n, SEARCHED), **given).records()
+def attack_narrowest(bench: Bench, model: Any, data: Path, budget: str, images: int) -> Measurement:
+    """Run `standard` on the images whose certificate ends soonest above the budget. A success raises an error."""
+    given = {"device": bench.args.device, "out": bench.args.out / "narrowest"}
+    radius, by, _ = budget.partition("x")
+    larger = [f"{each}x{each}" if by else each for each in range(int(radius), int(radius) + 4)]
+    records = clo.certify(model, data, budget=larger, limit=SEARCHED, **given).records()
     proven = [record for record in records if record.certified]
     labels = {record.index: record.label for record in proven if record.budget == str(larger[0])}
     widths = Counter(record.index for record in proven)
@@ -102,12 +101,6 @@ def attack_narrowest(
     narrowest = [(picture, labels[at]) for at, (_, picture) in zip(rows, open_image_set(data).read(rows), strict=True)]
     (found,) = clo.evaluate(model, narrowest, "standard:quick", budget=larger[0], **given).rows
     return {"images": found.n, "certified": round(found.certified_acc * found.n), "robust": found.n_robust}
-
-
-def attacked(bench: Bench, recipe: Recipe) -> Measurement:
-    report = report_of(bench, recipe)
-    model, defense = (bench.args.out / recipe.name, None) if recipe.train else (recipe.model, report.defense)
-    return attack_narrowest(bench, model, defense, bench.args.data / recipe.dataset, report.rows[-1], 5)
 
 
 def under_rule(bench: Bench, rule: str) -> Measurement:
@@ -124,7 +117,7 @@ def under_rule(bench: Bench, rule: str) -> Measurement:
         "clean_acc": last.clean_acc,
         "certified_acc": {row.budget: row.certified_acc for row in report.rows},
         "median_radius": last.median_radius,
-        "narrowest": attack_narrowest(bench, model, None, data, last, 20),
+        "narrowest": attack_narrowest(bench, model, data, "16", 20),
     }
 
 
@@ -140,7 +133,10 @@ def main() -> None:
                 print(recipe.name, *(row[name] for name in ("defense", "budget", "n", "clean_acc", "certified_acc")))
         # One pass of a defended photo takes seconds, and so an attack takes hours.
         if "attack" in bench.args.only and recipe.dataset == "cifar10":
-            print(recipe.name, bench.logged(f"attack/{recipe.name}", partial(attacked, bench, recipe)))
+            attack = partial(attack_narrowest, bench, bench.args.out / recipe.name, bench.cifar.dataset, recipe.budget)
+            print(
+                recipe.name, bench.logged(f"attack/{recipe.name}", partial(attack, 5 if recipe.model == ATTO else 20))
+            )
 
 
 if __name__ == "__main__":
