@@ -53,8 +53,12 @@ def share_cell(row: Row, share: str, is_converged: bool = True, sign: str = "≤
     return percentage(getattr(row, share), getattr(row, f"{share}_ci"), sign * (not is_converged))
 
 
-def accuracy_cells(line: Line) -> dict[str, Cell]:
-    row, best = mean_row([each.result.row for each in line]), mean_row([each.known.row for each in line])
+def mean_rows(line: Line) -> tuple[Row, Row]:
+    """The seeds' mean under the line's own attack, and under all known ones."""
+    return mean_row([each.result.row for each in line]), mean_row([each.known.row for each in line])
+
+
+def accuracy_cells(row: Row, best: Row) -> dict[str, Cell]:
     return {
         "clean": share_cell(row, "clean_acc"),
         "attacked": share_cell(row, "attack_acc", best.converged),
@@ -65,7 +69,7 @@ def accuracy_cells(line: Line) -> dict[str, Cell]:
 
 def cells_of(line: Line) -> dict[str, Cell]:
     first = line[0]
-    row, best = mean_row([each.result.row for each in line]), mean_row([each.known.row for each in line])
+    row, best = mean_rows(line)
     cells = {"rank": number(first.rank), "model": Cell(first.arm)}
     if not first.board:
         source = f" from {row.source}" if row.source else ""
@@ -80,7 +84,7 @@ def cells_of(line: Line) -> dict[str, Cell]:
     accuracies = [100 * each.known.row.attack_acc for each in line]
     spread = f"({min(accuracies):.1f}–{max(accuracies):.1f})"
     latency = min(filter(None, (each.latency_ms for each in line)), default=None)
-    cells |= accuracy_cells(line) | {
+    cells |= accuracy_cells(row, best) | {
         "δ": share_cell(row, "delta", best.converged, "≥"),
         "β": share_cell(row, "beta", best.converged),
         "seeds": Cell(str(len(line)), len(line), spread) if len(line) > 1 else Cell(""),

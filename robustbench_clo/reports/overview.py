@@ -7,7 +7,7 @@ from statistics import fmean
 from robustbench_clo.records.publishing import portable_plugin
 from robustbench_clo.records.wording import attack_text, budget_text
 from robustbench_clo.reports.arms import mean_row
-from robustbench_clo.reports.boards import Line, accuracy_cells, share_cell
+from robustbench_clo.reports.boards import Line, accuracy_cells, mean_rows, share_cell
 from robustbench_clo.reports.ranking import grouped
 from robustbench_clo.reports.tables import Cell, Table, number
 
@@ -36,7 +36,7 @@ def overview(boards: Sequence[Sequence[Line]]) -> Table:
     titles, models = short_titles(boards), dict[str, dict[str, Cell]]()
     for title, board in zip(titles, boards, strict=True):
         for line in board:
-            cells = accuracy_cells(line)
+            cells = accuracy_cells(*mean_rows(line))
             start = {"model": Cell(line[0].arm), "clean": cells["clean"]} | dict.fromkeys(titles, Cell(""))
             proven = f"certified {cells['certified'].text}" if cells["certified"].text else ""
             models.setdefault(line[0].arm, start)[title] = replace(cells["best known"], aside=proven)
@@ -59,7 +59,7 @@ def unranked(lines: Sequence[Line]) -> Table:
     for run in grouped(lines, lambda line: (line[0].arm, _attack(line), line[0].result.row.queries, line[0].reason)):
         first = run[0][0]
         cells = {"model": Cell(first.arm), "attack": Cell(_attack(run[0])), "passes": number(first.result.row.queries)}
-        cells |= {"clean": accuracy_cells(run[0])["clean"]} | dict.fromkeys(budgets, Cell(""))
+        cells |= {"clean": accuracy_cells(*mean_rows(run[0]))["clean"]} | dict.fromkeys(budgets, Cell(""))
         for row in (mean_row([each.result.row for each in line]) for line in reversed(run)):
             cells[budget_text(row)] = share_cell(row, "attack_acc", row.converged)
         rows.append(cells | {"why not": Cell(first.reason)})

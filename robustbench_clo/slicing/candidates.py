@@ -71,11 +71,11 @@ def under_masks(cut: Cut, threats: Sequence[Threat], resize: Size | None) -> lis
     largest, spec, size = threats[-1], cut.spec(resize, "knockout"), cut.partition.slice_size
     most = min(partitions.MAX_SLICES, SLICED_PIXELS // math.prod(resize or size)) // len(cut.partition)
     if isinstance(largest, Patch):
-        return [f"{spec},masks={BAND_MASKS},patch={largest.shape}"] * (
-            cut.option.startswith("bands") and most >= BAND_MASKS
-        )
-    counts = [] if largest.count in USUAL else [each for each in GRID_MASKS if each <= min(most, math.prod(size))]
-    return [f"{spec},masks={count}" for count in counts[:1]]
+        fits = cut.option.startswith("bands") and most >= BAND_MASKS
+        return [f"{spec},masks={BAND_MASKS},patch={largest.shape}"] if fits else []
+    if largest.count in USUAL:
+        return []
+    return [f"{spec},masks={count}" for count in GRID_MASKS if count <= min(most, math.prod(size))][:1]
 
 
 def _sufficient(cuts: Sequence[Cut], threats: Sequence[Threat]) -> list[Cut]:

@@ -114,7 +114,7 @@ class MaskedKnockout(Knockout):
         return by_slice.amin(2) + by_slice.amax(2) - 1  # type: ignore[no-any-return]
 
     def proven(self, logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
-        leads = self._ballots(_prefers(logits, labels)).sum(1) - _wins_ties(logits, labels)
+        leads = self._ballots(_prefers(logits, labels)).sum(1) - _wins_ties(logits.shape[2], labels)
         least = leads.scatter(1, labels[:, None], torch.inf).amin(1, keepdim=True)
         return least >= self.partition.worst_loss(threats)
 
@@ -126,9 +126,9 @@ def _prefers(logits: Tensor, labels: Tensor) -> Tensor:
     return ahead > ROUNDING * logits.abs().amax(2, keepdim=True)
 
 
-def _wins_ties(logits: Tensor, labels: Tensor) -> Tensor:
+def _wins_ties(classes: int, labels: Tensor) -> Tensor:
     """1 for each class that wins a tie with the label, as [n, classes]."""
-    return (torch.arange(logits.shape[2]) < labels[:, None]).float()
+    return (torch.arange(classes) < labels[:, None]).float()
 
 
 def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def _at_best(logits: Tensor, pending: Tensor, labels: Tensor) -> Tensor:
 def _beats(logits: Tensor, labels: Tensor, partition: Partition, threats: Sequence[Threat]) -> Tensor:
     """Where the label wins a match against a class under every edit, or is that class, as [n, classes, threats]."""
     classes, prefers = torch.arange(logits.shape[2]), _prefers(logits, labels).mT.float()
-    lead = (2 * prefers - 1).sum(2) - _wins_ties(logits, labels)
+    lead = (2 * prefers - 1).sum(2) - _wins_ties(logits.shape[2], labels)
     return (lead[..., None] >= worst_loss(2 * prefers, partition, threats)) | (classes == labels[:, None])[..., None]
 
 
@@ -150,7 +150,7 @@ def _reaches_final(
     if classes == 2:
         return torch.ones(len(votes), len(threats), dtype=torch.bool)
     own, unsure = (votes == labels[:, None]).float(), (votes == UNSURE).sum(1)
-    counts = tally(votes, classes) + (torch.arange(classes) < labels[:, None])  # a lower class wins a tie
+    counts = tally(votes, classes) + _wins_ties(classes, labels)
     leads = own.sum(1, keepdim=True) - counts.scatter(1, labels[:, None], -1.0).topk(2).values
     ahead_of_second = (leads[:, 1] - unsure)[:, None] >= worst_loss(own + 1, partition, threats)
     ahead_of_one = (leads.sum(1) - unsure + 1)[:, None] >= worst_loss(2 * own + 1, partition, threats)
